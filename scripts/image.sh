@@ -1,0 +1,153 @@
+#!/usr/bin/env bash
+# Build the job's image, publish it, or turn it into a .sif file. Settings: docs/image.md.
+#   scripts/image.sh build|push|sif
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+die() { echo "$*" >&2; exit 2; }
+
+scratch=$(mktemp -d)
+partial=
+trap 'rm -rf "$scratch" ${partial:+"$partial"}' EXIT
+trap 'echo "Stopped. Run it again to go on." >&2; exit 130' INT TERM
+
+# Docker's client is often installed where no engine runs.
+if [[ -z ${ENGINE:-} ]]; then
+  if docker info >/dev/null 2>&1; then ENGINE=docker; else ENGINE=podman; fi
+fi
+BUILD_FLAGS=${BUILD_FLAGS:-}
+PUSH_FLAGS=${PUSH_FLAGS:-}
+
+# The Dockerfile holds the defaults. TORCH_INDEX counts even when it is empty.
+build_args=(--platform linux/amd64)
+[[ -z ${BASE:-} ]] || build_args+=(--build-arg "BASE=$BASE")
+[[ -z ${TORCH_VERSION:-} ]] || build_args+=(--build-arg "TORCH_VERSION=$TORCH_VERSION")
+[[ -z ${TORCH_INDEX+set} ]] || build_args+=(--build-arg "TORCH_INDEX=$TORCH_INDEX")
+[[ ${TORCH_INDEX:-} != *@* ]] || die "TORCH_INDEX holds a login, which the image's history would publish. Use an open index."
+
+# OWNER/REPO of the origin on GitHub, or nothing.
+github_repo() {
+  { git remote get-url origin 2>/dev/null || true; } |
+    sed -En 's#/$##; s#\.git$##; s#^(.*[@/])?github\.com[:/]([^/]+/[^/]+)$#\2#p'
+}
+
+repository() {
+  local repository=${IMAGE:-} github
+  if [[ -z $repository ]]; then
+    github=$(github_repo)
+    [[ -n $github ]] || die "No GitHub remote named origin to name the image after. Add IMAGE=ghcr.io/YOUR_GITHUB_NAME/htctune."
+    repository=ghcr.io/${github%/*}/htctune
+  fi
+  repository=$(tr '[:upper:]' '[:lower:]' <<<"${repository#docker://}")
+  [[ $repository =~ ^([a-z0-9-]+([.:][a-z0-9-]+)+|localhost)(/[a-z0-9._-]+)+$ ]] ||
+    die "IMAGE must be a registry and a repository with no tag, such as ghcr.io/YOUR_GITHUB_NAME/htctune."
+  echo "$repository"
+}
+
+# Machines cache images by tag, so the tag is a digest of the inputs and never names anything else.
+tag() {
+  { echo "${build_args[*]}"; git hash-object Dockerfile requirements.txt requirements-extra.txt; } |
+    git hash-object --stdin | cut -c 1-12
+}
+
+recorded_image() {
+  sed -n 's#^built_image = docker://##p' image.sub 2>/dev/null | grep . ||
+    die "No image is recorded in image.sub. Run 'make build-container' first."
+}
+
+need_engine() {
+  "$ENGINE" info >/dev/null 2>&1 ||
+    die "Found no running Docker or podman. Start one, or let GitHub build the image: see docs/image.md."
+}
+
+have_image() { "$ENGINE" image inspect "$image" >/dev/null 2>&1; }
+
+# shellcheck disable=SC2086  # the flags are several words
+pull_image() { "$ENGINE" pull --platform linux/amd64 $PUSH_FLAGS "$image"; }
+
+# Tell train.sub the image's name, and the GPUs that the torch inside it can run on.
+write_image_sub() {
+  local container cuda architectures capabilities
+  container=$("$ENGINE" create --platform linux/amd64 "$image" true)
+  "$ENGINE" cp "$container:/etc/torch-build" "$scratch/torch-build" || true
+  "$ENGINE" rm "$container" >/dev/null
+  [[ -s $scratch/torch-build ]] || die "$image has no /etc/torch-build. Restore the Dockerfile's line that writes it."
+  read -r cuda architectures <"$scratch/torch-build" # such as: 12.6 sm_50 sm_86 sm_90
+  {
+    echo "built_image = docker://$image"
+    if [[ $cuda != cpu ]]; then
+      capabilities=$(tr ' ' '\n' <<<"$architectures" | sed -En 's/^sm_([0-9]+)([0-9])[a-z]?$/\1.\2/p' | sort -n)
+      echo "image_min_capability = $(head -n 1 <<<"$capabilities")"
+      echo "image_max_capability = $(tail -n 1 <<<"$capabilities")"
+      echo "image_min_cuda = ${cuda%%.*}.0" # any driver of the same major version will do
+    fi
+  } >"$scratch/image.sub"
+  cat "$scratch/image.sub" >image.sub
+  echo "Wrote image.sub:"
+  sed 's/^/  /' image.sub
+}
+
+build() {
+  image=$(repository)
+  image=$image:$(tag)
+  need_engine
+  if have_image; then
+    echo "Nothing to build: $image is up to date."
+  elif echo "Looking for $image in its registry." && pull_image; then
+    echo "Nothing to build: $image was published from the same inputs."
+  else
+    echo "Could not pull it, so building it."
+    local github
+    github=$(github_repo) # the label links the package to its repository on GitHub
+    # shellcheck disable=SC2086
+    "$ENGINE" build "${build_args[@]}" $BUILD_FLAGS --tag "$image" \
+      ${github:+--label "org.opencontainers.image.source=https://github.com/$github"} .
+  fi
+  write_image_sub
+  echo "Next: 'make push-container' to publish it, or 'make sif' to use it as a file."
+}
+
+push() {
+  image=$(recorded_image)
+  [[ -z ${IMAGE:-} || ${image%:*} == "$(repository)" ]] ||
+    die "The last build was $image. Run 'make build-container' with this IMAGE first."
+  need_engine
+  # A pull, unlike an anonymous look, also finds a private image.
+  if pull_image >/dev/null 2>&1; then
+    echo "Nothing to push: the registry has $image."
+  else
+    # shellcheck disable=SC2086
+    "$ENGINE" push $PUSH_FLAGS "$image" ||
+      die "The push failed. If it was refused, run '${ENGINE##*/} login ${image%%/*}' (GHCR wants a classic token with write:packages)."
+  fi
+  python3 -I htctune/access/registry.py "docker://$image"
+}
+
+sif() {
+  local apptainer=${APPTAINER:-apptainer} file source
+  command -v "$apptainer" >/dev/null || die "Found no apptainer. Set APPTAINER, or run this on a Linux machine that has it."
+  image=$(recorded_image)
+  file=htctune-${image##*:}.sif # OSDF caches by name, so new content needs a new name
+  if [[ -f $file ]]; then
+    echo "Nothing to convert: $file is up to date."
+  else
+    source=docker://$image
+    if have_image; then
+      "$ENGINE" save --output "$scratch/image.tar" "$image"
+      source=docker-archive:$scratch/image.tar
+    fi
+    partial=partial-$file
+    APPTAINER_TMPDIR=${APPTAINER_TMPDIR:-$scratch} "$apptainer" build --force --disable-cache "$partial" "$source"
+    chmod a+r "$partial"
+    mv "$partial" "$file"
+  fi
+  echo "Use it from here, or copy it to your OSDF folder, whose caches deliver it sooner:"
+  echo "  condor_submit train.sub image=$PWD/$file"
+  echo "  condor_submit train.sub image=osdf:///chtc/staging/N/NETID/$file"
+  echo "  condor_submit train.sub pool=ospool image=osdf:///ospool/apXX/data/USER/$file"
+}
+
+case ${1:-} in
+  build | push | sif) "$1" ;;
+  *) die "Usage: scripts/image.sh build|push|sif" ;;
+esac

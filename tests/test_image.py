@@ -1,0 +1,271 @@
+"""scripts/image.sh and the anonymous-pull check, with tiny images and real registries on loopback."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import threading
+import tomllib
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from image_kit import ROOT, Kit, free_port, need, serve_registry
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from htctune.access import registry
+from htctune.access.registry import how_to_publish, visibility
+
+# The last input stands in for the line that the real Dockerfile gets from torch.
+TINY_DOCKERFILE = "FROM scratch\nCOPY requirements-extra.txt /etc/torch-build\n"
+PASSWORD = "password-of-a-test-registry"
+
+
+@pytest.fixture(scope="module")
+def open_registry(tmp_path_factory):
+    with serve_registry(tmp_path_factory.mktemp("registry")) as host:
+        yield host
+
+
+@pytest.fixture
+def kit(tmp_path):
+    need("make", "git")
+    return Kit(tmp_path / "kit")
+
+
+@pytest.fixture
+def tiny(kit, tmp_path, open_registry):
+    """A kit whose image is one file, with a podman store and a login file of its own."""
+    need("podman")
+    (kit.folder / "Dockerfile").write_text(TINY_DOCKERFILE)
+    (kit.folder / "requirements-extra.txt").write_text("cpu\n")
+    (tmp_path / "storage.conf").write_text(
+        f'[storage]\ndriver = "vfs"\ngraphroot = "{tmp_path}/store"\nrunroot = "{tmp_path}/run"\n'
+    )
+    (tmp_path / "auth.json").write_text("{}")
+    kit.env |= {
+        "CONTAINERS_STORAGE_CONF": str(tmp_path / "storage.conf"),
+        "REGISTRY_AUTH_FILE": str(tmp_path / "auth.json"),
+    }
+    if subprocess.run(["podman", "info"], env=kit.env, capture_output=True).returncode:
+        pytest.skip("podman does not work for this user")
+    kit.settings = {
+        "ENGINE": "podman",
+        "IMAGE": f"{open_registry}/{tmp_path.name.strip('_').replace('__', '_')}",
+        "PUSH_FLAGS": "--tls-verify=false",
+    }
+    return kit
+
+
+@pytest.fixture
+def echo_engine(tmp_path):
+    """Prints what it is asked to do, and fails: shows the build command and contacts no registry."""
+    engine = tmp_path / "engine"
+    engine.write_text('#!/bin/sh\necho "$@"\n[ "$1" = info ]\n')
+    engine.chmod(0o755)
+    return engine
+
+
+def podman(kit, *arguments, **options):
+    command = ["podman", *arguments]
+    return subprocess.run(command, env=kit.env, check=True, capture_output=True, text=True, **options).stdout
+
+
+def test_lock_pins_what_a_job_needs_and_leaves_cuda_to_torch():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    pins = {}
+    for pin in (Requirement(line) for line in lines if not line.startswith("#")):
+        (specifier,) = pin.specifier
+        assert specifier.operator == "==" and "+" not in specifier.version
+        assert not pin.extras, "pip refuses extras in a constraints file"
+        assert not pin.name.startswith(("nvidia-", "cuda-", "triton"))
+        pins[pin.name] = specifier.version
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for wanted in map(Requirement, project["dependencies"] + project["optional-dependencies"]["train"]):
+        if wanted.name != "htcondor":
+            assert pins.get(canonicalize_name(wanted.name), "0") in wanted.specifier, (
+                f"{wanted}: run make lock"
+            )
+    assert f"ARG TORCH_VERSION={pins['torch']}\n" in (ROOT / "Dockerfile").read_text()
+
+
+def test_unchanged_inputs_are_neither_built_nor_pushed_again(tiny):
+    assert "STEP" in tiny.make("build-container")
+    image = tiny.macros["built_image"]
+    assert list(tiny.macros) == ["built_image"]
+    assert visibility(image) == "absent"
+    assert "Anyone can pull" in tiny.make("push-container")
+    assert visibility(image) == "public"
+
+    again = tiny.make("build-container", "push-container")
+    assert "Nothing to build" in again and "Nothing to push" in again and "STEP" not in again
+
+    # Another computer takes the published image, and does not make a second one with the same tag.
+    identity = podman(tiny, "images", "--quiet")
+    podman(tiny, "rmi", tiny.name)
+    (tiny.folder / "image.sub").unlink()
+    assert "STEP" not in tiny.make("build-container")
+    assert podman(tiny, "images", "--quiet") == identity
+    assert tiny.macros["built_image"] == image
+    assert "with this IMAGE first" in tiny.make(
+        "push-container", IMAGE=f"{tiny.settings['IMAGE']}2", fails=True
+    )
+
+
+def test_tag_follows_the_inputs_and_nothing_else(kit, echo_engine):
+    def name(**settings):
+        output = kit.make(
+            "build-container", ENGINE=echo_engine, IMAGE="localhost/kit", fails=True, **settings
+        )
+        return re.search(r"--tag (localhost/kit:[0-9a-f]{12}) ", output)[1]
+
+    names = []
+    for changed in ("README.md", "train.py", "requirements.txt", "requirements-extra.txt", "Dockerfile"):
+        with (kit.folder / changed).open("a") as file:
+            file.write("# changed\n")
+        names.append(name())
+    assert names[0] == names[1]
+    assert len({*names, name(TORCH_INDEX=""), name(TORCH_VERSION="2.11.0"), name(BASE="other")}) == 7
+
+
+@pytest.mark.parametrize(
+    ("torch_build", "expected"),
+    [
+        ("12.6 sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90", ["5.0", "9.0", "12.0"]),
+        ("13.0 sm_100 sm_120 sm_75 sm_90a compute_120", ["7.5", "12.0", "13.0"]),
+    ],
+)
+def test_image_sub_gives_the_gpus_of_the_torch_inside(tiny, torch_build, expected):
+    (tiny.folder / "requirements-extra.txt").write_text(f"{torch_build}\n")
+    tiny.make("build-container")
+    names = ["image_min_capability", "image_max_capability", "image_min_cuda"]
+    assert tiny.macros == {"built_image": f"docker://{tiny.name}", **dict(zip(names, expected, strict=True))}
+    assert podman(tiny, "ps", "--all", "--quiet") == ""
+
+
+def test_secrets_and_data_stay_out_of_the_build(tiny):
+    (tiny.folder / ".env").write_text("HF_TOKEN=secret\n")
+    (tiny.folder / "Dockerfile").write_text(TINY_DOCKERFILE + "COPY . /context/\n")
+    tiny.make("build-container")
+    container = podman(tiny, "create", tiny.name, "true").strip()
+    podman(tiny, "cp", f"{container}:/context", tiny.folder / "context")
+    context = {path.name for path in (tiny.folder / "context").iterdir()}
+    assert context == {"requirements.txt", "requirements-extra.txt"}
+
+
+def test_private_registry_asks_for_a_login_and_then_to_be_made_public(tiny, tmp_path):
+    need("htpasswd")
+    subprocess.run(["htpasswd", "-ciB", tmp_path / "users", "user"], input=PASSWORD.encode(), check=True)
+    auth = {"htpasswd": {"realm": "test", "path": str(tmp_path / "users")}}
+    with serve_registry(tmp_path / "private", auth=auth) as host:
+        tiny.settings["IMAGE"] = f"{host}/Lab/Kit"
+        output = tiny.make("build-container", "push-container", fails=True)
+        assert "authentication required" in output and f"podman login {host}" in output
+        assert tiny.name.startswith(f"{host}/lab/kit:")
+
+        podman(tiny, "login", "--tls-verify=false", "-u", "user", "--password-stdin", host, input=PASSWORD)
+        output = tiny.make("push-container", fails=True)
+        assert "allow anonymous pulls of lab/kit" in output and PASSWORD not in output
+        assert visibility(tiny.macros["built_image"]) == "private"
+        assert "Nothing to push" in tiny.make("push-container", fails=True)
+
+
+def test_ctrl_c_stops_the_build_and_records_nothing(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # holds the build at a download
+        silent.settimeout(30)
+        with (tiny.folder / "Dockerfile").open("a") as file:
+            file.write(f"ADD http://127.0.0.1:{silent.getsockname()[1]}/file /file\n")
+        with tiny.start("build-container") as make, silent.accept()[0] as download:
+            os.killpg(make.pid, signal.SIGINT)
+            output = make.communicate(timeout=20)[0]
+            download.settimeout(5)
+            while download.recv(4096):  # ends once podman has gone
+                pass
+    assert make.returncode != 0 and "Stopped" in output
+    assert not (tiny.folder / "image.sub").exists()
+
+
+@pytest.mark.parametrize(
+    "remote", ["git@github.com:Some-Lab/Fork.git", "https://user:secret@github.com/Some-Lab/Fork"]
+)
+def test_default_name_comes_from_the_github_remote(kit, echo_engine, remote):
+    subprocess.run(["git", "init", "-q"], cwd=kit.folder, check=True)
+    subprocess.run(["git", "remote", "add", "origin", remote], cwd=kit.folder, check=True)
+    output = kit.make("build-container", ENGINE=echo_engine, fails=True)
+    assert "build --platform linux/amd64 --tag ghcr.io/some-lab/htctune:" in output
+    assert "image.source=https://github.com/Some-Lab/Fork ." in output
+    assert "secret" not in output
+
+
+@pytest.mark.parametrize(
+    ("target", "settings", "message"),
+    [
+        ("build-container", {}, "Add IMAGE=ghcr.io/"),
+        ("build-container", {"IMAGE": "localhost/kit:latest"}, "with no tag"),
+        ("build-container", {"IMAGE": "someone/kit"}, "must be a registry and a repository"),
+        ("build-container", {"IMAGE": "localhost/kit"}, "no running Docker or podman"),
+        ("build-container", {"TORCH_INDEX": "https://user:secret@localhost/whl"}, "holds a login"),
+        ("push-container", {}, "Run 'make build-container' first"),
+        ("sif", {"APPTAINER": "true"}, "Run 'make build-container' first"),
+        ("sif", {"APPTAINER": "no-such-program"}, "Found no apptainer"),
+    ],
+)
+def test_mistakes_are_named(kit, target, settings, message):
+    output = kit.make(target, ENGINE="false", fails=True, **settings)
+    assert message in output and "secret" not in output
+
+
+@pytest.fixture
+def token_registry():
+    """Answers as GHCR does: everything needs a token, which strangers get for public repositories only."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            if self.headers["Authorization"] == "Bearer granted":
+                self.send_response(200 if self.path == "/v2/lab/open/manifests/v1" else 404)
+            else:
+                self.send_response(401)
+                self.send_header("WWW-Authenticate", f'Bearer realm="{server.realm}",service="test"')
+            self.end_headers()
+
+        def do_GET(self):
+            query = parse_qs(urlsplit(self.path).query)
+            public = query == {"service": ["test"], "scope": ["repository:lab/open:pull"]}
+            self.send_response(200 if public else 403)
+            self.end_headers()
+            self.wfile.write(json.dumps({"token": "granted"} if public else {}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.realm = f"http://127.0.0.1:{server.server_port}/token"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("lab/open:v1", "public"), ("lab/open:v2", "absent"), ("lab/closed:v1", "private")]
+)
+def test_visibility_with_anonymous_tokens(token_registry, name, expected):
+    assert visibility(f"docker://127.0.0.1:{token_registry.server_port}/{name}") == expected
+
+
+def test_token_service_must_be_a_web_address(token_registry):
+    token_registry.realm = "not a URL"
+    assert visibility(f"docker://127.0.0.1:{token_registry.server_port}/lab/open:v1") == "unreachable"
+
+
+def test_no_verdict_without_an_answer(monkeypatch):
+    monkeypatch.setattr(registry, "TIMEOUT_SECONDS", 0.1)
+    assert visibility(f"docker://127.0.0.1:{free_port()}/kit:v1") == "unreachable"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert visibility(f"docker://127.0.0.1:{silent.getsockname()[1]}/kit:v1") == "unreachable"
+    assert visibility("kit.sif") == "unreachable"
+
+
+def test_steps_for_ghcr_name_the_package_and_both_causes():
+    steps = how_to_publish("docker://ghcr.io/some-lab/htctune:abc")
+    assert "https://github.com/some-lab?tab=packages and choose htctune." in steps
+    assert "Change visibility" in steps and "never pushed" in steps
