@@ -1,0 +1,41 @@
+"""Reads .env, and keeps what it holds out of all output."""
+
+import os
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+
+from htctune.errors import UserError
+
+SECRET_NAMES = ("HF_TOKEN", "WANDB_API_KEY")
+
+
+def read_env_file(path: Path = Path(".env")) -> dict[str, str]:
+    """The file's Hugging Face and W&B variables. Many people have a virtual environment by this name."""
+    if not path.is_file():
+        return {}
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = list(parse_stream(file))
+    except UnicodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    for line in lines:
+        if line.error or "\0" in line.original.string:
+            raise UserError(f"{path}, line {line.original.line}: expected NAME=value, in UTF-8.")
+    return {
+        line.key: line.value.strip()
+        for line in lines
+        if line.key and line.value and line.key.startswith(("HF_TOKEN", "WANDB_"))
+    }
+
+
+def load_env_file() -> None:
+    for name, value in read_env_file().items():
+        os.environ[name] = os.environ.get(name) or value
+
+
+def redact(text: str) -> str:
+    for name in SECRET_NAMES:
+        if len(secret := os.environ.get(name, "").strip()) >= 8:
+            text = text.replace(secret, f"<{name}>")
+    return text
