@@ -1,0 +1,116 @@
+"""Where a run's checkpoints live: on staging, or else in results/RUN, which HTCondor spools."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from htctune.archive import Damaged, extract_archive, files_in, peek, write_archive
+from htctune.claim import Claim
+from htctune.errors import UserError
+from htctune.log import log
+from htctune.record import RECORD_FILE, Record
+
+MAX_ITEMS = 8  # two checkpoints, a damaged one, run.json, prepared data, a writer's folder and two drafts
+START_OVER = "add --start_over to discard its checkpoints and begin again"
+
+
+def run_folder(run: str, staging: str | Path | None = None) -> Path:
+    return Path(staging or "", "results", run)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("checkpoint-"))
+
+
+@dataclass
+class Store:
+    folder: Path
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        archives = self.folder.glob("checkpoint-*.tar")
+        ours = [path for path in archives if re.fullmatch(r"checkpoint-\d+", path.stem)]
+        return sorted(ours, key=step_of, reverse=True)
+
+    def read_record(self) -> Record | None:
+        """The run's record. Each checkpoint holds a copy, which serves when run.json is lost."""
+        path = self.folder / RECORD_FILE
+        copies = (Record.from_json(peek(archive, RECORD_FILE)) for archive in self.checkpoints())
+        record = Record.from_json(path.read_bytes()) if path.is_file() else None
+        return record or next(filter(None, copies), None)
+
+    def has_work(self, record: Record | None) -> bool:
+        """Whether starting from step 0 would lose anything."""
+        return bool(self.checkpoints() or (record and record.checkpoint_step))
+
+    def refuse_changes(self, record: Record, identity: dict[str, Any]) -> None:
+        before = record.identity
+        changes = [
+            f"  {name}: was {before.get(name, 'the default')}, is now {identity.get(name, 'the default')}"
+            for name in sorted(before | identity)
+            if before.get(name) != identity.get(name)
+        ]
+        if changes:
+            raise UserError(
+                f"The run {record.run} in {self.folder} was started with other settings or data:\n"
+                + "\n".join(changes)
+                + f"\nChoose a new run name, or undo the change to continue this run, or {START_OVER}."
+            )
+
+    def publish(self, claim: Claim, source: Path, step: int) -> Path:
+        """Archive the folder as a checkpoint. Older ones go only once it is whole."""
+        archive = self.folder / f"checkpoint-{step}.tar"
+        with claim.replacing(archive) as file:
+            write_archive(files_in(source), file)
+        self.prune(claim, keep=2)
+        return archive
+
+    def prune(self, claim: Claim, keep: int) -> None:
+        for old in self.checkpoints()[keep:]:
+            claim.remove(old)
+
+    def restore(self, claim: Claim, run_id: str, target: Path) -> int:
+        """Extract the run's newest sound checkpoint, and return its step. 0 means that there was none."""
+        damaged, step = [], 0
+        for archive in self.checkpoints():
+            try:
+                extract_archive(archive, target)
+            except Damaged as cause:
+                log.warning(f"Skipping {archive}: {cause}.")
+                damaged.append(archive)
+            else:
+                if self._is_of_run(archive, run_id):
+                    step = step_of(archive)
+                    break
+            shutil.rmtree(target, ignore_errors=True)
+        if damaged and not step:
+            raise UserError(
+                f"No sound checkpoint is left in {self.folder}: {', '.join(path.name for path in damaged)} "
+                f"failed verification. Nothing was deleted. Put back a good copy, or {START_OVER}."
+            )
+        for archive in damaged:
+            self._set_aside(claim, archive)
+        # After --start_over, HTCondor may bring back checkpoints of the run that had this name before.
+        for archive in self.checkpoints():
+            if not self._is_of_run(archive, run_id):
+                claim.remove(archive)
+        self.prune(claim, keep=2)  # a kill may have come between publishing and pruning
+        return step
+
+    def clear(self, claim: Claim, *patterns: str) -> None:
+        for pattern in patterns:
+            for path in self.folder.glob(pattern):
+                claim.remove(path)
+
+    def _set_aside(self, claim: Claim, archive: Path) -> None:
+        """Keep one damaged archive for inspection, under a name that no resume or pruning looks at."""
+        self.clear(claim, "*.damaged")
+        held = archive.replace(claim.private(self.folder) / archive.name)
+        held.replace(archive.with_suffix(".damaged"))
+
+    @staticmethod
+    def _is_of_run(archive: Path, run_id: str) -> bool:
+        record = Record.from_json(peek(archive, RECORD_FILE))
+        return record is None or record.id == run_id
