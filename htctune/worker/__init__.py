@@ -1,0 +1,1 @@
+"""What runs in the slot: resuming, hardware, batching and tracking."""

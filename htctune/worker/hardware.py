@@ -1,0 +1,95 @@
+"""Checks the device that the pool handed out, and picks the arithmetic that suits it."""
+
+import ctypes
+import os
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from htctune.errors import MachineError
+from htctune.log import log
+from htctune.worker import ranks, slot
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@dataclass
+class Hardware:
+    has_gpu: bool
+    precision: str  # "bf16", "fp16" or "fp32"
+    tf32: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.precision]
+
+
+def detect_hardware(wishes: dict[str, Any]) -> Hardware:
+    """`wishes` are the user's TrainingArguments. They can lower the speed, but not ask for the impossible."""
+    if wishes.get("use_cpu") or not usable_gpu():
+        # Emulated bf16 is many times slower than fp32.
+        is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        has_gpu, is_recent, offered = False, False, ["bf16"] if is_native else []
+    else:
+        # torch.cuda.is_bf16_supported() would count emulation too.
+        is_recent = torch.cuda.get_device_capability() >= (8, 0)
+        has_gpu, offered = True, ["bf16", "fp16"] if is_recent else ["fp16"]
+
+    wished = [name for name in ("bf16", "fp16") if wishes.get(name)]
+    if wished and wished[0] not in offered:
+        log.warning(f"This device has no native {wished[0]}, so that setting is ignored.")
+    fastest = [name for name in offered[:1] if wishes.get(name) is not False]
+    precision = next(name for name in [*wished, *fastest, "fp32"] if name in [*offered, "fp32"])
+    return Hardware(has_gpu, precision, tf32=is_recent and wishes.get("tf32", True))
+
+
+def usable_gpu() -> bool:
+    """Whether there is a GPU. One that was assigned and does not work is the machine's fault."""
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if found < slot.assigned_gpus() and slot.must_use_gpu():
+        raise MachineError(
+            f"The slot has {slot.assigned_gpus()} GPU(s) assigned, but torch {torch.__version__} can use "
+            f"{found}. The driver or the card is broken, or this torch was built without CUDA."
+        )
+    if not found:
+        if ranks.count() > 1:
+            os.environ["ACCELERATE_USE_CPU"] = "true"
+        return False
+
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    built = sorted(
+        divmod(int(number), 10) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    )
+    # Kernels run on later cards of their own generation.
+    if built and not any(kernel <= capability and kernel[0] == capability[0] for kernel in built):
+        lowest, highest, card = (".".join(map(str, pair)) for pair in (built[0], built[-1], capability))
+        raise MachineError(
+            f"The GPU {name} has capability {card}, but this torch supports {lowest} to {highest}. "
+            "See docs/image.md for a build that fits."
+        )
+    try:
+        ones = torch.ones(8, 8, device="cuda")
+        (ones @ ones).sum().item()
+    except RuntimeError as error:
+        raise MachineError(f"The GPU {name} fails a small test: {str(error).splitlines()[0]}") from None
+    return True
+
+
+def tune(device: torch.device, deterministic: bool) -> None:
+    torch.set_num_threads(slot.cpus())
+    if deterministic:
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if device.type == "cpu" and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # glibc hands each large tensor back to the kernel, which must then clear fresh pages for the next.
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def device_name(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    return name if ranks.count() == 1 else f"{ranks.count()} x {name}"

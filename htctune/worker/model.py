@@ -1,0 +1,100 @@
+"""Loads the model to train, and writes the one to deliver."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from htctune.errors import UserError
+from htctune.log import log
+from htctune.settings import Settings
+from htctune.sources import ModelSource
+from htctune.worker.hardware import Hardware
+
+
+def load_model(
+    source: ModelSource, settings: Settings, labels: list[str], tokenizer: Any, hardware: Hardware
+) -> Any:
+    transformers.set_seed(settings.trainer.get("seed", 42))  # for the new head and the adapter
+    # Trained weights need fp32, or small updates round away. Frozen ones do not.
+    dtype = hardware.dtype if settings.lora_rank else torch.float32
+    model, new_layers = _load_base(source, settings, labels, tokenizer, dtype)
+    if settings.lora_rank:
+        model = _add_adapter(model, source, settings, new_layers)
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    total = sum(p.numel() for p in model.parameters())
+    log.info(f"Model {source.name}: training {trained:,} of {total:,} parameters.")
+    return model
+
+
+def export_model(
+    folder: Path, model: Any, source: ModelSource, settings: Settings, labels: list[str], tokenizer: Any
+) -> None:
+    # An adapter has no place for label names, so `pipeline` could not load a classifier unmerged.
+    if settings.lora_rank and (settings.merge_lora or settings.task == "classification"):
+        model.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        # The base is read again, since the one in memory is rounded to suit this device.
+        base, _ = _load_base(source, settings, labels, tokenizer, "auto")
+        model = PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu").merge_and_unload()
+    model.config.use_cache = True  # Trainer turned it off
+    # Left to itself, peft asks the Hub whether the embeddings were resized.
+    model.save_pretrained(folder, **{"save_embedding_layers": False} if isinstance(model, PeftModel) else {})
+    tokenizer.save_pretrained(folder)
+
+
+def _load_base(
+    source: ModelSource, settings: Settings, labels: list[str], tokenizer: Any, dtype: Any
+) -> tuple[Any, list[str]]:
+    """The model, and the names of its layers that had no pretrained weights."""
+    kind: Any = transformers.AutoModelForCausalLM
+    head: dict[str, Any] = {}
+    if settings.task == "classification":
+        kind = transformers.AutoModelForSequenceClassification
+        head = {
+            "id2label": dict(enumerate(labels)),
+            "label2id": {label: index for index, label in enumerate(labels)},
+            "problem_type": "single_label_classification",
+            "ignore_mismatched_sizes": True,  # a model that has a head already gets a new one
+        }
+    try:
+        model, report = kind.from_pretrained(
+            source.with_weights(), dtype=dtype, trust_remote_code=False, output_loading_info=True, **head
+        )
+    except ValueError as error:
+        raise UserError(
+            f"Cannot use {source.name} for --task {settings.task}: {str(error).splitlines()[0]}"
+        ) from None
+    if settings.task == "classification":
+        model.config.get_text_config().pad_token_id = (
+            tokenizer.pad_token_id
+        )  # how a decoder finds a row's end
+    model.name_or_path = model.config.name_or_path = source.name  # not the folder in this slot
+    new = [*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])]
+    return model, sorted({name.rpartition(".")[0] for name in new})
+
+
+def _add_adapter(model: Any, source: ModelSource, settings: Settings, new_layers: list[str]) -> Any:
+    config = LoraConfig(
+        task_type="CAUSAL_LM" if settings.task == "causal" else "SEQ_CLS",
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        target_modules=settings.lora_modules or "all-linear",
+        modules_to_save=new_layers or None,
+        revision=source.revision,
+    )
+    try:
+        model = get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(f"lora_modules: {error}") from None
+    config.target_modules = sorted(config.target_modules or [])  # a set would be saved in a changing order
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    for module in model.modules():
+        if isinstance(module, BaseTunerLayer):
+            # peft would copy each input to fp32, only for autocast to copy it back.
+            module.cast_input_dtype_enabled = False  # type: ignore[attr-defined]
+    return model

@@ -1,0 +1,101 @@
+"""Tells how training is going: in the log, in metrics.jsonl and run.json, and to the trackers."""
+
+import time
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers.integrations import TensorBoardCallback, WandbCallback
+
+from htctune.log import duration, log
+from htctune.record import METRICS_FILE, metric_events, to_json
+from htctune.sizes import checkpoint_bytes
+from htctune.worker import hardware, ranks, slot
+from htctune.worker.job import Job
+from htctune.worker.tracking import Tracker, open_tensorboard, open_wandb
+
+RECORD_SECONDS = 30
+SLOW_STORAGE_BYTES_PER_SECOND = 50e6
+
+
+class Progress(TrainerCallback):
+    def __init__(self, trainer: Trainer, job: Job) -> None:
+        self.trainer, self.job, self.run = trainer, job, job.run
+        self.trackers: list[Tracker] = []
+        self.has_explained_overflow = False
+
+    @classmethod
+    def replace_reporters(cls, trainer: Trainer, job: Job) -> None:
+        """Trainer's own draw progress bars, and begin anew at each start."""
+        for reporter in (ProgressCallback, PrinterCallback, WandbCallback, TensorBoardCallback):
+            trainer.pop_callback(reporter)
+        if ranks.is_main():
+            trainer.add_callback(cls(trainer, job))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        record, history = self.run.record, metric_events(state.log_history)
+        record.max_steps = state.max_steps
+        record.starts[-1].device = device = hardware.device_name(args.device)
+        self.run.save_record()
+        precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+        log.info(f"Training on {device} in {precision}, with {torch.get_num_threads()} CPU threads.")
+        verb = "Resuming" if state.global_step else "Starting"
+        log.info(f"{verb} from step {state.global_step} of {state.max_steps}.")
+
+        # The checkpoint's history replaces the file, and with it whatever a killed start had added.
+        path = self.run.results / METRICS_FILE
+        with self.run.claim.replacing(path) as file:
+            file.write("".join(map(to_json, history)).encode())
+        self.metrics_file = self.job.cleanup.enter_context(path.open("ab", buffering=0))
+        if self.job.settings.use_wandb:
+            self.trackers.append(self.job.cleanup.enter_context(open_wandb(self.run, history)))
+        if "tensorboard" in args.report_to:
+            self.trackers.append(self.job.cleanup.enter_context(open_tensorboard(self.run, history)))
+        self.job.cleanup.callback(self.trainer.pop_callback, self)
+        self.first_step, self.began = state.global_step, time.monotonic()
+        self.recorded = self.began
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        now, steps = time.monotonic(), state.global_step - self.first_step
+        self.run.reached(state.global_step)
+        self.run.record.seconds_left = (now - self.began) / steps * (state.max_steps - state.global_step)
+        if steps == 1:
+            self._warn_of_short_grace(step_seconds=now - self.began)
+        if now - self.recorded > RECORD_SECONDS:
+            self.recorded = now
+            self.run.save_record()
+        if self.trainer.accelerator.optimizer_step_was_skipped and not self.has_explained_overflow:
+            self.has_explained_overflow = True
+            log.info(
+                f"fp16 overflowed, so step {state.global_step} was skipped. Now and then, that is normal."
+            )
+
+    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        for event in metric_events(state.log_history[-1:]):
+            try:
+                self.metrics_file.write(to_json(event).encode())
+            except OSError as error:
+                log.warning(f"Cannot append to {METRICS_FILE}: {error.strerror}.")
+            log.info(self._describe(event, state.max_steps))
+            for track in self.trackers:
+                track(event)
+            self.run.record.loss = event.get("loss", self.run.record.loss)
+
+    def _describe(self, event: dict[str, Any], max_steps: int) -> str:
+        where = f"Step {event['step']}/{max_steps} ({event['step'] / max_steps:.0%}), epoch {event.get('epoch', 0):.2f}"
+        if "loss" in event:
+            return f"{where}: loss {event['loss']:.4f}, {duration(self.run.record.seconds_left or 0)} left"
+        scores = {
+            name: value for name, value in event.items() if name != "epoch" and isinstance(value, float)
+        }
+        return f"{where}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+
+    def _warn_of_short_grace(self, step_seconds: float) -> None:
+        trained = sum(p.numel() for p in self.trainer.model.parameters() if p.requires_grad)
+        needed = step_seconds + checkpoint_bytes(trained) / SLOW_STORAGE_BYTES_PER_SECOND
+        if slot.under_htcondor() and needed > slot.grace_seconds() / 2:
+            log.warning(
+                f"A step and a save may take {duration(needed)}, and this slot's grace period is "
+                f"{duration(slot.grace_seconds())}. An eviction may lose the steps since the last timed "
+                "checkpoint. Lower --checkpoint_minutes or --batch_size, or use --lora_rank."
+            )

@@ -1,0 +1,86 @@
+"""Decides when a checkpoint is due, and copies it to the store while training goes on."""
+
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from htctune.claim import Superseded
+from htctune.errors import UserError
+from htctune.log import duration, log, size
+from htctune.record import RECORD_FILE
+from htctune.worker import slot
+from htctune.worker.run import Run
+
+STAGING_MINUTES, SPOOL_MINUTES = 20, 60
+RETRY_SECONDS = 60
+GIVE_UP_SECONDS = 3600  # beyond this, training without checkpoints risks more than stopping does
+LAST_CHANCE_PAUSES = (0, 1, 4)
+
+
+class Publisher:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        minutes = run.settings.checkpoint_minutes
+        self.interval = 60 * (
+            (STAGING_MINUTES if run.staging else SPOOL_MINUTES) if minutes is None else minutes
+        )
+        # Without staging, HTCondor takes a checkpoint off the machine only when the job exits.
+        self.must_exit_to_keep = slot.under_htcondor() and not run.staging
+        self.due = time.monotonic() + self.interval
+        self.failing_since: float | None = None
+        self.copier = ThreadPoolExecutor(1)
+        self.copy: Future[bool] | None = None
+
+    def is_due(self) -> bool:
+        if self.copy and self.copy.done():
+            self.wait()
+        return self.copy is None and time.monotonic() >= self.due
+
+    def publish(self, folder: Path, step: int, is_last: bool) -> None:
+        """Start the copy. The last one before an exit gets several tries."""
+        if not self.must_exit_to_keep:
+            self.due = time.monotonic() + self.interval
+        pauses = LAST_CHANCE_PAUSES if is_last else (0,)
+        self.copy = self.copier.submit(self._copy, folder, step, self.run.record.to_json(), pauses)
+
+    def wait(self) -> bool:
+        """Whether a copy was under way, and has arrived."""
+        copy, self.copy = self.copy, None
+        if has_arrived := bool(copy and copy.result()):
+            self.failing_since = None
+            self.run.save_record()
+        return has_arrived
+
+    def failed(self, folder: Path, cause: object) -> None:
+        """A passing fault costs a warning. A lasting one ends the job."""
+        if self.run.claim.is_lost():
+            raise Superseded
+        now = time.monotonic()
+        self.failing_since = self.failing_since or now
+        self.due = now + min(self.interval, RETRY_SECONDS)
+        message = f"Cannot write a checkpoint to {folder}: {cause}. Earlier ones are safe."
+        if now - self.failing_since > GIVE_UP_SECONDS:
+            raise UserError(
+                f"{message} This has lasted {duration(GIVE_UP_SECONDS)}. Make room, then release the job."
+            )
+        log.warning(message)
+
+    def _copy(self, folder: Path, step: int, record: bytes, pauses: tuple[int, ...]) -> bool:
+        try:
+            for pause in pauses:
+                time.sleep(pause)
+                began = time.monotonic()
+                try:
+                    (folder / RECORD_FILE).write_bytes(record)
+                    archive = self.run.store.publish(self.run.claim, folder, step)
+                except OSError as error:
+                    self.failed(self.run.store.folder, error.strerror)
+                    continue
+                self.run.record.checkpoint_step = step
+                took = time.monotonic() - began
+                log.info(f"Saved step {step} to {archive} ({size(archive.stat().st_size)} in {took:.1f} s).")
+                return True
+            return False
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)

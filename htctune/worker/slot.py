@@ -1,0 +1,62 @@
+"""What HTCondor and train.sub tell a job about its slot."""
+
+import math
+import os
+import re
+import shutil
+from pathlib import Path
+
+DEFAULT_GRACE_SECONDS = 600
+
+
+def under_htcondor() -> bool:
+    return bool(os.environ.get("_CONDOR_SCRATCH_DIR") or os.environ.get("_CONDOR_JOB_AD"))
+
+
+def job_id() -> str | None:
+    """The same at every start of one submitted job, and different for every other."""
+    return _attribute("_CONDOR_JOB_AD", "GlobalJobId")
+
+
+def cpus() -> int:
+    """The cores that are ours. Libraries would count all those of the host."""
+    limits = [_attribute("_CONDOR_MACHINE_AD", "Cpus") or "", os.environ.get("OMP_NUM_THREADS", "")]
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([usable, *(int(limit) for limit in limits if limit.isdigit())]))
+
+
+def assigned_gpus() -> int:
+    if requested := os.environ.get("HTCTUNE_GPUS"):
+        return int(requested)
+    # HTCondor names its GPUs by UUID. The variable is read, and never changed.
+    return len(re.findall(r"(?:^|,)\s*(?:GPU|MIG)-", os.environ.get("CUDA_VISIBLE_DEVICES", "")))
+
+
+def must_use_gpu() -> bool:
+    """The personal pool's GPU is only declared, so train.sub lets its jobs use the CPU."""
+    return assigned_gpus() > 0 and not os.environ.get("HTCTUNE_ALLOW_CPU")
+
+
+def grace_seconds() -> int:
+    """The time between SIGTERM and the kill."""
+    texts = (
+        _attribute("_CONDOR_MACHINE_AD", "MachineMaxVacateTime"),
+        _attribute("_CONDOR_JOB_AD", "JobMaxVacateTime"),
+    )
+    products = [text for text in texts if text and re.fullmatch(r"\d+( \* \d+)*", text)]  # often "10 * 60"
+    return min((math.prod(map(int, text.split("*"))) for text in products), default=DEFAULT_GRACE_SECONDS)
+
+
+def lacks_shared_memory() -> bool:
+    """Docker's default of 64 MB is too little for data-loader workers and for NCCL."""
+    shm = Path("/dev/shm")
+    return os.uname().sysname == "Linux" and (
+        not os.access(shm, os.W_OK) or shutil.disk_usage(shm).free < 2**30
+    )
+
+
+def _attribute(ad_variable: str, name: str) -> str | None:
+    ad = Path(os.environ.get(ad_variable, ""))
+    text = ad.read_text(errors="replace") if ad.is_file() else ""
+    found = re.search(rf'^{name} = "?(.*?)"?$', text, re.MULTILINE)
+    return found[1] if found else None

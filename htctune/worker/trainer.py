@@ -1,0 +1,205 @@
+"""A Trainer that takes the same rows per step on any hardware, and spends next to nothing on padding."""
+
+import gc
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput
+
+from htctune.errors import UserError
+from htctune.log import log
+from htctune.settings import Settings
+from htctune.sizes import gpu_gigabytes
+from htctune.worker import hardware, ranks
+from htctune.worker.batching import Row, budget_for, cut, length
+from htctune.worker.tasks import Causal, Classification
+
+T = TypeVar("T")
+EVALUATION_ROWS = 128  # sorted together; a signal is heeded after each such batch
+
+
+def training_arguments(
+    settings: Settings, device: hardware.Hardware, has_validation: bool
+) -> TrainingArguments:
+    chosen = {
+        "per_device_train_batch_size": settings.batch_size,  # each process takes its share: see _own_share
+        "save_strategy": "steps" if "save_steps" in settings.trainer else "no",  # the clock saves too
+        "use_cpu": not device.has_gpu,
+        "bf16": device.precision == "bf16",
+        "fp16": device.precision == "fp16",
+        "tf32": device.tf32 or None,
+        "output_dir": os.curdir,  # replaced by a folder in scratch when training starts
+    }
+    arguments = (
+        chosen | settings.trainer | {name: chosen[name] for name in ("use_cpu", "bf16", "fp16", "tf32")}
+    )
+    keeps_best = arguments.pop("load_best_model_at_end", False) or bool(settings.early_stopping_patience)
+    if keeps_best:
+        arguments.setdefault("metric_for_best_model", "loss")
+    if arguments.get("metric_for_best_model", "").endswith("perplexity"):
+        arguments.setdefault("greater_is_better", False)
+    if not has_validation:
+        arguments |= {"eval_strategy": "no", "eval_on_start": False}
+    try:
+        args = TrainingArguments(**arguments)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    args.load_best_model_at_end = keeps_best  # set late, since Trainer would demand a save at each evaluation
+    args._n_gpu = min(args.n_gpu, 1)  # one GPU for each process, never DataParallel
+    return args
+
+
+class TokenBudgetTrainer(Trainer):
+    """Draws a step's rows at random, and runs them in sorted pieces. The gradient is that of the plain batch."""
+
+    def __init__(self, *, task: str, token_budget: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        args, pad_id = self.args, kwargs["processing_class"].pad_token_id
+        kind = Causal if task == "causal" else Classification
+        self.task = kind(self.model, pad_id, args.label_smoothing_factor, self.accelerator.autocast)
+        self.budget = budget_for(self.model, args.device, half_precision=args.bf16 or args.fp16)
+        self.budget.tokens = token_budget or self.budget.tokens
+
+    def get_train_dataloader(self) -> DataLoader:
+        return self._loader(self.train_dataset, self._train_batch_size, self._get_train_sampler())
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        return self._loader(
+            self.eval_dataset if eval_dataset is None else eval_dataset, EVALUATION_ROWS, None
+        )
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        rows, targets = inputs["rows"], self.task.targets(inputs["rows"])
+        if not self.model.training:
+            self.model.train()
+
+        def backward(loss: torch.Tensor) -> None:
+            self.accelerator.backward(loss / targets)
+
+        loss = self._within_memory(rows, lambda: self._summed_loss(rows, backward))
+        if ranks.count() > 1:
+            self._add_up_gradients()
+        return loss / targets * ranks.count()  # Trainer averages this over the processes
+
+    def evaluation_loop(
+        self, dataloader: DataLoader, *_: Any, metric_key_prefix: str = "eval", **__: Any
+    ) -> Any:
+        self.model.eval()
+        self.task.start_evaluation()
+        loss, targets, seen = torch.zeros((), device=self.args.device), 0, 0
+        for batch in dataloader:
+            rows, tally = batch["rows"], self.task.tally.clone()
+
+            def measure(rows: list[Row] = rows, tally: torch.Tensor = tally) -> torch.Tensor:
+                self.task.tally = tally.clone()  # a second try must not count rows twice
+                return self._summed_loss(rows, None)
+
+            with torch.no_grad():
+                loss += self._within_memory(rows, measure)
+            targets, seen = targets + self.task.targets(rows), seen + len(rows)
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        self.task.tally = self.accelerator.reduce(self.task.tally, "sum")
+        metrics = self.task.metrics(self.accelerator.reduce(loss, "sum").item() / targets)
+        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        return EvalLoopOutput(predictions=(), label_ids=None, metrics=named, num_samples=seen)
+
+    def _loader(self, dataset: Any, rows: int, sampler: Any) -> DataLoader:
+        is_training = sampler is not None
+        workers = self.args.dataloader_num_workers
+        drop_last = is_training and self.args.dataloader_drop_last
+        return DataLoader(
+            dataset, rows, sampler=sampler, collate_fn=_as_batch, num_workers=workers, drop_last=drop_last
+        )
+
+    def _summed_loss(self, rows: list[Row], backward: Any) -> torch.Tensor:
+        losses = (self.task.loss(piece, backward) for piece in cut(_own_share(rows), self.budget))
+        return sum(losses, torch.zeros((), device=self.args.device))
+
+    def _add_up_gradients(self) -> None:
+        """Once a step, and not by DDP's hooks: processes run different numbers of pieces, and may redo them."""
+        pending = []
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:
+                if (
+                    parameter.grad is None
+                ):  # the last step of an epoch may have fewer rows than there are GPUs
+                    parameter.grad = torch.zeros_like(parameter)
+                pending.append(torch.distributed.all_reduce(parameter.grad, async_op=True))
+        for transfer in pending:
+            transfer.wait()
+
+    # Running out of memory
+
+    def _within_memory(self, rows: list[Row], work: Callable[[], T]) -> T:
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                pass  # handled below, where the exception no longer holds on to the tensors
+            self.model.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._make_room(_own_share(rows))
+
+    def _make_room(self, rows: list[Row]) -> None:
+        largest = max(
+            (len(piece) * length(piece[0]) for piece in cut(rows, self.budget) if len(piece) > 1), default=0
+        )
+        if largest:
+            self.budget.tokens = largest // 2
+            log.info(f"Out of GPU memory. Redoing the step in pieces of {self.budget.tokens} tokens.")
+        elif self.model.supports_gradient_checkpointing and not self.model.is_gradient_checkpointing:
+            self._checkpoint_activations()
+            log.info("Out of GPU memory. Redoing the step with activation checkpointing, which is slower.")
+        else:
+            longest = max(map(length, rows))
+            trained = self.get_num_trainable_parameters()
+            needed = gpu_gigabytes(self.model.config, self.model.num_parameters() - trained, trained, longest)
+            if self.args.device.type == "cuda":
+                needed = max(
+                    needed,
+                    round(1.5 * torch.cuda.get_device_properties(self.args.device).total_memory / 2**30),
+                )
+            raise UserError(
+                f"A single row of {longest} tokens does not fit this GPU. Submit again with gpu_memory={needed}GB, "
+                "or start a run with a lower --max_length or with --lora_rank."
+            )
+
+    def _checkpoint_activations(self) -> None:
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    # What was learnt about the card shapes later steps, so a resume on the same kind of card needs it.
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        fit = [
+            hardware.device_name(self.args.device),
+            self.budget.tokens,
+            self.model.is_gradient_checkpointing,
+        ]
+        Path(output_dir).mkdir(exist_ok=True)
+        Path(output_dir, f"fit-{ranks.rank()}.json").write_text(json.dumps(fit))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and (path := Path(checkpoint, f"fit-{ranks.rank()}.json")).exists():
+            device, tokens, checkpoints_activations = json.loads(path.read_text())
+            if device == hardware.device_name(self.args.device):
+                self.budget.tokens = tokens
+                if checkpoints_activations:
+                    self._checkpoint_activations()
+
+
+def _as_batch(rows: list[Row]) -> dict[str, list[Row]]:
+    return {"rows": rows}
+
+
+def _own_share(rows: list[Row]) -> list[Row]:
+    """Every process sees the whole step. Dealing it out by length gives each about the same work."""
+    return sorted(rows, key=length, reverse=True)[ranks.rank() :: ranks.count()]

@@ -1,0 +1,45 @@
+"""A model's changing tensors, under the names that they have in memory.
+
+Trainer saves them under the names that the base model had on disk, and silently skips on resume those that
+differ, such as all the LayerNorm weights of bert-base-cased.
+"""
+
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from htctune.errors import UserError
+
+
+def changing_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Tied weights appear once. An adapter's frozen base is left out, since the run pins it."""
+    has_adapter = bool(getattr(model, "peft_config", None))
+    tensors = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad or not has_adapter}
+    persistent = model.state_dict().keys()
+    return tensors | {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+
+
+def save_weights(model: torch.nn.Module, path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)  # a checkpoint that is being copied may hold a link to the old file
+    save_file({name: tensor.contiguous() for name, tensor in changing_tensors(model).items()}, path)
+
+
+def load_weights(model: torch.nn.Module, path: Path) -> None:
+    tensors = changing_tensors(model)
+    with safe_open(path, "pt") as file:
+        saved = {(name, tuple(file.get_slice(name).get_shape())) for name in file.keys()}  # noqa: SIM118
+        if odd := saved ^ {(name, tuple(tensor.shape)) for name, tensor in tensors.items()}:
+            raise UserError(
+                f"The checkpoint is of another model: {len(odd)} tensors differ, such as {min(odd)[0]}. "
+                "Undo the change to the code or libraries, choose a new run name, or add --start_over."
+            )
+        for name, tensor in tensors.items():
+            tensor.copy_(file.get_tensor(name))
+
+
+def are_finite(model: torch.nn.Module) -> bool:
+    sums = [p.detach().sum(dtype=torch.float32) for p in model.parameters() if p.requires_grad]
+    return bool(torch.stack(sums).isfinite().all())

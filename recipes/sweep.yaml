@@ -1,0 +1,7 @@
+# Four runs of the demo recipe, one for each combination.
+#   htctune sweep recipes/sweep.yaml
+config: recipes/demo.yaml
+num_train_epochs: 3
+grid:
+  learning_rate: [5e-5, 3e-4]
+  batch_size: [8, 16]

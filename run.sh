@@ -1,0 +1,38 @@
+#!/bin/bash
+# The job's first process: makes the slot a sane place, then becomes Python.
+#
+#   ./run.sh RUN [flags]      (./run.sh --help lists the flags)
+set -eu
+
+code=${HTCTUNE_CODE:-$(dirname "$0")}
+script=${HTCTUNE_SCRIPT:-$code/train.py}
+cache=${_CONDOR_SCRATCH_DIR:-$PWD}/.cache
+
+# Some pools pass no PATH at all.
+export PATH=${PATH:+$PATH:}/usr/local/bin:/usr/bin:/bin
+export PYTHONPATH=$code${PYTHONPATH:+:$PYTHONPATH}
+
+# HTCondor holds a job whose output folder is missing, however early it ends. Python explains a bad name.
+if [[ ${1:-} =~ ^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$ ]]; then
+  mkdir -p "results/$1" 2>/dev/null || true
+fi
+
+# A container runs under a uid that it does not know, and torch crashes if it finds no user name.
+export USER=${USER:-htctune}
+
+can_write() { mkdir -p "$1" 2>/dev/null && [[ -w $1 ]]; }
+
+# A slot's HOME may be missing, read-only, or on a shared file system where the caches' locks hang.
+if [[ -n ${_CONDOR_SCRATCH_DIR:-} || ! -d ${HOME:-} || ! -w ${HOME:-} ]]; then
+  export HOME=$cache/home
+  mkdir -p "$HOME"
+fi
+for name in XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME TMPDIR; do
+  if [[ -n ${!name:-} ]] && ! can_write "${!name}"; then
+    export "$name=$cache/$name"
+    mkdir -p "${!name}"
+  fi
+done
+
+# HTCondor signals only this process, so Python must take its place.
+exec "${HTCTUNE_PYTHON:-python}" "$script" "$@"
