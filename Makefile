@@ -1,0 +1,53 @@
+# `make help` lists the targets. Each installs what it needs.
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Root's pool runs jobs as `nobody`, who could not start a Python that lives in root's home.
+PYTHON ?= $(if $(filter 0,$(shell id -u)),$(firstword $(wildcard /usr/bin/python3) python3),python3)
+INSTALLED := $(VENV)/installed
+
+.PHONY: help install demo test test-container lint docs benchmark benchmark-faults benchmark-memory benchmark-checkpoints
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+install: $(INSTALLED) ## Create .venv with the pinned libraries and the htctune command
+
+$(INSTALLED): pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "htctune needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --constraint requirements.txt --editable ".[train,dev]"
+	@touch $@
+
+demo: $(INSTALLED) ## Train on a personal HTCondor pool, evict the job, and watch it resume
+	@scripts/demo.sh $(VENV)
+
+test: $(INSTALLED) ## Run the tests, on real processes and a personal pool
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --ignore tests/container
+
+test-container: $(INSTALLED) ## Build an image and run evicted jobs in it (needs root, podman, docker-registry, apptainer)
+	$(BIN)/python -m pytest tests/container
+
+lint: $(INSTALLED) ## Run ruff, mypy and shellcheck
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	shellcheck $(wildcard run.sh .ci/run scripts/*.sh htctune/access/*.sh)
+
+docs: $(INSTALLED) ## Write docs/settings.md from htctune/settings.py
+	$(BIN)/python scripts/settings_page.py > docs/settings.md
+
+benchmark: $(INSTALLED) ## Speed against stock Trainer and TRL; DATA= names the folder with the data
+	$(BIN)/python -m benchmarks.speed --data $(DATA) $(FLAGS)
+
+benchmark-faults: $(INSTALLED) ## Put 200 kills, evictions and damages into real runs
+	$(BIN)/python -m benchmarks.faults $(FLAGS)
+
+benchmark-memory: $(INSTALLED) ## Peak memory and time as the data grows; DATA= as above
+	$(BIN)/python -m benchmarks.memory --data $(DATA) $(FLAGS)
+
+benchmark-checkpoints: $(INSTALLED) ## What saving and resuming bert-base-cased costs
+	$(BIN)/python -m benchmarks.checkpoints $(FLAGS)
+
+DATA ?= ../shared/data
+
+include scripts/image.mk

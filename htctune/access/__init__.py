@@ -1,0 +1,1 @@
+"""What runs on the access point: the `htctune` command. Nothing here imports torch."""
