@@ -124,8 +124,10 @@ push() {
 }
 
 sif() {
-  local apptainer=${APPTAINER:-apptainer} file source
-  command -v "$apptainer" >/dev/null || die "Found no apptainer. Set APPTAINER, or run this on a Linux machine that has it."
+  local apptainer file source
+  apptainer=$(command -v "${APPTAINER:-apptainer}") ||
+    die "Found no apptainer. Set APPTAINER, or run this on a Linux machine that has it."
+  PATH=$PATH:${apptainer%/*} # conda's apptainer keeps mksquashfs beside it
   image=$(recorded_image)
   file=htctune-${image##*:}.sif # OSDF caches by name, so new content needs a new name
   if [[ -f $file ]]; then
