@@ -34,5 +34,8 @@ for name in XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME TMP
   fi
 done
 
+# torch would compile some GPU operators with Triton, which the oldest cards of the pools cannot run.
+export TORCH_DISABLE_NATIVE_JIT=${TORCH_DISABLE_NATIVE_JIT:-1}
+
 # HTCondor signals only this process, so Python must take its place.
 exec "${HTCTUNE_PYTHON:-python}" "$script" "$@"

@@ -1,9 +1,7 @@
 """Checks the device that the pool handed out, and picks the arithmetic that suits it."""
 
-import ctypes
 import os
 import re
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +10,6 @@ import torch
 from htctune.errors import MachineError
 from htctune.log import log
 from htctune.worker import ranks, slot
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 @dataclass
@@ -79,15 +75,11 @@ def usable_gpu() -> bool:
     return True
 
 
-def tune(device: torch.device, deterministic: bool) -> None:
+def tune(deterministic: bool) -> None:
     torch.set_num_threads(slot.cpus())
     if deterministic:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if device.type == "cpu" and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        # glibc hands each large tensor back to the kernel, which must then clear fresh pages for the next.
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def device_name(device: torch.device) -> str:

@@ -105,7 +105,7 @@ class Resumable(Trainer):
         args = self.args
         if not args.use_cpu:
             hardware.usable_gpu()
-        hardware.tune(args.device, self.job.settings.deterministic)
+        hardware.tune(self.job.settings.deterministic)
         args.output_dir = str(self.job.scratch)
         args.restore_callback_states_from_checkpoint = True  # early stopping's counter, for one
         args.eval_on_start = args.eval_on_start and not self.job.resume_from

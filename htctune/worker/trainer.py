@@ -4,6 +4,7 @@ import gc
 import json
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from htctune.settings import Settings
 from htctune.sizes import gpu_gigabytes
 from htctune.worker import hardware, ranks
 from htctune.worker.batching import Row, budget_for, cut, length
+from htctune.worker.cpu import attention_for, speed_up_cpu
 from htctune.worker.tasks import Causal, Classification
 
 T = TypeVar("T")
@@ -65,6 +67,8 @@ class TokenBudgetTrainer(Trainer):
         self.task = kind(self.model, pad_id, args.label_smoothing_factor, self.accelerator.autocast)
         self.budget = budget_for(self.model, args.device, half_precision=args.bf16 or args.fp16)
         self.budget.tokens = token_budget or self.budget.tokens
+        if args.device.type == "cpu":
+            speed_up_cpu()
 
     def get_train_dataloader(self) -> DataLoader:
         return self._loader(self.train_dataset, self._train_batch_size, self._get_train_sampler())
@@ -118,8 +122,12 @@ class TokenBudgetTrainer(Trainer):
         )
 
     def _summed_loss(self, rows: list[Row], backward: Any) -> torch.Tensor:
-        losses = (self.task.loss(piece, backward) for piece in cut(_own_share(rows), self.budget))
-        return sum(losses, torch.zeros((), device=self.args.device))
+        total = torch.zeros((), device=self.args.device)
+        trains_in_cpu_bf16 = backward and self.args.use_cpu and self.args.bf16
+        for piece in cut(_own_share(rows), self.budget):
+            with attention_for(length(piece[0])) if trains_in_cpu_bf16 else nullcontext():
+                total += self.task.loss(piece, backward)
+        return total
 
     def _add_up_gradients(self) -> None:
         """Once a step, and not by DDP's hooks: processes run different numbers of pieces, and may redo them."""

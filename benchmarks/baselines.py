@@ -1,0 +1,99 @@
+"""The scripts that the kit is compared with. Each prints its final metrics as JSON.
+
+python benchmarks/baselines.py example|expert|trl MODEL TRAIN_FILE TEST_FILE bf16|fp16|fp32
+"""
+
+import json
+import sys
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
+
+
+def common_arguments(precision: str) -> dict:
+    return {
+        "output_dir": "output",
+        "num_train_epochs": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": not torch.cuda.is_available(),
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
+    }
+
+
+def classifier(name: str, train: Dataset, test: Dataset, precision: str, is_expert: bool) -> Trainer:
+    """CHTC's example pads to 512 and takes 8 rows. An expert pads by batch, groups by length and takes 32."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+
+    def tokenize(rows: dict) -> dict:
+        padding = False if is_expert else "max_length"
+        tokens = tokenizer(rows["text"], truncation=True, max_length=512, padding=padding)
+        return {**tokens, "label": [int(label == "Positive") for label in rows["label"]]}
+
+    tuned = {
+        "per_device_train_batch_size": 32,
+        "per_device_eval_batch_size": 32,
+        "train_sampling_strategy": "group_by_length",
+        "learning_rate": 1e-4,
+    }
+    train, test = (
+        rows.map(tokenize, batched=True, remove_columns=rows.column_names) for rows in (train, test)
+    )
+    return Trainer(
+        model=AutoModelForSequenceClassification.from_pretrained(name, num_labels=2),
+        args=TrainingArguments(**common_arguments(precision), **tuned if is_expert else {}),
+        train_dataset=train,
+        eval_dataset=test,
+        processing_class=tokenizer,
+        compute_metrics=lambda result: {
+            "accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()
+        },
+    )
+
+
+def chat_lora(name: str, train: Dataset, test: Dataset, precision: str) -> Trainer:
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    def as_chat(row: dict) -> dict:
+        return {
+            "prompt": [{"role": "user", "content": row["question"]}],
+            "completion": [{"role": "assistant", "content": row["answer"]}],
+        }
+
+    args = SFTConfig(
+        **common_arguments(precision),
+        per_device_train_batch_size=16,
+        per_device_eval_batch_size=16,
+        train_sampling_strategy="group_by_length",
+        gradient_checkpointing=False,  # TRL's default trades speed for memory
+        learning_rate=2e-4,
+        max_length=512,
+        model_init_kwargs={"dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]},
+    )
+    return SFTTrainer(
+        name,
+        args=args,
+        train_dataset=train.map(as_chat),
+        eval_dataset=test.map(as_chat),
+        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+
+
+def main(kind: str, name: str, train_file: str, test_file: str, precision: str) -> None:
+    train, test = Dataset.from_json(train_file), Dataset.from_json(test_file)
+    torch.manual_seed(42)
+    if kind == "trl":
+        trainer = chat_lora(name, train, test, precision)
+    else:
+        trainer = classifier(name, train, test, precision, is_expert=kind == "expert")
+    trainer.train()
+    metrics = trainer.evaluate()
+    trainer.save_model()
+    print(json.dumps(metrics))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,61 @@
+"""Runs a command as a whole process, and measures it from outside."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+KIT = Path(__file__).parent.parent.resolve()
+RUN_SH = str(KIT / "run.sh")
+ENVIRONMENT = os.environ | {"HTCTUNE_PYTHON": sys.executable}
+
+
+@dataclass
+class Measurement:
+    seconds: float
+    private_bytes: int  # the peak; files that are only mapped into memory do not count
+    gpu_bytes: int
+    output: str
+
+
+def measure(command: list[str], folder: Path, on_gpu: bool = False) -> Measurement:
+    with tempfile.TemporaryFile("w+") as output:
+        began, private, gpu = time.monotonic(), 0, 0
+        environment = ENVIRONMENT | {"HF_DATASETS_CACHE": str(folder / "datasets")}
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT
+        )
+        while process.poll() is None:
+            private = max(private, _private_bytes(process.pid))
+            gpu = max(gpu, _gpu_bytes()) if on_gpu else 0
+            time.sleep(0.05)
+        seconds = time.monotonic() - began
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{text}")
+    return Measurement(seconds, private, gpu, text)
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print_row(*names)
+    print("|---" * len(names) + "|")
+
+
+def _private_bytes(pid: int) -> int:
+    with suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+    return 0
+
+
+def _gpu_bytes() -> int:
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return max(map(int, subprocess.check_output(query).split())) * 2**20
