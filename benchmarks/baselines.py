@@ -32,24 +32,24 @@ def classifier(name: str, train: Dataset, test: Dataset, precision: str, is_expe
         tokens = tokenizer(rows["text"], truncation=True, max_length=512, padding=padding)
         return {**tokens, "label": [int(label == "Positive") for label in rows["label"]]}
 
+    model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)
+    # 32 long rows of a 12-layer model take over 24 GB on a CPU.
+    pieces = 2 if model.config.num_hidden_layers > 6 and not torch.cuda.is_available() else 1
     tuned = {
-        "per_device_train_batch_size": 32,
+        "per_device_train_batch_size": 32 // pieces,
+        "gradient_accumulation_steps": pieces,
         "per_device_eval_batch_size": 32,
         "train_sampling_strategy": "group_by_length",
         "learning_rate": 1e-4,
     }
-    train, test = (
-        rows.map(tokenize, batched=True, remove_columns=rows.column_names) for rows in (train, test)
-    )
+    train, test = (rows.map(tokenize, batched=True, remove_columns=rows.column_names) for rows in (train, test))
     return Trainer(
-        model=AutoModelForSequenceClassification.from_pretrained(name, num_labels=2),
+        model=model,
         args=TrainingArguments(**common_arguments(precision), **tuned if is_expert else {}),
         train_dataset=train,
         eval_dataset=test,
         processing_class=tokenizer,
-        compute_metrics=lambda result: {
-            "accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()
-        },
+        compute_metrics=lambda result: {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()},
     )
 
 

@@ -9,9 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub.constants import HF_HOME
+
 KIT = Path(__file__).parent.parent.resolve()
 RUN_SH = str(KIT / "run.sh")
-ENVIRONMENT = os.environ | {"HTCTUNE_PYTHON": sys.executable}
+ENVIRONMENT = os.environ | {"HTCTUNE_PYTHON": sys.executable, "HF_HOME": HF_HOME}
 
 
 @dataclass
@@ -22,13 +24,11 @@ class Measurement:
     output: str
 
 
-def measure(command: list[str], folder: Path, on_gpu: bool = False) -> Measurement:
+def measure(command: list[str], folder: Path, on_gpu: bool = False, expected: int = 0, **variables: str) -> Measurement:
     with tempfile.TemporaryFile("w+") as output:
         began, private, gpu = time.monotonic(), 0, 0
-        environment = ENVIRONMENT | {"HF_DATASETS_CACHE": str(folder / "datasets")}
-        process = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT
-        )
+        environment = ENVIRONMENT | {"HF_DATASETS_CACHE": str(folder / "datasets")} | variables
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
             private = max(private, _private_bytes(process.pid))
             gpu = max(gpu, _gpu_bytes()) if on_gpu else 0
@@ -36,7 +36,7 @@ def measure(command: list[str], folder: Path, on_gpu: bool = False) -> Measureme
         seconds = time.monotonic() - began
         output.seek(0)
         text = output.read()
-    if process.returncode:
+    if process.returncode != expected:
         sys.exit(f"{' '.join(command)} failed:\n{text}")
     return Measurement(seconds, private, gpu, text)
 

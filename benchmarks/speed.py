@@ -19,7 +19,7 @@ from htctune.worker.hardware import detect_hardware
 # The model, and its rows for training and evaluation on a CPU and on a GPU.
 WORK = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (640, 128), (1707, 488)),
-    "bert": ("google-bert/bert-base-cased", (128, 32), (1707, 488)),
+    "bert": ("google-bert/bert-base-cased", (96, 16), (1707, 488)),
     "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", (160, 32), (2000, 256)),
 }
 CLASSIFY = "--batch_size 32 --learning_rate 1e-4"
@@ -31,10 +31,7 @@ def write_rows(data: Path, is_chat: bool, split: str, count: int, folder: Path) 
         if is_chat:
             rows = list(map(json.loads, file))
         else:
-            rows = [
-                {"text": row["Text"], "label": row["Sentiment"]}
-                for row in csv.DictReader(file, delimiter="\t")
-            ]
+            rows = [{"text": row["Text"], "label": row["Sentiment"]} for row in csv.DictReader(file, delimiter="\t")]
     path = folder / f"{split}.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in random.Random(0).sample(rows, count)))
     return str(path)
@@ -46,8 +43,7 @@ def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
     model = str(find_model(Settings("benchmark", model_name_or_path=name), {}).with_weights())
     counts = options.rows or (gpu_rows if hardware.has_gpu else cpu_rows)
     train, test = (
-        write_rows(options.data, is_chat, *pair, folder)
-        for pair in zip(("train", "test"), counts, strict=True)
+        write_rows(options.data, is_chat, *pair, folder) for pair in zip(("train", "test"), counts, strict=True)
     )
 
     def kit(precision: str, *extra: str) -> list[str]:
@@ -98,9 +94,7 @@ def main() -> None:
     parser.add_argument("--data", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rows", nargs=2, type=int, metavar=("TRAIN", "TEST"))
-    parser.add_argument(
-        "--skip", nargs="+", default=[], help="contenders to leave out, by how their name begins"
-    )
+    parser.add_argument("--skip", nargs="+", default=[], help="contenders to leave out, by how their name begins")
     parser.add_argument("--download", action="store_true", help="only fetch the models")
     options = parser.parse_args()
     if options.download:

@@ -42,7 +42,9 @@ def take_job_settings(arguments: list[str]) -> JobSettings:
         else:
             left.append(word)
     sys.argv[1:] = left
-    return JobSettings(name, **_typed(parse_flags(taken)))
+    typed, problems = _typed(parse_flags(taken))
+    _raise_all(problems)
+    return JobSettings(name, **typed)
 
 
 def run_name(arguments: list[str]) -> str:
@@ -79,10 +81,17 @@ def parse_flags(words: list[str]) -> dict[str, Any]:
 
 
 def make_settings(run: str, values: dict[str, Any]) -> Settings:
-    typed = _typed(values)
+    settings, problems = valid_settings(run, values)
+    _raise_all(problems)
+    return settings
+
+
+def valid_settings(run: str, values: dict[str, Any]) -> tuple[Settings, list[str]]:
+    """Settings from those values that are valid, and a message for each mistake."""
+    typed, problems = _typed(values)
     settings = Settings(run, **{name: typed.pop(name) for name in OWN_FIELDS if name in typed})
     settings.model_name_or_path = settings.model_name_or_path or DEFAULT_MODELS[settings.task]
-    _raise_all(list(conflicts(settings, typed)))
+    problems += conflicts(settings, typed)
     if not settings.train_file and not settings.dataset_name:
         settings.train_file = SAMPLES[settings.task]
 
@@ -91,7 +100,7 @@ def make_settings(run: str, values: dict[str, Any]) -> Settings:
     settings.trainer = trainer_defaults(lora=settings.lora_rank > 0) | typed
     if settings.trainer["eval_strategy"] == "steps":
         settings.trainer.setdefault("eval_steps", settings.trainer["logging_steps"])
-    return settings
+    return settings, problems
 
 
 def usage() -> str:
@@ -102,18 +111,18 @@ def usage() -> str:
     return "\n".join([*lines, "", "Any name from TrainingArguments works too, such as --learning_rate."])
 
 
-def _typed(values: dict[str, Any]) -> dict[str, Any]:
+def _typed(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     typed, problems = {}, []
-    for name, value in values.items():
+    for name, text in values.items():
         try:
             field = _field(name)
-            if value is not None:
-                typed[name] = convert(name, value, field.type)
-                _check_minimum(name, typed[name], field.metadata.get("minimum", 0))
+            if text is not None:
+                value = convert(name, text, field.type)
+                _check_minimum(name, value, field.metadata.get("minimum", 0))
+                typed[name] = value
         except UserError as problem:
             problems.append(str(problem))
-    _raise_all(problems)
-    return typed
+    return typed, problems
 
 
 def _field(name: str) -> Field:

@@ -69,18 +69,12 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def metric_events(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Trainer's log history, less its closing summary, which covers only the last start."""
-    return [
-        {"step": event["step"]} | without_timings(event) for event in history if "total_flos" not in event
-    ]
+    return [{"step": event["step"]} | without_timings(event) for event in history if "total_flos" not in event]
 
 
 def without_timings(metrics: dict[str, Any]) -> dict[str, Any]:
     """What is left is the same however often the run was interrupted."""
-    return {
-        name: value
-        for name, value in metrics.items()
-        if not name.endswith(("_runtime", "_per_second", "_time"))
-    }
+    return {name: value for name, value in metrics.items() if not name.endswith(("_runtime", "_per_second", "_time"))}
 
 
 def is_number(value: Any) -> bool:

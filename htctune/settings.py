@@ -48,9 +48,7 @@ class Settings(JobSettings):
     lora_rank: int = setting(0, "Train a LoRA adapter of this rank. 0 trains all weights.", minimum=0)
     lora_alpha: int | None = setting(None, "LoRA's scale. Default: twice the rank.", minimum=1)
     lora_modules: list[str] | None = setting(None, "Layers that get an adapter. Default: all linear ones.")
-    merge_lora: bool = setting(
-        False, "Deliver a merged model, with the adapter in model/adapter.", may_change=True
-    )
+    merge_lora: bool = setting(False, "Deliver a merged model, with the adapter in model/adapter.", may_change=True)
 
     train_file: str | None = setting(
         None, "A data file, or a pattern such as 'data/*.csv'. Default: the bundled sample.", may_change=True
@@ -61,9 +59,7 @@ class Settings(JobSettings):
     dataset_config: str | None = setting(None, "The data set's configuration.")
     train_split: str = setting("train", "The split to train on; a slice such as 'train[:5000]' works.")
     validation_split: str | None = setting(None, "The split to evaluate on. Default: `validation`, if any.")
-    validation_share: float = setting(
-        0.1, "The share of rows held out when there is no validation data.", minimum=0
-    )
+    validation_share: float = setting(0.1, "The share of rows held out when there is no validation data.", minimum=0)
     text_column: str = setting("text", "The column of the text.")
     text_pair_column: str | None = setting(None, "The column of a second text, to classify pairs.")
     label_column: str = setting("label", "The column of the label.")
@@ -83,9 +79,7 @@ class Settings(JobSettings):
     def identity(self) -> dict[str, Any]:
         """The settings that shape the result, and so must be the same at every start."""
         own = {f.name: getattr(self, f.name) for f in fields(self) if not f.metadata.get("may_change", True)}
-        return {name: value for name, value in own.items() if value is not None} | fixed_arguments(
-            self.trainer
-        )
+        return {name: value for name, value in own.items() if value is not None} | fixed_arguments(self.trainer)
 
 
 def trainer_defaults(lora: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from htctune.settings import SAMPLES, Settings
 
 PACK_PREFIX = "htctune-pack-"
 PACK_MANIFEST = "pack.json"
+PINS = ("model", "train data", "validation data", "data set")  # their names in a run's identity
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 
@@ -155,6 +156,4 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     with fetching(f"the model {name}"):
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-        )
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))

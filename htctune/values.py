@@ -16,9 +16,7 @@ BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 def convert(name: str, value: Any, annotation: Any) -> Any:
     """`value` is text, a list or a mapping. An empty list is a flag given without a value."""
     is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
-    kinds = (
-        [kind for kind in typing.get_args(annotation) if kind is not NoneType] if is_union else [annotation]
-    )
+    kinds = [kind for kind in typing.get_args(annotation) if kind is not NoneType] if is_union else [annotation]
     # Trainer adds `| str` to choices, lists and mappings, which would let any text through.
     kinds = [kind for kind in kinds if _choices(kind) or typing.get_origin(kind)] or kinds
     if value == [] and bool not in kinds:

@@ -12,12 +12,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from image_kit import ROOT, Kit, free_port, need, serve_registry
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from htctune.access import registry
 from htctune.access.registry import how_to_publish, visibility
+from tests.image_kit import ROOT, Kit, free_port, need, serve_registry
 
 # The last input stands in for the line that the real Dockerfile gets from torch.
 TINY_DOCKERFILE = "FROM scratch\nCOPY requirements-extra.txt /etc/torch-build\n"
@@ -86,9 +86,7 @@ def test_lock_pins_what_a_job_needs_and_leaves_cuda_to_torch():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for wanted in map(Requirement, project["dependencies"] + project["optional-dependencies"]["train"]):
         if wanted.name != "htcondor":
-            assert pins.get(canonicalize_name(wanted.name), "0") in wanted.specifier, (
-                f"{wanted}: run make lock"
-            )
+            assert pins.get(canonicalize_name(wanted.name), "0") in wanted.specifier, f"{wanted}: run make lock"
     assert f"ARG TORCH_VERSION={pins['torch']}\n" in (ROOT / "Dockerfile").read_text()
 
 
@@ -110,16 +108,12 @@ def test_unchanged_inputs_are_neither_built_nor_pushed_again(tiny):
     assert "STEP" not in tiny.make("build-container")
     assert podman(tiny, "images", "--quiet") == identity
     assert tiny.macros["built_image"] == image
-    assert "with this IMAGE first" in tiny.make(
-        "push-container", IMAGE=f"{tiny.settings['IMAGE']}2", fails=True
-    )
+    assert "with this IMAGE first" in tiny.make("push-container", IMAGE=f"{tiny.settings['IMAGE']}2", fails=True)
 
 
 def test_tag_follows_the_inputs_and_nothing_else(kit, echo_engine):
     def name(**settings):
-        output = kit.make(
-            "build-container", ENGINE=echo_engine, IMAGE="localhost/kit", fails=True, **settings
-        )
+        output = kit.make("build-container", ENGINE=echo_engine, IMAGE="localhost/kit", fails=True, **settings)
         return re.search(r"--tag (localhost/kit:[0-9a-f]{12}) ", output)[1]
 
     names = []
@@ -188,9 +182,7 @@ def test_ctrl_c_stops_the_build_and_records_nothing(tiny):
     assert not (tiny.folder / "image.sub").exists()
 
 
-@pytest.mark.parametrize(
-    "remote", ["git@github.com:Some-Lab/Fork.git", "https://user:secret@github.com/Some-Lab/Fork"]
-)
+@pytest.mark.parametrize("remote", ["git@github.com:Some-Lab/Fork.git", "https://user:secret@github.com/Some-Lab/Fork"])
 def test_default_name_comes_from_the_github_remote(kit, echo_engine, remote):
     subprocess.run(["git", "init", "-q"], cwd=kit.folder, check=True)
     subprocess.run(["git", "remote", "add", "origin", remote], cwd=kit.folder, check=True)

@@ -30,6 +30,8 @@ case $2 in [Tt]rue)
 esac
 
 # HTCondor holds a job if a folder that it should send, or write a log to, is missing.
-mkdir -p logs data "results/$3" || refuse "Cannot create logs/ and results/ here."
+if [ -z "${HTCTUNE_LOOK_ONLY:-}" ]; then
+  mkdir -p logs data "results/$3" || refuse "Cannot create logs/ and results/ here."
+fi
 
 echo "commit = $(git rev-parse --verify -q HEAD 2>/dev/null)"

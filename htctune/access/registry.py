@@ -97,9 +97,7 @@ def _pull_manifest(url: str, repository: str) -> None:
 def _anonymous_token(challenge: str, repository: str, allow_http: bool) -> str:
     fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
     realm = fields.get("realm", "")
-    if not (
-        realm.startswith("https://") or (allow_http and realm.startswith("http://") and _is_loopback(realm))
-    ):
+    if not (realm.startswith("https://") or (allow_http and realm.startswith("http://") and _is_loopback(realm))):
         raise ValueError(f"not a token service: {realm!r}")
     query = urlencode({"service": fields.get("service", ""), "scope": f"repository:{repository}:pull"})
     with urlopen(f"{realm}{'&' if '?' in realm else '?'}{query}", timeout=TIMEOUT_SECONDS) as response:
@@ -115,9 +113,7 @@ def main() -> None:
     image = sys.argv[1]
     seen = visibility(image)
     if seen == "unreachable":
-        sys.exit(
-            f"The registry gave no answer about {image}. Check the name and the network, then try again."
-        )
+        sys.exit(f"The registry gave no answer about {image}. Check the name and the network, then try again.")
     if seen != "public":
         sys.exit(how_to_publish(image))
     print(f"Anyone can pull {image}, so a job can.")

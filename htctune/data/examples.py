@@ -54,9 +54,7 @@ def make_example(row: Row, encoding: str) -> Example | None:
         example.label = text("label").strip() if "label" in row.cells else None
 
     if example.characters() > MAX_CHARACTERS:
-        raise UserError(
-            f"{row.place}: the text is over the limit of {MAX_CHARACTERS:,} characters. Split it."
-        )
+        raise UserError(f"{row.place}: the text is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
     if example.messages is not None:
         return example if any(map(is_answer, example.messages)) else None
     return example if example.text.strip() and example.label != "" else None
@@ -87,13 +85,9 @@ def _as_messages(cell: Any, place: str, encoding: str) -> list[Message]:
     messages = []
     try:
         for turn in (json.loads(cell) if cell and isinstance(cell, str) else cell) or []:
-            speaker, content = (
-                (turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"])
-            )
+            speaker, content = (turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"])
             if turn.get("tool_calls"):
-                raise UserError(
-                    f"{place}: tool calls are not supported. Write them into the message's content."
-                )
+                raise UserError(f"{place}: tool calls are not supported. Write them into the message's content.")
             if (role := ROLES.get(speaker.strip().lower())) is None:
                 raise UserError(f"{place}: unknown role {speaker!r}. Use system, user or assistant.")
             if isinstance(content, list):

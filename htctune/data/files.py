@@ -92,18 +92,14 @@ def _read_delimited(file: IO[bytes], name: str, layouts: list[Layout], encoding:
     if (found := next(headers, None)) is None:
         if NOT_DECODED.search("".join(top[:1])):
             raise wrong_encoding(f"{name}, line 1", encoding)
-        likely = max(
-            (split(line, separator) for line in top[:1] for separator in separators), key=len, default=[]
-        )
+        likely = max((split(line, separator) for line in top[:1] for separator in separators), key=len, default=[])
         raise missing_columns(name, likely, layouts)
     skipped, separator = found
 
     def records(quoting: Any) -> Iterator[tuple[str, list[str]]]:
         lines = itertools.islice(_lines(text, name), skipped, None)
         is_spaced = f"{separator} " in top[skipped] and not top[skipped].startswith(" ")
-        reader = csv.reader(
-            lines, delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True
-        )
+        reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True)
         place = f"{name}, line {skipped + 1}"
         try:
             for cells in reader:
@@ -222,9 +218,7 @@ def _json_values(text: IO[str], name: str, encoding: str) -> Iterator[tuple[int,
                 return
             if NOT_DECODED.search(buffer, start, error.pos + 2):
                 raise wrong_encoding(f"{name}, line {line}", encoding) from None
-            raise UserError(
-                f"{name}, line {line}: the row that starts here is not valid JSON: {error.msg}."
-            ) from None
+            raise UserError(f"{name}, line {line}: the row that starts here is not valid JSON: {error.msg}.") from None
         yield line, value
         start, line = end, line + buffer.count("\n", start, end)
 

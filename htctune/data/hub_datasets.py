@@ -31,9 +31,7 @@ def load_splits(settings: Settings, source: DataSource, streaming: bool = False)
     try:
         with fetching(f"the data set {settings.dataset_name}"):
             validation = settings.validation_split or ("validation" if "validation" in load(None) else None)
-            return {"train": load(settings.train_split)} | (
-                {"validation": load(validation)} if validation else {}
-            )
+            return {"train": load(settings.train_split)} | ({"validation": load(validation)} if validation else {})
     except (ValueError, FileNotFoundError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
             f"Cannot load the data set {settings.dataset_name}: {error}\n"

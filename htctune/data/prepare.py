@@ -85,9 +85,7 @@ class _Labels:
         return sorted(self.seen, key=lambda label: (int(label) if are_numbers else 0, label))
 
 
-def prepare(
-    settings: Settings, source: DataSource, encoder: Encoder, folder: Path, sample: int | None = None
-) -> None:
+def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Path, sample: int | None = None) -> None:
     """Fill the folder for `load_data`. With `sample`, only that many rows of each kind are tokenized."""
     layouts, name = layouts_for(settings), f"the data set {settings.dataset_name}"
     splits = load_splits(settings, source, streaming=bool(sample)) if settings.dataset_name else {}
@@ -139,17 +137,11 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     if validation is None and settings.validation_share and len(train) > 1:
         # The split follows --data_seed alone, so that runs with different --seed share their validation rows.
         order = np.random.RandomState(settings.trainer.get("data_seed", 42)).permutation(len(train))
-        count = summary["held_out"] = min(
-            max(1, round(len(train) * settings.validation_share)), len(train) - 1
-        )
-        validation, train = (
-            train.select(np.sort(part), keep_in_memory=True) for part in np.split(order, [count])
-        )
+        count = summary["held_out"] = min(max(1, round(len(train) * settings.validation_share)), len(train) - 1)
+        validation, train = (train.select(np.sort(part), keep_in_memory=True) for part in np.split(order, [count]))
         log.info(f"Holding out {count:,} rows for validation.")
     if validation is None and needs_evaluations(settings, settings.trainer):
-        raise UserError(
-            "Early stopping and the best model need validation data. Set validation_share above 0."
-        )
+        raise UserError("Early stopping and the best model need validation data. Set validation_share above 0.")
     return Data(train, validation, summary["labels"], summary)
 
 
@@ -187,9 +179,7 @@ def _require_rows(role: str, counts: Counts, max_length: int) -> None:
     if counts.rows:
         return
     if counts.dropped_no_target:
-        raise UserError(
-            f"No {role} row has any of its answer within {max_length} tokens. Raise --max_length."
-        )
+        raise UserError(f"No {role} row has any of its answer within {max_length} tokens. Raise --max_length.")
     raise UserError(f"The {role} data has no usable rows: each needs a text with a label, or an answer.")
 
 

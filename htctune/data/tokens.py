@@ -42,9 +42,7 @@ class Encoder:
 
         self.max_length = min(settings.max_length, _length_limit(self.config, tokenizer))
         if self.max_length < settings.max_length:
-            log.info(
-                f"max_length is lowered from {settings.max_length} to {self.max_length}, the model's limit."
-            )
+            log.info(f"max_length is lowered from {settings.max_length} to {self.max_length}, the model's limit.")
 
     def encode(self, examples: list[Example]) -> list[tuple[dict[str, Any], bool]]:
         """For each example, its row and whether it was truncated."""

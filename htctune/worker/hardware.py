@@ -57,9 +57,7 @@ def usable_gpu() -> bool:
 
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
-    built = sorted(
-        divmod(int(number), 10) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    )
+    built = sorted(divmod(int(number), 10) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list())))
     # Kernels run on later cards of their own generation.
     if built and not any(kernel <= capability and kernel[0] == capability[0] for kernel in built):
         lowest, highest, card = (".".join(map(str, pair)) for pair in (built[0], built[-1], capability))

@@ -60,9 +60,7 @@ class Job:
         load_env_file()
         self.settings: Any = read_settings(sys.argv[1:])
         self.run = Run(self.settings)
-        log.info(
-            f"Run {self.settings.run} on {socket.gethostname()}, with checkpoints in {self.run.store.folder}."
-        )
+        log.info(f"Run {self.settings.run} on {socket.gethostname()}, with checkpoints in {self.run.store.folder}.")
 
     def begin(self, identity: dict[str, Any]) -> None:
         """Take the run over, unless `identity`, all that shapes the result, differs from that of its checkpoints.

@@ -15,9 +15,7 @@ from htctune.sources import ModelSource
 from htctune.worker.hardware import Hardware
 
 
-def load_model(
-    source: ModelSource, settings: Settings, labels: list[str], tokenizer: Any, hardware: Hardware
-) -> Any:
+def load_model(source: ModelSource, settings: Settings, labels: list[str], tokenizer: Any, hardware: Hardware) -> Any:
     transformers.set_seed(settings.trainer.get("seed", 42))  # for the new head and the adapter
     # Trained weights need fp32, or small updates round away. Frozen ones do not.
     dtype = hardware.dtype if settings.lora_rank else torch.float32
@@ -64,13 +62,9 @@ def _load_base(
             source.with_weights(), dtype=dtype, trust_remote_code=False, output_loading_info=True, **head
         )
     except ValueError as error:
-        raise UserError(
-            f"Cannot use {source.name} for --task {settings.task}: {str(error).splitlines()[0]}"
-        ) from None
+        raise UserError(f"Cannot use {source.name} for --task {settings.task}: {str(error).splitlines()[0]}") from None
     if settings.task == "classification":
-        model.config.get_text_config().pad_token_id = (
-            tokenizer.pad_token_id
-        )  # how a decoder finds a row's end
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # how a decoder finds a row's end
     model.name_or_path = model.config.name_or_path = source.name  # not the folder in this slot
     new = [*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])]
     return model, sorted({name.rpartition(".")[0] for name in new})

@@ -66,9 +66,7 @@ class Progress(TrainerCallback):
             self.run.save_record()
         if self.trainer.accelerator.optimizer_step_was_skipped and not self.has_explained_overflow:
             self.has_explained_overflow = True
-            log.info(
-                f"fp16 overflowed, so step {state.global_step} was skipped. Now and then, that is normal."
-            )
+            log.info(f"fp16 overflowed, so step {state.global_step} was skipped. Now and then, that is normal.")
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for event in metric_events(state.log_history[-1:]):
@@ -85,9 +83,7 @@ class Progress(TrainerCallback):
         where = f"Step {event['step']}/{max_steps} ({event['step'] / max_steps:.0%}), epoch {event.get('epoch', 0):.2f}"
         if "loss" in event:
             return f"{where}: loss {event['loss']:.4f}, {duration(self.run.record.seconds_left or 0)} left"
-        scores = {
-            name: value for name, value in event.items() if name != "epoch" and isinstance(value, float)
-        }
+        scores = {name: value for name, value in event.items() if name != "epoch" and isinstance(value, float)}
         return f"{where}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
 
     def _warn_of_short_grace(self, step_seconds: float) -> None:

@@ -22,9 +22,7 @@ class Publisher:
     def __init__(self, run: Run) -> None:
         self.run = run
         minutes = run.settings.checkpoint_minutes
-        self.interval = 60 * (
-            (STAGING_MINUTES if run.staging else SPOOL_MINUTES) if minutes is None else minutes
-        )
+        self.interval = 60 * ((STAGING_MINUTES if run.staging else SPOOL_MINUTES) if minutes is None else minutes)
         # Without staging, HTCondor takes a checkpoint off the machine only when the job exits.
         self.must_exit_to_keep = slot.under_htcondor() and not run.staging
         self.due = time.monotonic() + self.interval
@@ -61,9 +59,7 @@ class Publisher:
         self.due = now + min(self.interval, RETRY_SECONDS)
         message = f"Cannot write a checkpoint to {folder}: {cause}. Earlier ones are safe."
         if now - self.failing_since > GIVE_UP_SECONDS:
-            raise UserError(
-                f"{message} This has lasted {duration(GIVE_UP_SECONDS)}. Make room, then release the job."
-            )
+            raise UserError(f"{message} This has lasted {duration(GIVE_UP_SECONDS)}. Make room, then release the job.")
         log.warning(message)
 
     def _copy(self, folder: Path, step: int, record: bytes, pauses: tuple[int, ...]) -> bool:

@@ -119,9 +119,7 @@ class Resumable(Trainer):
     def catch_up(self) -> None:
         """Called when all is loaded, before the first step."""
         position, losses = self.position, self.position.unlogged_loss
-        self.state.compute_steps(
-            self.args, self.state.max_steps
-        )  # or the checkpoint's logging_steps would win
+        self.state.compute_steps(self.args, self.state.max_steps)  # or the checkpoint's logging_steps would win
         self._globalstep_last_logged, self.saved_step = position.logged_step, self.state.global_step
         self._tr_loss += losses[ranks.rank()] if len(losses) == ranks.count() else sum(losses) / len(losses)
         self.job.defers_signals = True
@@ -296,14 +294,10 @@ class Resumable(Trainer):
             run.store.clear(run.claim, "prepared-*", "*.damaged")
         run.record.metrics, run.record.best_step = without_timings(position.metrics), position.best_step
         run.record.seconds_left = 0
-        why = (
-            "stopped early" if step < self.state.max_steps else f"all {self.state.epoch:.3g} epochs are done"
-        )
+        why = "stopped early" if step < self.state.max_steps else f"all {self.state.epoch:.3g} epochs are done"
         if self.args.max_steps == step:
             why = "max_steps is reached"
-        best = (
-            f" The best model is that of step {position.best_step}." if position.best_step is not None else ""
-        )
+        best = f" The best model is that of step {position.best_step}." if position.best_step is not None else ""
         log.info(f"Finished at step {step}: {why}.{best} The model is in results/{run.record.run}/model.")
 
 

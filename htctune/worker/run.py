@@ -157,11 +157,7 @@ class Run:
             raise self._unwritable(f"{nearest} is not a folder that this user may change")
 
     def _unwritable(self, cause: str | None) -> UserError:
-        fix = (
-            "Check staging= (STAGING_DIR) and its quota."
-            if self.staging
-            else "Check this folder and its quota."
-        )
+        fix = "Check staging= (STAGING_DIR) and its quota." if self.staging else "Check this folder and its quota."
         return UserError(f"Cannot write checkpoints to {self.store.folder}: {cause}. {fix}")
 
 

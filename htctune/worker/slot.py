@@ -50,9 +50,7 @@ def grace_seconds() -> int:
 def lacks_shared_memory() -> bool:
     """Docker's default of 64 MB is too little for data-loader workers and for NCCL."""
     shm = Path("/dev/shm")
-    return os.uname().sysname == "Linux" and (
-        not os.access(shm, os.W_OK) or shutil.disk_usage(shm).free < 2**30
-    )
+    return os.uname().sysname == "Linux" and (not os.access(shm, os.W_OK) or shutil.disk_usage(shm).free < 2**30)
 
 
 def _attribute(ad_variable: str, name: str) -> str | None:

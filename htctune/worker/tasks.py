@@ -17,9 +17,7 @@ LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26}
 class Task:
     """`tally` holds sums over an evaluation, so that no logits need to be kept."""
 
-    def __init__(
-        self, model: Any, pad_id: int, smoothing: float, autocast: Callable[[], AbstractContextManager]
-    ):
+    def __init__(self, model: Any, pad_id: int, smoothing: float, autocast: Callable[[], AbstractContextManager]):
         self.model, self.pad_id, self.smoothing, self.autocast = model, pad_id, smoothing, autocast
 
     def targets(self, rows: list[Row]) -> int:
@@ -49,9 +47,7 @@ class Classification(Task):
         device = self.model.device
         inputs = {"input_ids": padded(piece, "input_ids", self.pad_id, device)}
         lengths = torch.tensor([length(row) for row in piece], device=device)
-        inputs["attention_mask"] = (
-            torch.arange(inputs["input_ids"].shape[1], device=device) < lengths[:, None]
-        ).long()
+        inputs["attention_mask"] = (torch.arange(inputs["input_ids"].shape[1], device=device) < lengths[:, None]).long()
         if piece[0]["token_type_ids"]:
             inputs["token_type_ids"] = padded(piece, "token_type_ids", 0, device)
         labels = torch.tensor([self.model.config.label2id[row["label"]] for row in piece], device=device)
@@ -104,9 +100,7 @@ class Causal(Task):
     def metrics(self, loss: float) -> dict[str, float]:
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
-    def _chunked_loss(
-        self, states: torch.Tensor, targets: torch.Tensor, backward: Backward | None
-    ) -> torch.Tensor:
+    def _chunked_loss(self, states: torch.Tensor, targets: torch.Tensor, backward: Backward | None) -> torch.Tensor:
         rows = max(1, LOGITS_PER_CHUNK[states.device.type] // self.head.weight.shape[0])
         chunks = [chunk.detach().requires_grad_(backward is not None) for chunk in states.split(rows)]
         total = torch.zeros((), device=states.device)

@@ -26,9 +26,7 @@ T = TypeVar("T")
 EVALUATION_ROWS = 128  # sorted together; a signal is heeded after each such batch
 
 
-def training_arguments(
-    settings: Settings, device: hardware.Hardware, has_validation: bool
-) -> TrainingArguments:
+def training_arguments(settings: Settings, device: hardware.Hardware, has_validation: bool) -> TrainingArguments:
     chosen = {
         "per_device_train_batch_size": settings.batch_size,  # each process takes its share: see _own_share
         "save_strategy": "steps" if "save_steps" in settings.trainer else "no",  # the clock saves too
@@ -38,9 +36,7 @@ def training_arguments(
         "tf32": device.tf32 or None,
         "output_dir": os.curdir,  # replaced by a folder in scratch when training starts
     }
-    arguments = (
-        chosen | settings.trainer | {name: chosen[name] for name in ("use_cpu", "bf16", "fp16", "tf32")}
-    )
+    arguments = chosen | settings.trainer | {name: chosen[name] for name in ("use_cpu", "bf16", "fp16", "tf32")}
     keeps_best = arguments.pop("load_best_model_at_end", False) or bool(settings.early_stopping_patience)
     if keeps_best:
         arguments.setdefault("metric_for_best_model", "loss")
@@ -74,9 +70,7 @@ class TokenBudgetTrainer(Trainer):
         return self._loader(self.train_dataset, self._train_batch_size, self._get_train_sampler())
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
-        return self._loader(
-            self.eval_dataset if eval_dataset is None else eval_dataset, EVALUATION_ROWS, None
-        )
+        return self._loader(self.eval_dataset if eval_dataset is None else eval_dataset, EVALUATION_ROWS, None)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         rows, targets = inputs["rows"], self.task.targets(inputs["rows"])
@@ -91,9 +85,7 @@ class TokenBudgetTrainer(Trainer):
             self._add_up_gradients()
         return loss / targets * ranks.count()  # Trainer averages this over the processes
 
-    def evaluation_loop(
-        self, dataloader: DataLoader, *_: Any, metric_key_prefix: str = "eval", **__: Any
-    ) -> Any:
+    def evaluation_loop(self, dataloader: DataLoader, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> Any:
         self.model.eval()
         self.task.start_evaluation()
         loss, targets, seen = torch.zeros((), device=self.args.device), 0, 0
@@ -134,9 +126,7 @@ class TokenBudgetTrainer(Trainer):
         pending = []
         for parameter in self.model.parameters():
             if parameter.requires_grad:
-                if (
-                    parameter.grad is None
-                ):  # the last step of an epoch may have fewer rows than there are GPUs
+                if parameter.grad is None:  # the last step of an epoch may have fewer rows than there are GPUs
                     parameter.grad = torch.zeros_like(parameter)
                 pending.append(torch.distributed.all_reduce(parameter.grad, async_op=True))
         for transfer in pending:
@@ -156,9 +146,7 @@ class TokenBudgetTrainer(Trainer):
             self._make_room(_own_share(rows))
 
     def _make_room(self, rows: list[Row]) -> None:
-        largest = max(
-            (len(piece) * length(piece[0]) for piece in cut(rows, self.budget) if len(piece) > 1), default=0
-        )
+        largest = max((len(piece) * length(piece[0]) for piece in cut(rows, self.budget) if len(piece) > 1), default=0)
         if largest:
             self.budget.tokens = largest // 2
             log.info(f"Out of GPU memory. Redoing the step in pieces of {self.budget.tokens} tokens.")

@@ -6,14 +6,12 @@ The first run takes minutes. Later ones reuse podman's layers and the folder $CO
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-from image_kit import ROOT, Kit, need, serve_registry
+from tests.image_kit import ROOT, Kit, need, serve_registry
 
 # Not under pytest's folder or a home, which the user that runs a pool's jobs cannot enter.
 CACHE = Path(os.environ.get("CONTAINER_TEST_CACHE", f"/var/tmp/htctune-container-{os.getuid()}"))

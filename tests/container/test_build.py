@@ -6,10 +6,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from image_kit import ROOT, Kit
 from packaging.requirements import Requirement
 
 from htctune.access.registry import visibility
+from tests.image_kit import ROOT, Kit
 
 # What a slot leaves of the environment, at worst.
 BARE = ("env", "-i", "PATH=/usr/local/bin:/usr/bin:/bin")
@@ -48,10 +48,7 @@ def test_anyone_can_pull_it(image, image_kit):
 
 
 def test_trains_under_an_unknown_uid_with_a_bare_environment(image_kit):
-    assert (
-        run_in(image_kit.name, "bash", "-c", "id -u; getent passwd 12345 || echo unknown")
-        == "12345\nunknown\n"
-    )
+    assert run_in(image_kit.name, "bash", "-c", "id -u; getent passwd 12345 || echo unknown") == "12345\nunknown\n"
     assert run_in(image_kit.name, "python", "-c", TRAIN_ONE_STEP) == "trained\n"
 
 

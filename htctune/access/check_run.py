@@ -1,0 +1,123 @@
+"""Checks a run's settings, model, data and name, with the code that the job will use."""
+
+import fnmatch
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from htctune.access.findings import Findings
+from htctune.access.request import Request
+from htctune.errors import UserError
+from htctune.flags import valid_settings
+from htctune.secrets import read_env_file
+from htctune.settings import Settings
+from htctune.sources import PACK_PREFIX, PINS, DataSource, ModelSource, find_data, find_model
+
+
+class RunCheck:
+    def __init__(self, findings: Findings, needs: dict[str, float], on_a_pool: bool) -> None:
+        self.findings, self.needs, self.on_a_pool = findings, needs, on_a_pool
+        self.checkpoint_bytes = 0.0
+        self.looked_at: list[object] = []
+
+    def check(self, request: Request) -> None:
+        findings, store = self.findings, request.store()
+        settings, problems = valid_settings(request.run, request.values)
+        for problem in problems:
+            findings.add("settings", problem, "problem")
+        record = model = data = None
+        with findings.about("run name"):
+            record = store.read_record()
+        pinned = record.identity if record and store.has_work(record) and not settings.start_over else {}
+        with findings.about("model"):
+            model = find_model(settings, pinned)
+        with findings.about("data"):
+            data = find_data(settings, pinned)
+        if self.on_a_pool and not _sends_pack(request):
+            with findings.about("inputs"):
+                _check_that_files_travel(request, settings)
+
+        if record and pinned and not problems:
+            with findings.about("run name"):
+                pins = {name: pinned[name] for name in PINS if name in pinned}  # for what could not be found
+                pins = (data.pins if data else pins) | {"model": model.pin if model else pins.get("model")}
+                store.refuse_changes(record, settings.identity() | pins)
+                findings.add("run name", f"{request.run} has reached step {record.checkpoint_step}, and is kept.")
+
+        # The runs of a sweep mostly share their model and data, which take seconds to look at.
+        inputs = vars(settings) | {"run": None, "trainer": None, "batch_size": None}
+        if inputs not in self.looked_at:
+            self.looked_at.append(inputs)
+            self._look_at(request, settings, model, data)
+
+    def _look_at(
+        self, request: Request, settings: Settings, model: ModelSource | None, data: DataSource | None
+    ) -> None:
+        from htctune.access import preview
+        from htctune.data.tokens import Encoder
+
+        findings, encoder = self.findings, None
+        if model:
+            with findings.about("model"):
+                encoder = Encoder(model, settings)
+                parameters, needs_token = preview.model_facts(model)
+                if needs_token and self.on_a_pool and not (_sends_pack(request) or _sends_token(request)):
+                    raise UserError(f"{model.name} is gated or private. Put HF_TOKEN in .env, and add secrets=true.")
+                findings.add("model", f"{model.name}, with {parameters / 1e6:,.1f}M parameters.")
+                has_image = self.on_a_pool and "python" not in request.macros
+                self._compare_resources(preview.estimate(settings, encoder, parameters, has_image))
+        if data:
+            with findings.about("data"):
+                if encoder:
+                    self._describe_data(*preview.preview_data(settings, data, encoder))
+                else:
+                    preview.read_files(settings, data)
+
+    def _describe_data(self, summary: dict[str, Any], row: str) -> None:
+        train, labels = summary["train"], summary["labels"]
+        empty, lost = train["dropped_empty"], train["dropped_no_target"]
+        tokenized = train["rows"] + lost
+        share = (train["truncated"] + lost) / tokenized
+        text = f"{tokenized + train['unsampled']:,} rows read" + (
+            f", and {empty:,} empty ones dropped. " if empty else ". "
+        )
+        text += f"Of the first {tokenized:,}, {share:.0%} are truncated to {summary['max_length']} tokens"
+        text += f", and {lost:,} lose their whole answer." if lost else "."
+        if labels:
+            text += f"\n{len(labels):,} labels: {', '.join(labels[:8])}{', ...' * (len(labels) > 8)}"
+        self.findings.add("data", text, "warning" if share > 0.2 or empty or lost else "ok")
+        self.findings.add("one row", row if len(row) < 1500 else f"{row[:700]} ... {row[-700:]}")
+
+    def _compare_resources(self, estimate: Any) -> None:
+        self.checkpoint_bytes = max(self.checkpoint_bytes, estimate.checkpoint)
+        gigabytes = {  # needed, and asked for
+            "memory": (estimate.memory / 2**30, self.needs.get("RequestMemory", 0) / 1024),
+            "disk": (estimate.disk / 2**30, self.needs.get("RequestDisk", 0) / 1024**2),
+            "gpu_memory": (estimate.gpu_gigabytes, self.needs.get("GPUsMinMemory", 0) / 1024),
+        }
+        needed = " ".join(f"{name}={math.ceil(need)}GB" for name, (need, _) in gigabytes.items())
+        short = " ".join(f"{name}={asked:.2g}GB" for name, (need, asked) in gigabytes.items() if 0 < asked < need)
+        text = f"The job needs about {needed}" + (f", but asks for {short}." if short else ".")
+        self.findings.add("resources", text, "warning" if short else "ok")
+
+
+def _check_that_files_travel(request: Request, settings: Settings) -> None:
+    folders = [name for name in (settings.model_name_or_path, settings.dataset_name) if name and Path(name).is_dir()]
+    for name in filter(None, [settings.train_file, settings.validation_file, *folders]):
+        path = Path(os.path.normpath(name))
+        if path.is_absolute():  # a job without a container sees this machine's files
+            arrives = "python" in request.macros or (request.staging and path.is_relative_to(request.staging))
+        else:
+            sent = ["data", *request.inputs]
+            arrives = any(path.is_relative_to(item) or fnmatch.fnmatch(item, name) for item in sent)
+        if not arrives:
+            raise UserError(f"{name} would not reach the job. Move it into data/, or add its relative path to inputs=.")
+
+
+def _sends_token(request: Request) -> bool:
+    return (request.is_set("secrets") or request.is_set("wandb")) and "HF_TOKEN" in read_env_file()
+
+
+def _sends_pack(request: Request) -> bool:
+    return any(PACK_PREFIX in name for name in request.inputs)

@@ -1,0 +1,201 @@
+"""The `htctune` command. Each subcommand imports what it needs, so that the quick ones stay quick."""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from htctune.access import condor, status
+from htctune.access.request import Request, parse_request
+from htctune.access.runs import find_runs, queue_if_reachable
+from htctune.errors import Failure, UserError
+from htctune.record import to_json
+from htctune.secrets import load_env_file, redact
+
+WATCH_SECONDS = 5
+LEVEL_COLOURS = {"ok": "green", "warning": "yellow", "not checked": "dim", "problem": "bold red"}
+PASS_THROUGH = {"ignore_unknown_options": True}
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RUN] [name=value ...] [--flag ...]", help="train.sub's macros and train.py's flags."),
+]
+Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN ...]", help="Names, or how they begin. Default: all.")]
+Staging = Annotated[str | None, typer.Option(help="Where else to look for runs. Default: $STAGING.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be sent, and send nothing.")]
+NoCheck = Annotated[bool, typer.Option("--no-check", help="Go ahead without the checks.")]
+
+app = typer.Typer(
+    help="Fine-tune on an HTCondor pool: check before the wait, submit, watch and compare.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a complete kit into a folder. Nothing is overwritten."""
+    from htctune.access.init import write_kit
+
+    kept = write_kit(folder)
+    if kept:
+        print(f"Left {len(kept)} existing file(s) as they were, such as {kept[0]}.")
+    print(f"The kit is in {folder}. Its README.md says what to run next.")
+
+
+@app.command(context_settings=PASS_THROUGH)
+def check(words: Words = None) -> None:
+    """Find what would make a job fail, in seconds."""
+    _check([parse_request(words or [])])
+
+
+@app.command(context_settings=PASS_THROUGH)
+def submit(
+    words: Words = None,
+    dry_run: DryRun = False,
+    local: Annotated[bool, typer.Option("--local", help="Train here, with no pool.")] = False,
+    no_check: NoCheck = False,
+) -> None:
+    """Check a run, freeze its code, and queue it."""
+    from htctune.access.submit import run_here
+
+    request = parse_request(words or [])
+    if not local and (job := _queue(dry_run).get(request.run)):
+        raise UserError(f"{request.run} is in the queue already, as job {job.id}. To replace it: condor_rm {job.id}")
+    if not no_check:
+        _check([request], on_a_pool=not local)
+    if local and not dry_run:
+        run_here(request)
+    _send([request], dry_run)
+
+
+@app.command(context_settings=PASS_THROUGH)
+def sweep(
+    file: Path,
+    words: Words = None,
+    max_jobs: Annotated[int, typer.Option(help="Refuse a sweep of more runs.")] = 100,
+    dry_run: DryRun = False,
+    no_check: NoCheck = False,
+) -> None:
+    """Queue a grid of runs. Run it again to queue only what is unfinished."""
+    from htctune.access.sweep import expand
+
+    requests, queue = expand(file, parse_request(words or []), max_jobs), _queue(dry_run)
+    if not no_check:
+        _check(requests)
+    waiting = [request for request in requests if request.run not in queue and not request.is_finished()]
+    print(f"{len(requests)} runs, of which {len(requests) - len(waiting)} are finished or in the queue.")
+    if waiting:
+        _send(waiting, dry_run)
+
+
+@app.command("status")
+def show_status(
+    runs: Runs = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until no job is left to wait for.")] = False,
+    staging: Staging = None,
+) -> None:
+    """Show each run's progress, and why it is held or idle."""
+    queue = queue_if_reachable()
+    views = find_runs(runs or [], queue, staging)
+    with Live(status.render(views, queue), console=console, auto_refresh=False, vertical_overflow="visible") as live:
+        while watch and any(view.state in ("idle", "running") for view in views):
+            time.sleep(WATCH_SECONDS)
+            views = find_runs(runs or [], queue, staging)  # reads files only: the queue is not polled
+            live.update(status.render(views, queue), refresh=True)
+
+
+@app.command()
+def report(
+    runs: Runs = None,
+    sort: Annotated[str | None, typer.Option(help="A column. Default: accuracy, or else loss.")] = None,
+    format: Literal["table", "csv", "json"] = "table",
+    html: Annotated[Path, typer.Option(help="Where to write the page with the curves.")] = Path("results/report.html"),
+    staging: Staging = None,
+) -> None:
+    """Rank the runs, and draw their curves."""
+    from htctune.access.page import render_page
+    from htctune.access.report import as_csv, cell, ranking
+
+    views = find_runs(runs or [], queue_if_reachable(), staging)
+    rows = ranking(views, sort)
+    if format == "table":
+        table = Table(box=None, pad_edge=False)
+        for name in rows[0]:
+            table.add_column(Text(name), overflow="fold")
+        for row in rows:
+            table.add_row(*(Text(cell(name, value)) for name, value in row.items()))
+        console.print(table)
+    else:
+        print(as_csv(rows) if format == "csv" else to_json(rows, indent=2), end="")
+    try:
+        html.write_text(render_page(rows, views), encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
+    print(f"The curves are in {html}.", file=sys.stderr)
+
+
+@app.command(context_settings=PASS_THROUGH)
+def pack(words: Words = None, to: Annotated[Path, typer.Option(help="The folder to put it in.")] = Path()) -> None:
+    """Put a run's model and data into one archive, for slots with no internet."""
+    from htctune.access.pack import pack as make_pack
+
+    load_env_file()
+    archive = make_pack(parse_request(words or []).settings(), to)
+    print(f"Wrote {archive}. Submit with the same model and data settings, and inputs={archive}")
+
+
+def _check(requests: list[Request], on_a_pool: bool = True) -> None:
+    from htctune.access.check import check as find_mistakes
+
+    load_env_file()
+    findings = find_mistakes(requests, on_a_pool)
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for finding in findings:
+        table.add_row(Text(finding.level, LEVEL_COLOURS[finding.level]), finding.topic, Text(redact(finding.text)))
+    console.print(table)
+    if count := sum(finding.level == "problem" for finding in findings):
+        raise UserError(f"Fix the {count} problem(s) above. Nothing was submitted.")
+
+
+def _queue(dry_run: bool) -> dict[str, condor.QueuedJob]:
+    return queue_if_reachable() if dry_run else condor.queued_jobs()
+
+
+def _send(requests: list[Request], dry_run: bool) -> None:
+    from htctune.access import submit as submitting
+
+    if dry_run:
+        print(submitting.dry_run(requests))
+        return
+    cluster = submitting.submit(requests)
+    print(
+        f"Submitted {', '.join(request.run for request in requests)} as cluster {cluster}. Next: htctune status --watch"
+    )
+
+
+def main() -> None:
+    # transformers and datasets import these if they are installed, which takes seconds on a shared machine.
+    for name in ("torch", "accelerate", "peft"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app()
+    except Failure as failure:
+        print(redact(f"Error: {failure}"), file=sys.stderr)
+        sys.exit(failure.exit_code)

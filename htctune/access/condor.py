@@ -1,0 +1,100 @@
+"""Talks to HTCondor through its Python bindings."""
+
+import getpass
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from htctune.errors import MachineError, UserError
+
+EACH_RUN = "\0"  # stands for the name of the run, which differs between the jobs of one cluster
+NEEDS = ["RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs", "GPUsMinMemory"]
+NEEDS += ["GPUsMinCapability", "GPUsMaxCapability"]
+
+
+@dataclass
+class QueuedJob:
+    id: str
+    staging: str
+    needs: dict[str, float]
+
+
+@contextmanager
+def bindings() -> Iterator[Any]:
+    if not (os.environ.get("CONDOR_CONFIG") or Path("/etc/condor").exists()):
+        os.environ["CONDOR_CONFIG"] = os.devnull  # or the import warns at length
+    try:
+        import htcondor2
+    except ImportError:
+        raise MachineError("HTCondor's bindings exist only for Linux. Run this on the access point.") from None
+    try:
+        yield htcondor2
+    except htcondor2.HTCondorException as error:
+        raise MachineError(
+            f"HTCondor refused or did not answer: {str(error).strip()}\n"
+            "Run this on the access point, with bindings of the series that condor_version prints."
+        ) from None
+
+
+def describe(macros: dict[str, str], look_only: bool = False) -> Any:
+    """train.sub, as `condor_submit train.sub name=value ...` would read it."""
+    if not Path("train.sub").is_file():
+        raise UserError("There is no train.sub here. Change to your kit's folder, or make one: htctune init DIR")
+    lines = [f"{name} = {_literal(name, value)}\n" for name, value in macros.items()]
+    os.environ["HTCTUNE_LOOK_ONLY"] = "1" if look_only else ""  # for presubmit.sh
+    with bindings() as htcondor:
+        try:
+            return htcondor.Submit("".join(lines) + Path("train.sub").read_text(encoding="utf-8"))
+        except (ValueError, RuntimeError, htcondor.HTCondorException) as error:
+            raise UserError(f"train.sub: {str(error).strip()}") from None
+
+
+def quote_arguments(words: list[str]) -> str:
+    """For the args= macro, so that each word arrives as it was typed."""
+    return " ".join(f"'{_double_quotes(word)}'" for word in words)
+
+
+def submit(macros: dict[str, str], runs: list[str]) -> int:
+    """Queue the runs as one cluster, and return its id."""
+    description = describe(macros | {"run": runs[0]})
+    with bindings() as htcondor:
+        return htcondor.Schedd().submit(description, itemdata=iter([{"run": run} for run in runs])).cluster()
+
+
+def queued_jobs() -> dict[str, QueuedJob]:
+    """This user's unfinished jobs from this folder or with staging, by run. One query: never call it in a loop."""
+    attributes = ["HtctuneRun", "ClusterId", "ProcId", "Iwd", "Environment", "Requirements", *NEEDS]
+    with bindings() as htcondor:
+        mine = f'Owner == "{getpass.getuser()}" && HtctuneRun isnt undefined && !member(JobStatus, {{3, 4}})'
+        ads = htcondor.Schedd().query(mine, attributes)
+    jobs = {}
+    for ad in ads:
+        found = re.search(r"STAGING_DIR=((?:'[^']*'|[^ '])*)", ad.get("Environment", ""))
+        staging = re.sub(r"'((?:[^']|'')*)'", lambda m: m[1].replace("''", "'"), found[1]) if found else ""
+        if staging or Path(ad["Iwd"]).resolve() == Path.cwd():
+            needs = {name: ad.eval(name) for name in NEEDS if name in ad} | {"Staging": bool(staging)}
+            jobs[ad["HtctuneRun"]] = QueuedJob(f"{ad['ClusterId']}.{ad['ProcId']}", staging, needs)
+    return jobs
+
+
+def spool_folder(job_id: str) -> Path:
+    cluster, process = map(int, job_id.split("."))
+    with bindings() as htcondor:
+        spool = htcondor.param.get("SPOOL", "")
+    return Path(spool, str(cluster % 10000), str(process % 10000), f"cluster{cluster}.proc{process}.subproc0")
+
+
+def _literal(name: str, value: str) -> str:
+    if "\n" in value or "$$(" in value or value.endswith("\\"):
+        raise UserError(f"{name}= cannot hold a line break or $$(, or end in a backslash: HTCondor would act on it.")
+    if name in ("staging", "python"):  # train.sub puts these in quotes
+        value = _double_quotes(value)
+    return value.replace("$", "$(DOLLAR)").replace(EACH_RUN, "$(run)")
+
+
+def _double_quotes(text: str) -> str:
+    return text.replace("'", "''").replace('"', '""')

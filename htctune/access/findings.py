@@ -1,0 +1,32 @@
+"""Collects what the checks find. A failure in one topic does not hide the next."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from htctune.errors import MachineError, UserError
+
+Level = Literal["ok", "warning", "not checked", "problem"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    level: Level
+    text: str
+
+
+class Findings(list[Finding]):
+    def add(self, topic: str, text: str, level: Level = "ok") -> None:
+        if (finding := Finding(topic, level, text)) not in self:  # the runs of a sweep have much in common
+            self.append(finding)
+
+    @contextmanager
+    def about(self, topic: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.add(topic, str(error), "problem")
+        except MachineError as error:
+            self.add(topic, str(error), "not checked")

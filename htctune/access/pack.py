@@ -1,0 +1,35 @@
+"""Packs a model and its data into one archive, for slots that cannot reach the Hub."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from htctune.archive import files_in, write_archive
+from htctune.errors import UserError
+from htctune.settings import Settings
+from htctune.sources import PACK_MANIFEST, PACK_PREFIX, find_data, find_model, model_files, pack_contents
+
+
+def pack(settings: Settings, folder: Path) -> Path:
+    """The name follows from the content, since OSDF caches by name."""
+    if not folder.is_dir():
+        raise UserError(f"There is no folder {folder} to put the pack in.")
+    data, model = find_data(settings, {}), find_model(settings, {})
+    manifest = {"for": pack_contents(settings), "revision": model.revision, "pin": model.pin}
+    manifest["data set"] = data.pins.get("data set")
+
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        drafts = Path(name)
+        (drafts / PACK_MANIFEST).write_text(json.dumps(manifest))
+        if settings.dataset_name:
+            from datasets import DatasetDict
+
+            from htctune.data.hub_datasets import load_splits
+
+            DatasetDict(load_splits(settings, data)).save_to_disk(drafts / "dataset")
+        files = files_in(drafts) | {f"model/{path.name}": path for path in model_files(model.with_weights())}
+        for role, paths in data.files.items():
+            files |= {f"{role}/{index:06}-{path.name}": path for index, path in enumerate(paths)}
+        with (drafts / "pack").open("wb") as file:
+            checksum = write_archive(files, file)
+        return (drafts / "pack").rename(folder / f"{PACK_PREFIX}{checksum[:16]}.tar")

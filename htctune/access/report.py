@@ -1,0 +1,57 @@
+"""Ranks runs, with the settings in which they differ."""
+
+import csv
+import io
+from typing import Any
+
+from htctune.access.runs import RunView
+from htctune.errors import UserError
+from htctune.record import is_number
+
+Row = dict[str, Any]
+NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over")
+
+
+def ranking(runs: list[RunView], sort_by: str | None) -> list[Row]:
+    """One row for each run, best first. An unfinished run shows its latest evaluation."""
+    records = [(run, run.record) for run in runs if run.record]
+    if not records:
+        raise UserError("No run has started yet. See htctune status.")
+    names = dict.fromkeys(name for _, record in records for name in record.settings if name not in NOT_COMPARED)
+    differing = [name for name in names if len({repr(record.settings.get(name)) for _, record in records}) > 1]
+    rows = []
+    for run, record in records:
+        metrics = record.metrics or next((event for event in reversed(run.history()) if "eval_loss" in event), {})
+        row = {"run": run.name, "state": run.state, "step": record.step}
+        row |= {name: record.settings.get(name) for name in differing}
+        rows.append(row | {name: value for name, value in metrics.items() if name.startswith("eval_")})
+
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    rows = [{name: row.get(name) for name in columns} for row in rows]
+    wanted = [sort_by, f"eval_{sort_by}"] if sort_by else ["eval_accuracy", "eval_loss", "run"]
+    key = next((name for name in wanted if name in columns), None)
+    if key is None:
+        raise UserError(f"There is no column {sort_by} to sort by. There are {', '.join(columns)}.")
+    sign = -1 if key.startswith("eval_") and not key.endswith(("loss", "perplexity")) else 1
+    # Ties go to the lower loss, and runs without a value come last.
+    rows.sort(key=lambda row: row["eval_loss"] if is_number(row.get("eval_loss")) else float("inf"))
+    return sorted(
+        rows,
+        key=lambda row: (0, sign * row[key]) if is_number(row[key]) else (1 + (row[key] is None), str(row[key])),
+    )
+
+
+def cell(name: str, value: Any) -> str:
+    if value is None:
+        return ""
+    return f"{value:.4f}" if name.startswith("eval_") and is_number(value) else str(value)
+
+
+def as_csv(rows: list[Row]) -> str:
+    def as_text(value: Any) -> Any:
+        """A spreadsheet would run text that looks like a formula."""
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n").writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
+    return output.getvalue()

@@ -1,0 +1,110 @@
+"""What the user asks for: a run's name, train.sub's macros, and flags, in the words that they know already."""
+
+import os
+import random
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from htctune.errors import UserError
+from htctune.flags import OWN_FIELDS, make_settings, read_values, run_name
+from htctune.settings import Settings
+from htctune.store import Store, run_folder
+from htctune.values import convert
+
+MACROS = [
+    "run",
+    "recipe",
+    "args",
+    "script",
+    "pool",
+    "staging",
+    "image",
+    "python",
+    "secrets",
+    "wandb",
+    "inputs",
+]
+MACROS += ["gpus", "gpu_memory", "cpus", "memory", "disk", "length"]
+ADJECTIVES = "amber brisk calm eager fond glad hardy jolly keen lucky merry nimble proud quiet rosy sunny".split()
+ANIMALS = "badger crane eagle ferret gecko heron ibis koala lynx marten newt otter puffin robin seal wren".split()
+
+
+@dataclass
+class Request:
+    run: str
+    macros: dict[str, str] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)  # train.py's settings, as typed
+    script_flags: list[str] = field(default_factory=list)  # with script=, the flags are that script's business
+
+    @property
+    def pool(self) -> str:
+        return self.macros.get("pool", "chtc")
+
+    @property
+    def staging(self) -> str:
+        default = os.environ.get("STAGING", "") if self.pool == "chtc" else ""
+        return "" if self.pool == "ospool" else self.macros.get("staging", default)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name.strip() for name in self.macros.get("inputs", "").split(",") if name.strip()]
+
+    def __post_init__(self) -> None:
+        # However W&B is asked for, its key has to travel.
+        in_settings = convert("use_wandb", self.values.get("use_wandb") or "false", bool)
+        if in_settings or self.values.get("use_wandb") == [] or {"-w", "--use_wandb"} & set(self.script_flags):
+            self.macros["wandb"] = "true"
+
+    def is_set(self, macro: str) -> bool:
+        return self.macros.get(macro, "").lower() == "true"
+
+    def settings(self) -> Settings:
+        return make_settings(self.run, self.values)
+
+    def store(self) -> Store:
+        return Store(run_folder(self.run, self.staging))
+
+    def is_finished(self) -> bool:
+        """Whether its results have come home."""
+        record = Store(run_folder(self.run)).read_record()
+        return record is not None and record.state == "finished"
+
+
+def parse_request(words: list[str]) -> Request:
+    """Read `[RUN] [name=value ...] [flags]`."""
+    macros, flags = split_macros(words)
+    run = flags.pop(0) if flags and not flags[0].startswith("-") else macros.get("run")
+    macros.pop("run", None)
+    if recipe := macros.pop("recipe", None):
+        flags = ["--config", recipe, *flags]
+    try:
+        flags += shlex.split(macros.pop("args", ""))
+    except ValueError as error:
+        raise UserError(f"args=: {error}.") from None
+
+    run = run_name([run]) if run else _memorable_name()
+    return Request(run, macros, script_flags=flags) if "script" in macros else Request(run, macros, read_values(flags))
+
+
+def split_macros(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    switches = {"-w", *(f"--{name}" for name, setting in OWN_FIELDS.items() if setting.type is bool)}
+    macros, rest = {}, []
+    for previous, word in zip(["", *words], words, strict=False):
+        name, is_pair, value = word.partition("=")
+        is_a_flags_value = previous.startswith("--") and "=" not in previous and previous not in switches
+        if not is_pair or word.startswith("-") or is_a_flags_value:
+            rest.append(word)
+        elif name in MACROS:
+            macros[name] = value
+        else:
+            raise UserError(f"train.sub has no macro {name}=. It has {', '.join(MACROS)}. Settings are --flags.")
+    return macros, rest
+
+
+def _memorable_name() -> str:
+    while True:
+        name = f"{random.choice(ADJECTIVES)}-{random.choice(ANIMALS)}-{random.randrange(10, 100)}"
+        if not run_folder(name).exists() and not Path("logs", f"{name}.log").exists():
+            return name

@@ -1,0 +1,87 @@
+"""Freezes the code and the settings, and hands the runs to HTCondor or to this machine."""
+
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import xxhash
+import yaml
+
+from htctune.access import condor
+from htctune.access.init import source_files
+from htctune.access.request import Request
+from htctune.errors import UserError
+from htctune.store import run_folder
+
+SHOWN = ["executable", "arguments", "environment", "container_image", "transfer_input_files", "request_gpus"]
+SHOWN += ["gpus_minimum_memory", "request_cpus", "request_memory", "request_disk", "output"]
+
+
+class Frozen:
+    """A copy of the code under a name that follows from its content, with one recipe for each run.
+
+    Settings travel in those recipes, so no value passes through the quoting rules of a submit file.
+    """
+
+    def __init__(self, requests: list[Request]) -> None:
+        self.requests = requests
+        self.script = Path(requests[0].macros.get("script", "train.py"))
+        if not (self.script.is_file() and Path("run.sh").is_file() and Path("htctune").is_dir()):
+            raise UserError(f"This folder lacks {self.script}, run.sh or htctune/. Make a kit: htctune init DIR")
+        self.files = {str(path): path.read_bytes() for path in source_files(Path("htctune"), leave_out="access")}
+        self.files |= {"run.sh": Path("run.sh").read_bytes(), self.script.name: self.script.read_bytes()}
+        if "script" not in requests[0].macros:
+            self.files |= {f"{request.run}.yaml": yaml.safe_dump(request.values).encode() for request in requests}
+        self.folder = Path(".frozen", xxhash.xxh64_hexdigest(repr(self.files).encode())[:12])
+
+    def write(self) -> None:
+        self.folder.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.folder.parent) as drafts:
+            for name, content in self.files.items():
+                (path := Path(drafts, "code", name)).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+            Path(drafts, "code", "run.sh").chmod(0o755)
+            with suppress(OSError):  # the same content is there already
+                Path(drafts, "code").rename(self.folder)
+
+    def macros(self) -> dict[str, str]:
+        first = self.requests[0]
+        macros = first.macros | {"code": str(self.folder), "script": str(self.folder / self.script.name)}
+        if "script" in first.macros:
+            return macros | {"args": condor.quote_arguments(first.script_flags)}
+        return macros | {"recipe": f"{self.folder}/{condor.EACH_RUN}.yaml"}
+
+
+def submit(requests: list[Request]) -> int:
+    frozen = Frozen(requests)
+    frozen.write()
+    for request in requests:
+        run_folder(request.run).mkdir(parents=True, exist_ok=True)
+    return condor.submit(frozen.macros(), [request.run for request in requests])
+
+
+def dry_run(requests: list[Request]) -> str:
+    frozen, run = Frozen(requests), requests[0].run
+    description = condor.describe(frozen.macros() | {"run": run}, look_only=True)
+    lines = [f"{name} = {description.expand(name)}" for name in SHOWN if name in description]
+    for name in (f"{request.run}.yaml" for request in requests):
+        if name in frozen.files:
+            lines += ["", f"# {frozen.folder / name}", frozen.files[name].decode().rstrip()]
+    return "\n".join(lines)
+
+
+def run_here(request: Request) -> NoReturn:
+    frozen = Frozen([request])
+    frozen.write()
+    flags = request.script_flags if "script" in request.macros else ["--config", f"{frozen.folder}/{request.run}.yaml"]
+    environment = os.environ | {
+        "STAGING_DIR": request.staging,
+        "HTCTUNE_SCRIPT": str(frozen.folder / frozen.script.name),
+        "HTCTUNE_PYTHON": request.macros.get("python", sys.executable),
+    }
+    sys.stdout.flush()
+    program = str(frozen.folder / "run.sh")
+    os.execve(program, [program, request.run, *flags, *["--use_wandb"] * request.is_set("wandb")], environment)

@@ -1,0 +1,68 @@
+import os
+
+os.environ |= {"TQDM_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false"}
+for name in ("STAGING", "STAGING_DIR", "HF_TOKEN", "WANDB_API_KEY", "CUDA_VISIBLE_DEVICES"):
+    os.environ.pop(name, None)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from tests import tiny  # noqa: E402
+from tests.harness import Job  # noqa: E402
+from tests.pool import running_pool  # noqa: E402
+from tests.servers import Hub  # noqa: E402
+
+torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "pool" in item.fixturenames:  # one worker runs them all, so there is one pool
+            item.add_marker(pytest.mark.xdist_group("pool"))
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return tiny.make_bert(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def decoder(tmp_path_factory):
+    return tiny.make_decoder(tmp_path_factory.mktemp("decoder"))
+
+
+@pytest.fixture(scope="session")
+def classify(bert):
+    """Three epochs of seven steps each."""
+    return f"--model_name_or_path {bert} --learning_rate 0.01 --logging_steps 2"
+
+
+@pytest.fixture(scope="session")
+def unbroken(classify, tmp_path_factory):
+    return Job(tmp_path_factory.mktemp("unbroken"), classify).finish()
+
+
+@pytest.fixture
+def job(classify, tmp_path):
+    return Job(tmp_path / "job", classify)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub().serving() as hub:
+        hub.environment = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        yield hub
+
+
+@pytest.fixture(scope="session")
+def pool():
+    with running_pool() as pool:
+        yield pool
+
+
+@pytest.fixture
+def desk(pool, bert):
+    desk = pool.new_desk(bert)
+    yield desk
+    desk.run("condor_rm", "-all", code=None)

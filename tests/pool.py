@@ -1,0 +1,113 @@
+"""A real personal HTCondor pool, and copies of the kit to submit from."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.harness import KIT, wait_until
+
+POOL_SH = KIT / "scripts/pool.sh"
+
+
+def htcondor_folder():
+    found = subprocess.run([KIT / "scripts/get-htcondor.sh"], capture_output=True, text=True)
+    if found.returncode and not (os.environ.get("CI") and shutil.which("apt-get")):
+        pytest.skip(found.stderr.strip())
+    assert found.returncode == 0, found.stderr
+    return Path(found.stdout.strip())
+
+
+@contextmanager
+def running_pool():
+    htcondor_folder()
+    # Not under pytest's folder, which the pool's user may not be able to enter.
+    with tempfile.TemporaryDirectory(prefix="htctune-", dir="/tmp", ignore_cleanup_errors=True) as name:
+        Path(name).chmod(0o755)
+        pool = Pool(Path(name))
+        try:
+            pool.script("start")
+            pool.python = pool.script("share", sys.prefix).strip()
+            yield pool
+        finally:
+            pool.script("stop")
+
+
+def copy_kit(folder):
+    folder.mkdir(exist_ok=True)
+    for name in ("train.sub", "run.sh", "train.py"):
+        shutil.copy(KIT / name, folder)
+    for name in ("htctune", "data", "recipes", "examples"):
+        shutil.copytree(KIT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
+
+
+class Pool:
+    def __init__(self, root):
+        self.root, self.folder, self.staging = root, root / "pool", root / "pool/staging"
+
+    def script(self, action, *arguments):
+        return subprocess.check_output([POOL_SH, action, self.folder, *arguments], text=True)
+
+    def new_desk(self, model=None):
+        folder = copy_kit(Path(tempfile.mkdtemp(dir=self.root)))
+        if model:
+            shutil.copytree(model, folder / "data/model")
+        return Desk(self, folder)
+
+
+class Desk:
+    """A user's folder on the access point."""
+
+    def __init__(self, pool, folder):
+        self.pool, self.folder = pool, folder
+
+    def run(self, *command, code=0):
+        if os.geteuid() == 0:
+            subprocess.run(["chown", "-R", "nobody", self.folder], capture_output=True)
+        command = [POOL_SH, "run", self.pool.folder, *command]
+        done = subprocess.run(command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        assert code is None or done.returncode == code, done.stdout
+        return done.stdout
+
+    def submit(self, run, *macros, lines=()):
+        """Returns the job's id."""
+        software = [] if any(macro.startswith("image=") for macro in macros) else [f"python={self.pool.python}"]
+        appended = [word for line in lines for word in ("-append", line)]
+        arguments = ["train.sub", "pool=local", f"run={run}", *software, *macros, *appended]
+        return self.run("condor_submit", "-terse", *arguments).split()[0]
+
+    def log(self, run, kind="log"):
+        path = self.folder / f"logs/{run}.{kind}"
+        return path.read_text() if path.exists() else ""
+
+    def wait_for(self, run, event, count=1):
+        def has_come():
+            assert "held" in event or "Job was held" not in self.log(run)[self.log(run).rfind("Job submitted") :], (
+                all_logs()
+            )
+            return self.log(run).count(event) >= count
+
+        def all_logs():
+            return "".join(self.log(run, kind) for kind in ("log", "out", "err"))
+
+        wait_until(has_come, all_logs, pause=0.1)
+
+    def wait_until_training(self, run, lines=1):
+        def has_logged():
+            assert "Job was held" not in self.log(run), self.log(run) + self.log(run, "err")
+            files = (self.pool.folder / "execute").glob(f"dir_*/results/{run}/metrics.jsonl")
+            return any(path.read_text().count("\n") >= lines for path in files)
+
+        wait_until(has_logged, lambda: self.log(run), pause=0.05)
+
+    def attribute(self, job, name):
+        return self.run("condor_q", job, "-af", name).strip()
+
+    def results(self, run):
+        return self.folder / "results" / run

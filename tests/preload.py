@@ -1,0 +1,15 @@
+"""What the fork server imports once, so that each training process starts in a fraction of a second."""
+
+import os
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSITY": "error", "OMP_NUM_THREADS": "1"}
+
+import transformers
+
+import htctune.data.prepare
+import htctune.worker.model
+import htctune.worker.resumable
+import htctune.worker.trainer  # noqa: F401
+
+for name in ("BertForSequenceClassification", "LlamaForCausalLM", "AutoModelForCausalLM"):
+    getattr(transformers, name)

@@ -1,0 +1,112 @@
+"""Stand-ins on loopback for the two services that a test cannot use: the Hugging Face Hub and W&B."""
+
+import gzip
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Service:
+    """Records each request. Set `status` to fail them all, or `is_silent` to leave them unanswered."""
+
+    def __init__(self):
+        self.requests, self.status, self.is_silent = [], None, False
+
+    @contextmanager
+    def serving(self):
+        service, closing = self, threading.Event()
+
+        class Handler(BaseHTTPRequestHandler):
+            def respond(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+                path = unquote(urlsplit(self.path).path)
+                service.requests.append((path, body))
+                if service.is_silent:
+                    closing.wait()
+                    return
+                status, headers, answer = (service.status, {}, {}) if service.status else service.answer(path, body)
+                content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+                self.send_response(status)
+                for name, value in {"Content-Length": len(content), **headers}.items():
+                    self.send_header(name, value)
+                self.end_headers()
+                if self.command != "HEAD":
+                    self.wfile.write(content)
+
+            do_GET = do_HEAD = do_POST = do_PUT = do_CONNECT = respond
+
+            def log_message(self, *_):
+                pass
+
+        with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+            self.url = f"http://127.0.0.1:{server.server_port}"
+            threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
+            try:
+                yield self
+            finally:
+                closing.set()
+                server.shutdown()
+
+
+class Hub(Service):
+    """Serves `lab/model` from the folders in `commits`, of which the last is `main`. `lab/gated` is gated."""
+
+    def __init__(self):
+        super().__init__()
+        self.commits = {}
+
+    def push(self, folder):
+        commit = str(len(self.commits) + 1) * 40
+        self.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        return commit
+
+    def answer(self, path, _):
+        found = re.fullmatch(r"(?:/api/models)?/lab/(model|gated)(?:/(revision|tree|resolve)/(\w+)/?(.*))?", path)
+        if not found:
+            return 404, {"X-Error-Code": "RepoNotFound"}, {}
+        name, action, revision, file = found.groups()
+        commit = revision if revision in self.commits else list(self.commits)[-1]
+        files = self.commits[commit]
+        if action == "tree":
+            listing = [{"type": "file", "path": n, "size": len(c), "oid": _digest(c)} for n, c in files.items()]
+            return 200, {}, listing
+        if action != "resolve":
+            return 200, {}, {"id": f"lab/{name}", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+        if name == "gated":
+            return 403, {"X-Error-Code": "GatedRepo"}, {}
+        if file not in files:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, {}
+        return 200, {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[file])}"'}, files[file]
+
+
+class WandB(Service):
+    def answer(self, path, body):
+        if not path.endswith("graphql"):
+            return 200, {}, {"exitcode": None, "limits": {}}
+        request = json.loads(body)
+        if "upsertBucket" in request["query"]:
+            given = request["variables"]
+            project = {"id": "1", "name": "htctune", "entity": {"id": "1", "name": "lab"}}
+            bucket = {"id": "1", "name": given.get("name"), "displayName": given.get("displayName"), "project": project}
+            return 200, {}, {"data": {"upsertBucket": {"bucket": bucket, "inserted": True}}}
+        viewer = {"id": "1", "entity": "lab", "username": "lab", "flags": "{}", "teams": {"edges": []}}
+        return 200, {}, {"data": {"viewer": viewer, "serverInfo": {"features": []}}}
+
+    def runs(self):
+        sent = [json.loads(body) for path, body in self.requests if b"upsertBucket" in body]
+        return [request["variables"] for request in sent]
+
+    def history(self):
+        streams = [json.loads(body).get("files", {}) for path, body in self.requests if path.endswith("file_stream")]
+        return [
+            json.loads(line) for files in streams for line in files.get("wandb-history.jsonl", {}).get("content", [])
+        ]
+
+
+def _digest(content):
+    return hashlib.sha1(content).hexdigest()

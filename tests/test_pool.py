@@ -1,0 +1,115 @@
+"""train.sub on a real pool."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import KIT, Job, outcome, read_record, wait_until
+
+FLAGS = "--model_name_or_path data/model --learning_rate 0.01 --num_train_epochs 25"
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, bert):
+    return Job(tmp_path_factory.mktemp("whole"), FLAGS.replace("data/model", str(bert))).finish().outcome
+
+
+def stand_in(desk, code):
+    """A script in place of train.py, where only HTCondor's policy is at issue."""
+    (desk.folder / "script.py").write_text(code)
+    return "script=script.py"
+
+
+@pytest.mark.parametrize("has_staging", [True, False], ids=["staging", "spool"])
+def test_a_vacated_job_resumes_where_it_stopped(desk, whole, has_staging):
+    job = desk.submit("vacated", f"args={FLAGS}", f"staging={desk.pool.staging if has_staging else ''}")
+    desk.wait_until_training("vacated")
+    desk.run("condor_vacate_job", job)
+    desk.wait_for("vacated", "Job terminated")
+    first, second = read_record(desk.results("vacated"))["starts"]
+    assert first["reason"] == "evicted" and 0 < first["to_step"] == second["from_step"] < 175
+    assert outcome(desk.results("vacated")) == whole
+    assert desk.log("vacated", "out").count("Training on CPU") == 2
+
+
+def test_the_spool_survives_a_hard_kill_a_removal_and_a_new_submit(desk, whole):
+    job = desk.submit("spooled", f"args={FLAGS} --checkpoint_minutes 0.005")
+    spool = desk.pool.folder / "spool"
+    wait_until(lambda: list(spool.glob("*/*/*.subproc0/results/spooled/checkpoint-*.tar")), pause=0.1)
+    desk.run("condor_vacate_job", "-fast", job)
+    desk.wait_for("spooled", "Job was evicted")
+    desk.run("condor_hold", job)
+    desk.wait_for("spooled", "Job was held")
+    # The way that docs/eviction.md gives to bring a checkpoint home.
+    desk.run("sh", "-c", f"cp -r $(condor_config_val SPOOL)/*/*/cluster{job.split('.')[0]}.proc0.subproc0/results .")
+    desk.run("condor_rm", job)
+    kept = read_record(desk.results("spooled"))["checkpoint_step"]
+
+    job = desk.submit("spooled", f"args={FLAGS}")
+    desk.wait_for("spooled", "Job submitted", 2)
+    desk.wait_until_training("spooled", lines=kept // 4 + 3)
+    desk.run("condor_vacate_job", job)  # now the spool is ahead of the folder that travels as input
+    desk.wait_for("spooled", "Job terminated")
+    *_, resubmitted, last = read_record(desk.results("spooled"))["starts"]
+    assert 0 < kept == resubmitted["from_step"] < resubmitted["to_step"] == last["from_step"]
+    assert outcome(desk.results("spooled")) == whole
+
+
+def test_bad_input_holds_at_once_and_says_where_to_look(desk):
+    job = desk.submit("bad", "args=--train_file data/absent.csv")
+    desk.wait_for("bad", "Job was held")
+    assert desk.attribute(job, "HoldReason") == "The settings or data need a fix. Read the end of logs/bad.err"
+    assert desk.attribute(job, "NumJobStarts") == "1"
+    assert "there is no file data/absent.csv" in desk.log("bad", "err")
+    status = desk.run(desk.pool.python, "-c", "from htctune.access.cli import main; main()", "status")
+    assert "bad is held. Its input needs a fix: train_file: there is no file data/absent.csv" in status
+    assert f"condor_rm {job}" in status
+
+
+def test_a_bug_holds_after_a_retry(desk):
+    job = desk.submit("bug", stand_in(desk, "1 / 0"))
+    desk.wait_for("bug", "Job was held")
+    assert (desk.attribute(job, "NumJobStarts"), desk.attribute(job, "HoldReasonSubCode")) == ("2", "1")
+
+
+def test_after_exit_75_the_job_avoids_that_machine_and_is_held_in_the_end(desk):
+    job = desk.submit("faulty", stand_in(desk, "raise SystemExit(75)"), lines=["or_after_a_pause ="])
+    desk.wait_for("faulty", "Job was evicted")
+    requirements = desk.run("condor_q", job, "-better-analyze")
+    assert "1 are rejected by your job's requirements" in requirements
+    desk.run("condor_qedit", job, "Requirements", "true")  # as if there were other machines
+    desk.wait_for("faulty", "Job was held")
+    assert (desk.attribute(job, "NumJobStarts"), desk.attribute(job, "HoldReasonSubCode")) == ("4", "75")
+
+
+def test_a_healthy_job_may_be_evicted_again_and_again_and_outlast_a_time_limit(desk):
+    waits = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(143)); time.sleep(200)"
+    job = desk.submit("patient", stand_in(desk, waits))
+    for count in range(1, 8):
+        desk.wait_for("patient", "Job executing", count)
+        desk.run("condor_vacate_job", job)
+    desk.wait_for("patient", "Job executing", 8)
+    desk.run("condor_rm", job)
+    desk.submit("limited", "script=script.py", lines=["allowed_execute_duration = 1"])
+    desk.wait_for("limited", "Job was held")
+    wait_until(lambda: "Job was released" in desk.log("limited"), pause=0.2)
+    assert "Code 47" in desk.log("limited")
+
+
+def test_train_sub_runs_a_users_script(desk):
+    desk.submit("stripes", "script=examples/image_classification.py")
+    desk.wait_for("stripes", "Job terminated")
+    assert read_record(desk.results("stripes"))["metrics"]["eval_accuracy"] > 0.9
+
+
+def test_the_demo_falls_back_to_a_plain_process(tmp_path, bert):
+    (tmp_path / "uname").write_text("#!/bin/sh\necho arm64\n")
+    (tmp_path / "uname").chmod(0o755)
+    command = [KIT / "scripts/demo.sh", sys.prefix, "--model_name_or_path", bert, "--num_train_epochs", "20"]
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output(command, env=environment, text=True)
+    if "Starting a personal" in output:
+        pytest.skip("HTCondor is installed here")
+    assert "There is no HTCondor here" in output and "Resuming from step" in output and "The disk is full." in output

@@ -1,0 +1,82 @@
+"""Users' own Trainer scripts, and several processes."""
+
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.harness import KIT, STEP, At, Job, events
+from tests.tiny import make_decoder
+
+IMAGES = KIT / "examples/image_classification.py"
+TWO = {"HTCTUNE_GPUS": "2", "HTCTUNE_ALLOW_CPU": "1", "through_run_sh": True}
+
+
+def test_trl_resumes_exactly_and_refuses_other_data(tmp_path, decoder):
+    def sft(name):
+        flags = f"--model {decoder} --data {KIT}/data/chat.jsonl"
+        return Job(tmp_path / name, flags, script=KIT / "examples/trl_sft.py")
+
+    job = sft("evicted")
+    job.evict_at(6)
+    (tmp_path / "other.jsonl").write_text((KIT / "data/chat.jsonl").read_text().replace("slot", "seat"))
+    assert "train tokens: was" in job.start(f"--data {tmp_path}/other.jsonl").wait(2).output
+    assert job.finish().outcome == sft("whole").finish().outcome
+
+
+def test_image_classification_resumes_exactly_with_batch_norm_and_augmentation(tmp_path):
+    whole, job = Job(tmp_path / "whole", script=IMAGES).finish(), Job(tmp_path / "evicted", script=IMAGES)
+    job.evict_at(3), job.evict_at(5)
+    job.start("--checkpoint_minutes 0", At(STEP, 11, signal.SIGKILL)).wait(-signal.SIGKILL)
+    assert job.finish().outcome == whole.outcome
+    assert whole.record["metrics"]["eval_accuracy"] > 0.9
+    # The lines after job.train run again for a finished run, on the trained model.
+    assert job.finish().outcome == whole.outcome
+    assert sorted(path.name for path in (whole.results / "model").iterdir()) == ["config.json", "model.safetensors"]
+
+
+def test_length_grouping_and_trainers_own_early_stopping_resume_exactly(tmp_path, bert):
+    (tmp_path / "script.py").write_text(f"""
+import datasets, htctune, transformers as t
+job = htctune.start()
+t.set_seed(0)
+tokenizer = t.AutoTokenizer.from_pretrained("{bert}")
+lines = open("{KIT}/data/sample.csv").read().splitlines()[1:]
+rows = datasets.Dataset.from_list([dict(tokenizer(line), label=n % 4) for n, line in enumerate(lines)])
+args = t.TrainingArguments(
+    train_sampling_strategy="group_by_length", eval_strategy="epoch", save_strategy="epoch", logging_steps=4,
+    load_best_model_at_end=True, greater_is_better=True, save_total_limit=1, num_train_epochs=9, learning_rate=0.01,
+)
+model = t.AutoModelForSequenceClassification.from_pretrained("{bert}", num_labels=4)
+stop = [t.EarlyStoppingCallback(2)]
+job.train(t.Trainer(model, args, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer, callbacks=stop))
+""")
+    whole, job = (Job(tmp_path / name, script=tmp_path / "script.py") for name in ("whole", "evicted"))
+    job.evict_at(20), job.evict_at(15)
+    last = job.finish()
+    assert last.outcome == whole.finish().outcome
+    assert (last.record["step"], last.record["best_step"]) == (45, 15)
+
+
+def test_two_processes_take_the_same_steps_as_one(tmp_path):
+    model = make_decoder(tmp_path / "model", attention_dropout=0.0)
+    # 27 rows in steps of 13 leave one row for the last, so that one process has nothing to do.
+    flags = f"--task causal --model_name_or_path {model} --batch_size 13 --bf16 false --logging_steps 1 --optim sgd"
+    one = Job(tmp_path / "one", f"{flags} --learning_rate 0.5").finish()
+    two = Job(tmp_path / "two", f"{flags} --learning_rate 0.5").finish(**TWO)
+    assert two.record["starts"][0]["device"] == "2 x CPU"
+    torch.testing.assert_close(*(load_file(run.results / "model/model.safetensors") for run in (one, two)))
+    assert events(two.results) == [pytest.approx(event, rel=1e-4) for event in events(one.results)]
+
+
+def test_two_processes_agree_on_stopping_and_keep_the_exit_codes(tmp_path, classify):
+    flags = f"{classify} --num_train_epochs 8"
+    job = Job(tmp_path / "evicted", flags, staging=False)
+    job.start("--checkpoint_minutes 0", _CONDOR_SCRATCH_DIR=str(tmp_path), **TWO).wait(85)
+    process = job.start(**TWO).wait_for("Step 4/")
+    process.send(signal.SIGTERM)
+    assert f"checkpoint-{process.wait(143).record['step']}.tar" in job.items()
+    refused = job.start("--seed 1", **TWO).wait(2)
+    assert refused.output.count("Error:") == 1 and "Traceback" not in refused.output
+    assert job.finish(**TWO).outcome == Job(tmp_path / "whole", flags).finish(**TWO).outcome

@@ -1,0 +1,157 @@
+"""Odd slots: their users, folders, cores, cards and networks."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from htctune.errors import MachineError
+from htctune.worker import slot
+from htctune.worker.hardware import detect_hardware
+from tests import tiny
+from tests.harness import KIT, At, Job, read_record
+
+UUIDS = "GPU-8f6d4b2a-1c3e-4f5a-9b7c-0d1e2f3a4b5c"
+
+
+def test_an_unknown_uid_with_no_home_user_or_cache(pool, bert):
+    desk = pool.new_desk(bert)
+    stranger = ["setpriv", "--reuid", "54321", "--regid", "54321", "--clear-groups"] if os.geteuid() == 0 else []
+    subprocess.run(["chmod", "-R", "a+rwX", desk.folder], check=True)
+    bare = {"HOME": "/absent", "HF_HOME": "/proc/cache", "TMPDIR": "/proc/tmp", "HTCTUNE_PYTHON": pool.python}
+    command = [*stranger, "env", "-i", *(f"{name}={value}" for name, value in bare.items())]
+    subprocess.run([*command, "./run.sh", "odd", "--model_name_or_path", "data/model"], cwd=desk.folder, check=True)
+    assert read_record(desk.results("odd"))["state"] == "finished"
+
+
+def test_run_sh_passes_everything_on_and_makes_the_results_folder_first(tmp_path):
+    (tmp_path / "show.py").write_text(
+        "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ), os.getpid()]))"
+    )
+    environment = {"PATH": str(Path(sys.executable).parent), "HTCTUNE_SCRIPT": "show.py", "CUDA_VISIBLE_DEVICES": UUIDS}
+    arguments = ["run", "--a", "two words", "$(x) '\"*", ""]
+    process = subprocess.Popen([KIT / "run.sh", *arguments], cwd=tmp_path, env=environment, stdout=subprocess.PIPE)
+    seen, variables, pid = json.loads(process.communicate()[0])
+    assert (seen, pid, variables["CUDA_VISIBLE_DEVICES"]) == (arguments, process.pid, UUIDS)
+    assert variables["USER"] and Path(variables["HOME"]).is_relative_to(tmp_path)
+    assert (tmp_path / "results/run").is_dir()
+
+
+def test_the_slots_cores_and_grace_come_from_its_ad(job, tmp_path):
+    (tmp_path / "machine").write_text("TotalCpus = 64\nCpus = 1\nMachineMaxVacateTime = 0 * 60\n")
+    ads = {"_CONDOR_MACHINE_AD": str(tmp_path / "machine"), "_CONDOR_SCRATCH_DIR": str(tmp_path)}
+    output = job.finish(OMP_NUM_THREADS="64", **ads).output
+    assert "with 1 CPU thread" in output
+    assert output.index("grace period is 0 s") < output.index("Step 2/")
+
+
+def tiny_shared_memory(*_):
+    slot.shutil.disk_usage = lambda _: type("Usage", (), {"free": 64 << 20})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="/dev/shm is Linux's")
+def test_workers_give_way_when_shared_memory_is_tiny(job, unbroken):
+    process = job.finish(
+        "--dataloader_num_workers 2", At("htctune.worker.slot:lacks_shared_memory", 1, tiny_shared_memory)
+    )
+    assert "/dev/shm is too small" in process.output and process.outcome == unbroken.outcome
+
+
+@pytest.mark.parametrize("devices", [UUIDS, UUIDS[:12]])
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_an_assigned_gpu_that_does_not_work_is_the_machines_fault(job, devices):
+    output = job.start(CUDA_VISIBLE_DEVICES=devices).wait(75).output
+    assert "1 GPU(s) assigned" in output and "parameters" not in output
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def install(capability, kernels="sm_70 sm_75 sm_80 sm_86 sm_90", fault=None):
+        def ones(*shape, device):
+            if fault:
+                raise RuntimeError(fault)
+            return torch.zeros(shape)
+
+        answers = {"is_available": True, "device_count": 1, "set_device": None, "is_bf16_supported": True}
+        answers |= {"get_device_name": "Card", "get_device_capability": capability, "get_arch_list": kernels.split()}
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+        monkeypatch.setattr(torch, "ones", ones)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("capability", "wishes", "precision", "tf32"),
+    [
+        ((7, 0), {}, "fp16", False),
+        ((7, 5), {"bf16": True}, "fp16", False),
+        ((7, 5), {"fp16": False}, "fp32", False),
+        ((8, 0), {}, "bf16", True),
+        ((8, 9), {"fp16": True}, "fp16", True),
+        ((9, 0), {"bf16": False, "tf32": False}, "fp32", False),
+    ],
+)
+def test_precision_follows_a_simulated_card(card, capability, wishes, precision, tf32):
+    card(capability)
+    hardware = detect_hardware(wishes)
+    assert (hardware.has_gpu, hardware.precision, hardware.tf32) == (True, precision, tf32)
+
+
+@pytest.mark.parametrize(("is_native", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_a_cpu_uses_bf16_only_where_it_is_native(monkeypatch, is_native, precision):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    assert detect_hardware({"use_cpu": True, "bf16": True}).precision == precision
+
+
+@pytest.mark.parametrize(
+    ("capability", "fault", "message"),
+    [
+        ((6, 0), None, "Card has capability 6.0, but this torch supports 7.0 to 9.0"),
+        ((12, 0), None, "capability 12.0"),
+        ((8, 0), "CUDA error: uncorrectable ECC error", "fails a small test: CUDA error: uncorrectable"),
+    ],
+)
+def test_a_simulated_card_that_is_unsupported_or_broken(card, capability, fault, message):
+    card(capability, fault=fault)
+    with pytest.raises(MachineError, match=message):
+        detect_hardware({})
+
+
+@pytest.mark.parametrize(
+    ("model", "status", "code", "message"),
+    [
+        ("lab/mispelt", None, 2, "Cannot find the model lab/mispelt"),
+        ("./no/such/folder", None, 2, "Cannot find the model ./no/such/folder"),
+        ("lab/gated", None, 2, "is gated"),
+        ("lab/model", 429, 75, "unreachable or busy"),
+        ("lab/model", 503, 75, "unreachable or busy"),
+    ],
+)
+def test_whose_fault_a_failed_download_is(tmp_path, hub, bert, model, status, code, message):
+    hub.push(bert)
+    hub.status = status
+    output = (
+        Job(tmp_path, f"--model_name_or_path {model}", **hub.environment).start(through_run_sh=True).wait(code).output
+    )
+    assert message in output and "Traceback" not in output
+
+
+def test_a_run_keeps_its_revision_and_its_adapter_names_it(tmp_path, hub, decoder):
+    commit = hub.push(decoder)
+    flags = "--task causal --lora_rank 2 --model_name_or_path lab/model --checkpoint_minutes 0"
+    job = Job(tmp_path, flags, staging=False, **hub.environment)
+    job.start(through_run_sh=True, _CONDOR_SCRATCH_DIR=str(tmp_path)).wait(85)
+    hub.push(tiny.make_decoder(tmp_path / "newer", head_dim=8))
+    shutil.rmtree(hub.environment["HF_HOME"])
+    model = job.finish(through_run_sh=True).results / "model"
+    config = json.loads((model / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("lab/model", commit)
+    assert not any(tempfile.gettempdir().encode() in path.read_bytes() for path in model.iterdir())
