@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 # Root's pool runs jobs as `nobody`, who could not start a Python that lives in root's home.
 PYTHON ?= $(if $(filter 0,$(shell id -u)),$(firstword $(wildcard /usr/bin/python3) python3),python3)
 INSTALLED := $(VENV)/installed
+DATA ?= ../shared/data
 
-.PHONY: help install demo test test-container lint docs benchmark benchmark-faults benchmark-memory benchmark-checkpoints
+.PHONY: help install demo pool test test-container lint docs benchmark benchmark-faults benchmark-memory benchmark-checkpoints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -20,6 +21,9 @@ $(INSTALLED): pyproject.toml requirements.txt
 
 demo: $(INSTALLED) ## Train on a personal HTCondor pool, evict the job, and watch it resume
 	@scripts/demo.sh $(VENV)
+
+pool: $(INSTALLED) ## Open a shell with a personal HTCondor pool, to follow the tutorial in
+	@scripts/pool.sh shell "$$(mktemp -u /tmp/htctune-pool.XXXXXX)" $(VENV)
 
 test: $(INSTALLED) ## Run the tests, on real processes and a personal pool
 	$(BIN)/python -m pytest -n 2 --dist loadgroup --ignore tests/container
@@ -47,7 +51,5 @@ benchmark-memory: $(INSTALLED) ## Peak memory and time as the data grows; DATA= 
 
 benchmark-checkpoints: $(INSTALLED) ## What saving and resuming bert-base-cased costs
 	$(BIN)/python -m benchmarks.checkpoints $(FLAGS)
-
-DATA ?= ../shared/data
 
 include scripts/image.mk

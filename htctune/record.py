@@ -69,7 +69,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def metric_events(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Trainer's log history, less its closing summary, which covers only the last start."""
-    return [{"step": event["step"]} | without_timings(event) for event in history if "total_flos" not in event]
+    events = (dict(sorted(event.items())) for event in history if "total_flos" not in event)
+    return [{"step": event["step"]} | without_timings(event) for event in events]
 
 
 def without_timings(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -5,13 +5,14 @@
 #   pool.sh run DIR CMD...   run a command, such as condor_submit, as the pool's user
 #   pool.sh share DIR VENV   print the path of the environment's python, as the pool's user can reach it
 #   pool.sh stop DIR
+#   pool.sh shell DIR VENV   start in a new DIR, open a shell whose jobs go to this pool, and stop when it ends
 #
 # HTCondor refuses jobs from root, so root's pool belongs to `nobody`.
 # For container jobs, set APPTAINER to an apptainer program before `start`.
 set -euo pipefail
 
 if (($# < 2)); then
-  sed -n '2,10s/^# \?//p' "$0" >&2
+  sed -n '2,11s/^# \?//p' "$0" >&2
   exit 2
 fi
 action=$1 dir=$(realpath -m "$2")
@@ -91,6 +92,7 @@ EOF
 start() {
   local release
   release=$("$(dirname "$0")/get-htcondor.sh")
+  mkdir -p "$dir" && chmod 755 "$dir"
   mkdir -p "$dir"/{log,spool,execute,lock,run,home,staging}
   ln -sfn "$release" "$dir/release"
   write_config
@@ -124,8 +126,20 @@ stop() {
   done
 }
 
+shell() {
+  local python
+  mkdir "$dir" # must be new, since it is deleted at the end
+  trap 'stop; rm -rf "$dir"' EXIT
+  start
+  python=$(share "$(realpath "$1")")
+  echo "A personal pool is running, and this shell submits to it. Type exit to stop it."
+  # shellcheck disable=SC2016  # the inner shell expands these
+  "${in_pool[@]}" HTCTUNE_POOL=local "HTCTUNE_PYTHON=$python" "PS1=(pool) \w \$ " \
+    bash -c 'PATH=${HTCTUNE_PYTHON%/*}:$PATH exec bash --norc' || true
+}
+
 case $action in
-  start | share | stop) "$action" "$@" ;;
+  start | share | stop | shell) "$action" "$@" ;;
   run) exec "${in_pool[@]}" "$@" ;;
   *) exec "$0" ;;
 esac

@@ -54,30 +54,31 @@ class Service:
 
 
 class Hub(Service):
-    """Serves `lab/model` from the folders in `commits`, of which the last is `main`. `lab/gated` is gated."""
+    """Serves the folders that were pushed to it, with the last as `main`. A model named `lab/gated` is gated."""
 
     def __init__(self):
         super().__init__()
-        self.commits = {}
+        self.models = {}
 
-    def push(self, folder):
-        commit = str(len(self.commits) + 1) * 40
-        self.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    def push(self, folder, name="lab/model"):
+        commits = self.models.setdefault(name, {})
+        commit = str(len(commits) + 1) * 40
+        commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
         return commit
 
     def answer(self, path, _):
-        found = re.fullmatch(r"(?:/api/models)?/lab/(model|gated)(?:/(revision|tree|resolve)/(\w+)/?(.*))?", path)
-        if not found:
+        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?", path)
+        if not found or found[1] not in self.models:
             return 404, {"X-Error-Code": "RepoNotFound"}, {}
         name, action, revision, file = found.groups()
-        commit = revision if revision in self.commits else list(self.commits)[-1]
-        files = self.commits[commit]
+        commit = revision if revision in self.models[name] else list(self.models[name])[-1]
+        files = self.models[name][commit]
         if action == "tree":
             listing = [{"type": "file", "path": n, "size": len(c), "oid": _digest(c)} for n, c in files.items()]
             return 200, {}, listing
         if action != "resolve":
-            return 200, {}, {"id": f"lab/{name}", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-        if name == "gated":
+            return 200, {}, {"id": name, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+        if name == "lab/gated":
             return 403, {"X-Error-Code": "GatedRepo"}, {}
         if file not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, {}

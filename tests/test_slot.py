@@ -136,7 +136,7 @@ def test_a_simulated_card_that_is_unsupported_or_broken(card, capability, fault,
     ],
 )
 def test_whose_fault_a_failed_download_is(tmp_path, hub, bert, model, status, code, message):
-    hub.push(bert)
+    hub.push(bert), hub.push(bert, "lab/gated")
     hub.status = status
     output = (
         Job(tmp_path, f"--model_name_or_path {model}", **hub.environment).start(through_run_sh=True).wait(code).output

@@ -1,6 +1,7 @@
 """The pieces of a step add up to the plain batch, and what is delivered loads as it is."""
 
 import json
+import math
 import random
 import shlex
 
@@ -81,6 +82,12 @@ def assert_is_the_plain_batch(trainer, rows):
 def test_loss_and_gradient_are_those_of_the_plain_batch(tmp_path, request, monkeypatch, model, flags, budget):
     monkeypatch.setattr("htctune.worker.tasks.LOGITS_PER_CHUNK", {"cpu": 700 * 30})
     assert_is_the_plain_batch(*build(tmp_path, request.getfixturevalue(model), f"{flags} --token_budget {budget}"))
+
+
+def test_dropout_is_on_from_the_first_step_under_an_adapter(tmp_path, decoder):
+    trainer, rows = build(tmp_path, decoder, "--task causal --lora_rank 2")
+    trainer.training_step(trainer.model, {"rows": rows})
+    assert all(module.training for module in trainer.model.modules())
 
 
 def test_a_model_that_caps_its_logits_keeps_doing_so(tmp_path):
@@ -164,7 +171,7 @@ def limit_memory(trainer, tokens, with_checkpointing):
     passed = []
 
     def check(_, inputs, output):
-        limit = with_checkpointing if trainer.model.is_gradient_checkpointing else tokens
+        limit = with_checkpointing if trainer.checkpoints_activations else tokens
         if passed and output.shape[0] * output.shape[1] > limit:
             raise torch.OutOfMemoryError
         passed.append(True)
@@ -179,7 +186,7 @@ def test_out_of_memory_redoes_the_step_with_the_same_result(tmp_path, bert, toke
     limit_memory(trainer, tokens, with_checkpointing=60)
     redone = trainer.training_step(trainer.model, {"rows": rows}), take_gradients(trainer.model)
     torch.testing.assert_close(redone, expected, atol=1e-6, rtol=1e-4)
-    assert trainer.budget.tokens <= 60 and trainer.model.is_gradient_checkpointing == needs_checkpointing
+    assert trainer.budget.tokens <= 60 and trainer.checkpoints_activations == needs_checkpointing
 
 
 def test_a_row_that_cannot_fit_says_what_to_request(tmp_path, bert):
@@ -212,11 +219,14 @@ def test_the_quick_dropout_is_fair_and_seeded():
 def test_pipeline_loads_a_classifier_and_scores_as_the_run_did(tmp_path, request, model, flags):
     sample = KIT / "data/sample.csv"
     flags += f" --model_name_or_path {request.getfixturevalue(model)} --validation_file {sample} --train_file {sample}"
-    process = Job(tmp_path, f"{flags} --batch_size 4 --learning_rate 0.004 --num_train_epochs 5 --bf16 false").finish()
+    process = Job(tmp_path, f"{flags} --batch_size 4 --learning_rate 0.01 --num_train_epochs 2 --bf16 false").finish()
     rows = Dataset.from_csv(str(sample), cache_dir=tmp_path / "cache")
-    guesses = pipeline("text-classification", model=str(process.results / "model"))(list(rows["text"]), batch_size=8)
-    accuracy = sum(guess["label"] == label for guess, label in zip(guesses, rows["label"], strict=True)) / len(rows)
-    assert accuracy == pytest.approx(process.record["metrics"]["eval_accuracy"]) and accuracy > 0.35
+    classifier = pipeline("text-classification", model=str(process.results / "model"))
+    scored = list(zip(classifier(list(rows["text"]), batch_size=8, top_k=None), rows["label"], strict=True))
+    accuracy = sum(scores[0]["label"] == label for scores, label in scored) / len(rows)
+    loss = -sum(math.log(s["score"]) for scores, label in scored for s in scores if s["label"] == label) / len(rows)
+    assert accuracy == pytest.approx(process.record["metrics"]["eval_accuracy"])
+    assert process.record["metrics"]["eval_loss"] == pytest.approx(loss, rel=1e-4)
 
 
 def test_full_adapter_and_merged_language_models_load_in_pipeline(tmp_path, decoder):

@@ -51,10 +51,7 @@ def _chart(metric: str, histories: list[tuple[RunView, list[dict[str, Any]]]]) -
                 "restarts": [(step, x(step), y(_value_at(points, step))) for step in restarts if step <= x_ticks[-1]],
             }
         )
-    axes = {
-        "x": [(f"{tick:,.0f}", x(tick)) for tick in x_ticks],
-        "y": [(f"{tick:g}", y(tick)) for tick in y_ticks],
-    }
+    axes = {"x": [(f"{tick:,.0f}", x(tick)) for tick in x_ticks], "y": [(f"{tick:g}", y(tick)) for tick in y_ticks]}
     return {"title": CHARTS[metric], "lines": lines} | axes
 
 

@@ -36,8 +36,7 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Row]:
     # Ties go to the lower loss, and runs without a value come last.
     rows.sort(key=lambda row: row["eval_loss"] if is_number(row.get("eval_loss")) else float("inf"))
     return sorted(
-        rows,
-        key=lambda row: (0, sign * row[key]) if is_number(row[key]) else (1 + (row[key] is None), str(row[key])),
+        rows, key=lambda row: (0, sign * row[key]) if is_number(row[key]) else (1 + (row[key] is None), str(row[key]))
     )
 
 

@@ -13,19 +13,7 @@ from htctune.settings import Settings
 from htctune.store import Store, run_folder
 from htctune.values import convert
 
-MACROS = [
-    "run",
-    "recipe",
-    "args",
-    "script",
-    "pool",
-    "staging",
-    "image",
-    "python",
-    "secrets",
-    "wandb",
-    "inputs",
-]
+MACROS = ["run", "recipe", "args", "script", "pool", "staging", "image", "python", "secrets", "wandb", "inputs"]
 MACROS += ["gpus", "gpu_memory", "cpus", "memory", "disk", "length"]
 ADJECTIVES = "amber brisk calm eager fond glad hardy jolly keen lucky merry nimble proud quiet rosy sunny".split()
 ANIMALS = "badger crane eagle ferret gecko heron ibis koala lynx marten newt otter puffin robin seal wren".split()
@@ -40,7 +28,7 @@ class Request:
 
     @property
     def pool(self) -> str:
-        return self.macros.get("pool", "chtc")
+        return self.macros["pool"]
 
     @property
     def staging(self) -> str:
@@ -77,6 +65,9 @@ def parse_request(words: list[str]) -> Request:
     macros, flags = split_macros(words)
     run = flags.pop(0) if flags and not flags[0].startswith("-") else macros.get("run")
     macros.pop("run", None)
+    macros.setdefault("pool", os.environ.get("HTCTUNE_POOL", "chtc"))
+    if macros["pool"] == "local" and "image" not in macros and os.environ.get("HTCTUNE_PYTHON"):
+        macros.setdefault("python", os.environ["HTCTUNE_PYTHON"])
     if recipe := macros.pop("recipe", None):
         flags = ["--config", recipe, *flags]
     try:

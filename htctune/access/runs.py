@@ -91,11 +91,7 @@ def _view(name: str, job: condor.QueuedJob | None, staging: str) -> RunView:
 
 def _last_event(log: Path) -> JobEvent | None:
     newest = None
-    with (
-        suppress(MachineError, OSError),
-        condor.bindings() as htcondor,
-        htcondor.JobEventLog(str(log)) as events,
-    ):
+    with suppress(MachineError, OSError), condor.bindings() as htcondor, htcondor.JobEventLog(str(log)) as events:
         for event in events.events(stop_after=0):
             job_id, kind = f"{event.cluster}.{event.proc}", event.type.name
             if kind in QUEUE_STATES and (kind == "SUBMIT" or newest is None or newest.job_id == job_id):

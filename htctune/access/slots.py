@@ -27,11 +27,7 @@ def needs_of(description: Any, has_staging: bool) -> dict[str, float]:
             raise UserError(f"{command} is {text!r}. Give a number, and for a size also its unit, such as 16GB.")
         return float(found[1]) * MEGABYTES[found[2] or plain_unit]
 
-    needs = {
-        "RequestCpus": amount("request_cpus"),
-        "RequestGPUs": amount("request_gpus"),
-        "Staging": has_staging,
-    }
+    needs = {"RequestCpus": amount("request_cpus"), "RequestGPUs": amount("request_gpus"), "Staging": has_staging}
     needs |= {"RequestMemory": amount("request_memory"), "RequestDisk": amount("request_disk", "K") * 1024}
     if needs["RequestGPUs"]:
         needs["GPUsMinMemory"] = amount("gpus_minimum_memory")

@@ -14,10 +14,7 @@ def layouts_for(settings: Settings) -> list[Layout]:
         pair = {"pair": settings.text_pair_column} if settings.text_pair_column else {}
         return [{"text": settings.text_column, "label": settings.label_column} | pair]
     text = {"text": settings.text_column}
-    exchange = {
-        "prompt": settings.prompt_column or "prompt",
-        "completion": settings.completion_column or "completion",
-    }
+    exchange = {"prompt": settings.prompt_column or "prompt", "completion": settings.completion_column or "completion"}
     if settings.prompt_column or settings.completion_column:
         return [exchange]
     if settings.text_column != "text":

@@ -38,10 +38,7 @@ class Counts:
     first_dropped: str | None = None
 
     def describe(self, max_length: int) -> str:
-        parts = [
-            f"{self.rows:,} rows, {self.tokens:,} tokens",
-            f"{self.truncated:,} truncated to {max_length}",
-        ]
+        parts = [f"{self.rows:,} rows, {self.tokens:,} tokens", f"{self.truncated:,} truncated to {max_length}"]
         if self.dropped_empty:
             parts.append(f"{self.dropped_empty:,} dropped for an empty text, label or answer")
         if self.dropped_no_target:

@@ -112,6 +112,7 @@ class Job:
                 self.run.close(reason, error)
             for worker in multiprocessing.active_children():
                 worker.kill()
+                worker.join()
             sys.stdout.flush()
             sys.stderr.flush()
         finally:

@@ -38,7 +38,7 @@ class Progress(TrainerCallback):
         record.starts[-1].device = device = hardware.device_name(args.device)
         self.run.save_record()
         precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
-        log.info(f"Training on {device} in {precision}, with {torch.get_num_threads()} CPU threads.")
+        log.info(f"Training on {device} in {precision}, with {torch.get_num_threads()} CPU thread(s).")
         verb = "Resuming" if state.global_step else "Starting"
         log.info(f"{verb} from step {state.global_step} of {state.max_steps}.")
 

@@ -168,6 +168,8 @@ class Resumable(Trainer):
         ):
             must_exit = is_timed and ranks.on_main(lambda: self.publisher.must_exit_to_keep)
             if self._save_and_publish(is_last=must_exit) and must_exit:
+                if self.job.stop_signal:  # a Docker slot would answer 85 by restarting the job that it is evicting
+                    self.job.leave_on_signal()
                 log.info("Exiting so that HTCondor can spool the checkpoint. It restarts the job right away.")
                 self.job.leave(EXIT_CHECKPOINT, "checkpoint")
 
@@ -234,11 +236,7 @@ class Resumable(Trainer):
         try:
             self._save_checkpoint(self.model_wrapped, None)
             self.callback_handler.on_save(self.args, self.state, self.control)
-        except (
-            OSError,
-            SafetensorError,
-            RuntimeError,
-        ) as error:  # each library reports a full disk its own way
+        except (OSError, SafetensorError, RuntimeError) as error:  # each library reports a full disk its own way
             failure = error
         (has_failed,) = ranks.highest(failure is not None)
 

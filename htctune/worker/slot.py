@@ -39,10 +39,7 @@ def must_use_gpu() -> bool:
 
 def grace_seconds() -> int:
     """The time between SIGTERM and the kill."""
-    texts = (
-        _attribute("_CONDOR_MACHINE_AD", "MachineMaxVacateTime"),
-        _attribute("_CONDOR_JOB_AD", "JobMaxVacateTime"),
-    )
+    texts = (_attribute("_CONDOR_MACHINE_AD", "MachineMaxVacateTime"), _attribute("_CONDOR_JOB_AD", "JobMaxVacateTime"))
     products = [text for text in texts if text and re.fullmatch(r"\d+( \* \d+)*", text)]  # often "10 * 60"
     return min((math.prod(map(int, text.split("*"))) for text in products), default=DEFAULT_GRACE_SECONDS)
 

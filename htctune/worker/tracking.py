@@ -60,11 +60,7 @@ def _start_wandb(run: Run, offline: bool) -> Any:
         mode="offline" if offline else None,
         reinit="create_new",
         settings=wandb.Settings(
-            init_timeout=WANDB_SECONDS,
-            finish_timeout=WANDB_SECONDS,
-            console="off",
-            silent=True,
-            symlink=False,
+            init_timeout=WANDB_SECONDS, finish_timeout=WANDB_SECONDS, console="off", silent=True, symlink=False
         ),
     )
     session.define_metric("*", step_metric=STEP)

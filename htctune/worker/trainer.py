@@ -63,6 +63,7 @@ class TokenBudgetTrainer(Trainer):
         self.task = kind(self.model, pad_id, args.label_smoothing_factor, self.accelerator.autocast)
         self.budget = budget_for(self.model, args.device, half_precision=args.bf16 or args.fp16)
         self.budget.tokens = token_budget or self.budget.tokens
+        self.checkpoints_activations = False
         if args.device.type == "cpu":
             speed_up_cpu()
 
@@ -74,8 +75,7 @@ class TokenBudgetTrainer(Trainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         rows, targets = inputs["rows"], self.task.targets(inputs["rows"])
-        if not self.model.training:
-            self.model.train()
+        self.model.train()
 
         def backward(loss: torch.Tensor) -> None:
             self.accelerator.backward(loss / targets)
@@ -150,7 +150,7 @@ class TokenBudgetTrainer(Trainer):
         if largest:
             self.budget.tokens = largest // 2
             log.info(f"Out of GPU memory. Redoing the step in pieces of {self.budget.tokens} tokens.")
-        elif self.model.supports_gradient_checkpointing and not self.model.is_gradient_checkpointing:
+        elif self.model.supports_gradient_checkpointing and not self.checkpoints_activations:
             self._checkpoint_activations()
             log.info("Out of GPU memory. Redoing the step with activation checkpointing, which is slower.")
         else:
@@ -159,8 +159,7 @@ class TokenBudgetTrainer(Trainer):
             needed = gpu_gigabytes(self.model.config, self.model.num_parameters() - trained, trained, longest)
             if self.args.device.type == "cuda":
                 needed = max(
-                    needed,
-                    round(1.5 * torch.cuda.get_device_properties(self.args.device).total_memory / 2**30),
+                    needed, round(1.5 * torch.cuda.get_device_properties(self.args.device).total_memory / 2**30)
                 )
             raise UserError(
                 f"A single row of {longest} tokens does not fit this GPU. Submit again with gpu_memory={needed}GB, "
@@ -168,17 +167,16 @@ class TokenBudgetTrainer(Trainer):
             )
 
     def _checkpoint_activations(self) -> None:
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Newer versions of transformers have renamed this method.
+        enable = getattr(self.model, "activation_checkpointing_enable", None) or self.model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+        self.checkpoints_activations = True
 
     # What was learnt about the card shapes later steps, so a resume on the same kind of card needs it.
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
-        fit = [
-            hardware.device_name(self.args.device),
-            self.budget.tokens,
-            self.model.is_gradient_checkpointing,
-        ]
+        fit = [hardware.device_name(self.args.device), self.budget.tokens, self.checkpoints_activations]
         Path(output_dir).mkdir(exist_ok=True)
         Path(output_dir, f"fit-{ranks.rank()}.json").write_text(json.dumps(fit))
 

@@ -1,0 +1,72 @@
+"""The docs name only things that exist, and the tutorial works as written."""
+
+import re
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+from transformers import TrainingArguments
+
+from htctune.access.request import MACROS
+from htctune.flags import OWN_FIELDS
+from htctune.settings import DEFAULT_MODELS
+from tests.harness import KIT, read_record
+
+PAGES = [KIT / "README.md", KIT / "data/README.md", *sorted((KIT / "docs").glob("*.md"))]
+SOURCE = "".join(path.read_text() for folder in ("htctune", "benchmarks") for path in (KIT / folder).rglob("*.py"))
+MAKEFILES = (KIT / "Makefile").read_text() + (KIT / "scripts/image.mk").read_text()
+OTHER_PROGRAMS_FLAGS = {"all", "external", "upgrade", "flag", "help"}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).strip().lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_files_flags_and_targets_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists() and (not anchor or anchor in anchors(linked)), (target, anchor)
+    for name in re.findall(r"(?<![\w/])(?:htctune|recipes|scripts|examples|tests|benchmarks|docs)/[\w/-]+\.\w+", text):
+        assert (KIT / name).exists(), name
+    settings = {*OWN_FIELDS, *(field.name for field in fields(TrainingArguments)), "config", *OTHER_PROGRAMS_FLAGS}
+    for flag in re.findall(r"(?<![\w-])--([a-z][\w-]*)", text):
+        assert flag in settings or f'"--{flag}"' in SOURCE or f"{flag.replace('-', '_')}: " in SOURCE, flag
+    for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
+        assert f"\n{target}:" in MAKEFILES, target
+
+
+def test_every_macro_is_in_train_sub_and_on_the_pools_page():
+    for macro in MACROS:
+        assert f"$({macro}" in (KIT / "train.sub").read_text() and f"`{macro}=" in (KIT / "docs/pools.md").read_text()
+
+
+def test_the_troubleshooting_page_quotes_real_messages():
+    code = SOURCE + "".join((KIT / name).read_text() for name in ("train.sub", "htctune/access/presubmit.sh"))
+    quoted = re.findall(r"^\| `([^`]+)`", (KIT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 20 and [message for message in quoted if message not in code] == []
+
+
+def test_the_settings_page_is_current():
+    page = subprocess.check_output([sys.executable, KIT / "scripts/settings_page.py"], text=True)
+    assert page == (KIT / "docs/settings.md").read_text(), "run `make docs`"
+
+
+def test_the_tutorial(desk, hub, bert, decoder):
+    """Runs each block in the shell that `make pool` opens, with tiny models under the real ones' names."""
+    hub.push(bert, DEFAULT_MODELS["classification"]), hub.push(decoder, DEFAULT_MODELS["causal"])
+    python = desk.pool.python
+    shell = ["env", "HTCTUNE_POOL=local", f"HTCTUNE_PYTHON={python}", f"HF_ENDPOINT={hub.url}", "bash", "-euc"]
+    commands = f"python() {{ {python} \"$@\"; }}; htctune() {{ python -c 'from htctune.access.cli import *; main()' \"$@\"; }}"
+    blocks = re.findall(r"```sh\n(.*?)```", (KIT / "docs/tutorial.md").read_text(), re.DOTALL)
+    for block in blocks:
+        if "†" not in block and "make " not in block:
+            if "condor_vacate_job" in block:
+                desk.wait_until_training("demo")
+            desk.run(*shell, f"{commands}\n{block}")
+    states = {path.parent.name: read_record(path.parent)["state"] for path in desk.folder.glob("results/*/run.json")}
+    assert len(states) == 7 and set(states.values()) == {"finished"}
+    assert "evicted" in [start["reason"] for start in read_record(desk.results("demo"))["starts"]]
