@@ -4,12 +4,12 @@
 #   ./run.sh RUN [flags]      (./run.sh --help lists the flags)
 set -eu
 
+# Some pools pass no PATH at all.
+export PATH=${PATH:+$PATH:}/usr/local/bin:/usr/bin:/bin
+
 code=${HTCTUNE_CODE:-$(dirname "$0")}
 script=${HTCTUNE_SCRIPT:-$code/train.py}
 cache=${_CONDOR_SCRATCH_DIR:-$PWD}/.cache
-
-# Some pools pass no PATH at all.
-export PATH=${PATH:+$PATH:}/usr/local/bin:/usr/bin:/bin
 export PYTHONPATH=$code${PYTHONPATH:+:$PYTHONPATH}
 
 # HTCondor holds a job whose output folder is missing, however early it ends. Python explains a bad name.

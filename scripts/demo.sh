@@ -44,7 +44,7 @@ on_a_pool() {
   say "Evicting it, as a real pool would: condor_vacate_job"
   pool run condor_vacate_job -all
   say "Waiting for it to resume and finish"
-  wait_until grep -qs "Job terminated" logs/demo.log
+  wait_until grep -qsF "Job terminated." logs/demo.log
   say "The job's log, logs/demo.out"
   cat logs/demo.out
 }

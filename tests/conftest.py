@@ -1,7 +1,15 @@
 import os
 
 os.environ |= {"TQDM_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false"}
-for name in ("STAGING", "STAGING_DIR", "HF_TOKEN", "WANDB_API_KEY", "CUDA_VISIBLE_DEVICES", "HTCTUNE_POOL", "HTCTUNE_PYTHON"):
+for name in (
+    "STAGING",
+    "STAGING_DIR",
+    "HF_TOKEN",
+    "WANDB_API_KEY",
+    "CUDA_VISIBLE_DEVICES",
+    "HTCTUNE_POOL",
+    "HTCTUNE_PYTHON",
+):
     os.environ.pop(name, None)
 
 import pytest  # noqa: E402

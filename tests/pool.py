@@ -87,24 +87,24 @@ class Desk:
         return path.read_text() if path.exists() else ""
 
     def wait_for(self, run, event, count=1):
-        def has_come():
-            assert "held" in event or "Job was held" not in self.log(run)[self.log(run).rfind("Job submitted") :], (
-                all_logs()
-            )
-            return self.log(run).count(event) >= count
-
-        def all_logs():
-            return "".join(self.log(run, kind) for kind in ("log", "out", "err"))
-
-        wait_until(has_come, all_logs, pause=0.1)
+        self._wait(run, lambda: self.log(run).count(event) >= count, may_be_held="held" in event or "released" in event)
 
     def wait_until_training(self, run, lines=1):
         def has_logged():
-            assert "Job was held" not in self.log(run), self.log(run) + self.log(run, "err")
             files = (self.pool.folder / "execute").glob(f"dir_*/results/{run}/metrics.jsonl")
             return any(path.read_text().count("\n") >= lines for path in files)
 
-        wait_until(has_logged, lambda: self.log(run), pause=0.05)
+        self._wait(run, has_logged)
+
+    def _wait(self, run, condition, may_be_held=False):
+        def all_logs():
+            return "".join(self.log(run, kind) for kind in ("log", "out", "err"))
+
+        def has_come():
+            assert may_be_held or "Job was held" not in self.log(run).rpartition("Job submitted")[2], all_logs()
+            return condition()
+
+        wait_until(has_come, all_logs, pause=0.05)
 
     def attribute(self, job, name):
         return self.run("condor_q", job, "-af", name).strip()

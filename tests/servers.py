@@ -95,6 +95,9 @@ class WandB(Service):
             project = {"id": "1", "name": "htctune", "entity": {"id": "1", "name": "lab"}}
             bucket = {"id": "1", "name": given.get("name"), "displayName": given.get("displayName"), "project": project}
             return 200, {}, {"data": {"upsertBucket": {"bucket": bucket, "inserted": True}}}
+        if "createRunFiles" in request["query"]:
+            files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in request["variables"]["files"]]
+            return 200, {}, {"data": {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}}
         viewer = {"id": "1", "entity": "lab", "username": "lab", "flags": "{}", "teams": {"edges": []}}
         return 200, {}, {"data": {"viewer": viewer, "serverInfo": {"features": []}}}
 

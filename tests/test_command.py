@@ -141,7 +141,7 @@ def test_values_arrive_as_typed_and_a_queued_run_is_frozen_and_not_doubled(desk)
     on_pool(desk, *words)
     (desk.folder / "train.py").write_text("an edit that would break the job")
     assert "is in the queue already" in on_pool(desk, *words, code=2)
-    desk.wait_for("odd", "Job terminated")
+    desk.wait_for("odd", "Job terminated.")
     record = read_record(staging / "results/odd")
     assert (record["settings"]["text_column"], record["state"]) == (odd, "finished")
     assert record["commit"] == desk.run("git", "rev-parse", "HEAD").strip()
@@ -149,7 +149,7 @@ def test_values_arrive_as_typed_and_a_queued_run_is_frozen_and_not_doubled(desk)
     (desk.folder / "echo.py").write_text("import json, sys; print(json.dumps(sys.argv[1:]))")
     flags = ["--note", odd.replace("$$", "$"), "", "x\\y"]
     on_pool(desk, "submit", "echo", "script=echo.py", *flags)
-    desk.wait_for("echo", "Job terminated")
+    desk.wait_for("echo", "Job terminated.")
     assert json.loads(desk.log("echo", "out")) == ["echo", *flags]
 
 

@@ -16,7 +16,7 @@ from tests.harness import KIT, read_record
 PAGES = [KIT / "README.md", KIT / "data/README.md", *sorted((KIT / "docs").glob("*.md"))]
 SOURCE = "".join(path.read_text() for folder in ("htctune", "benchmarks") for path in (KIT / folder).rglob("*.py"))
 MAKEFILES = (KIT / "Makefile").read_text() + (KIT / "scripts/image.mk").read_text()
-OTHER_PROGRAMS_FLAGS = {"all", "external", "upgrade", "flag", "help"}
+OTHER_PROGRAMS_FLAGS = {"all", "external", "upgrade", "flag", "your_flag", "help"}
 
 
 def anchors(page):
@@ -60,7 +60,9 @@ def test_the_tutorial(desk, hub, bert, decoder):
     hub.push(bert, DEFAULT_MODELS["classification"]), hub.push(decoder, DEFAULT_MODELS["causal"])
     python = desk.pool.python
     shell = ["env", "HTCTUNE_POOL=local", f"HTCTUNE_PYTHON={python}", f"HF_ENDPOINT={hub.url}", "bash", "-euc"]
-    commands = f"python() {{ {python} \"$@\"; }}; htctune() {{ python -c 'from htctune.access.cli import *; main()' \"$@\"; }}"
+    commands = (
+        f'python() {{ {python} "$@"; }}; htctune() {{ python -c \'from htctune.access.cli import *; main()\' "$@"; }}'
+    )
     blocks = re.findall(r"```sh\n(.*?)```", (KIT / "docs/tutorial.md").read_text(), re.DOTALL)
     for block in blocks:
         if "†" not in block and "make " not in block:

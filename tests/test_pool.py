@@ -27,7 +27,7 @@ def test_a_vacated_job_resumes_where_it_stopped(desk, whole, has_staging):
     job = desk.submit("vacated", f"args={FLAGS}", f"staging={desk.pool.staging if has_staging else ''}")
     desk.wait_until_training("vacated")
     desk.run("condor_vacate_job", job)
-    desk.wait_for("vacated", "Job terminated")
+    desk.wait_for("vacated", "Job terminated.")
     first, second = read_record(desk.results("vacated"))["starts"]
     assert first["reason"] == "evicted" and 0 < first["to_step"] == second["from_step"] < 175
     assert outcome(desk.results("vacated")) == whole
@@ -51,7 +51,7 @@ def test_the_spool_survives_a_hard_kill_a_removal_and_a_new_submit(desk, whole):
     desk.wait_for("spooled", "Job submitted", 2)
     desk.wait_until_training("spooled", lines=kept // 4 + 3)
     desk.run("condor_vacate_job", job)  # now the spool is ahead of the folder that travels as input
-    desk.wait_for("spooled", "Job terminated")
+    desk.wait_for("spooled", "Job terminated.")
     *_, resubmitted, last = read_record(desk.results("spooled"))["starts"]
     assert 0 < kept == resubmitted["from_step"] < resubmitted["to_step"] == last["from_step"]
     assert outcome(desk.results("spooled")) == whole
@@ -85,22 +85,28 @@ def test_after_exit_75_the_job_avoids_that_machine_and_is_held_in_the_end(desk):
 
 
 def test_a_healthy_job_may_be_evicted_again_and_again_and_outlast_a_time_limit(desk):
-    waits = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(143)); time.sleep(200)"
+    waits = """
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+with open(f"results/{sys.argv[1]}/metrics.jsonl", "a") as file:
+    print("started", file=file)
+time.sleep(200)
+"""
     job = desk.submit("patient", stand_in(desk, waits))
     for count in range(1, 8):
-        desk.wait_for("patient", "Job executing", count)
+        desk.wait_until_training("patient", lines=count)
         desk.run("condor_vacate_job", job)
-    desk.wait_for("patient", "Job executing", 8)
+    desk.wait_until_training("patient", lines=8)
     desk.run("condor_rm", job)
     desk.submit("limited", "script=script.py", lines=["allowed_execute_duration = 1"])
     desk.wait_for("limited", "Job was held")
-    wait_until(lambda: "Job was released" in desk.log("limited"), pause=0.2)
+    desk.wait_for("limited", "Job was released")
     assert "Code 47" in desk.log("limited")
 
 
 def test_train_sub_runs_a_users_script(desk):
     desk.submit("stripes", "script=examples/image_classification.py")
-    desk.wait_for("stripes", "Job terminated")
+    desk.wait_for("stripes", "Job terminated.")
     assert read_record(desk.results("stripes"))["metrics"]["eval_accuracy"] > 0.9
 
 

@@ -112,7 +112,9 @@ def test_every_kind_of_fault(tmp_path, bert, decoder):
 
 
 def test_ctrl_c_saves_and_leaves_no_process(job):
-    process = job.start("--max_steps 100000 --logging_steps 4 --dataloader_num_workers 1", through_run_sh=True).wait_for("Step 4/")
+    process = job.start(
+        "--max_steps 100000 --logging_steps 4 --dataloader_num_workers 1", through_run_sh=True
+    ).wait_for("Step 4/")
     os.killpg(process.process.pid, signal.SIGINT)
     assert process.wait(130).record["starts"][-1]["reason"] == "interrupted"
     assert f"checkpoint-{process.record['step']}.tar" in job.items()

@@ -22,7 +22,9 @@ def test_trl_resumes_exactly_and_refuses_other_data(tmp_path, decoder):
     job.evict_at(6)
     (tmp_path / "other.jsonl").write_text((KIT / "data/chat.jsonl").read_text().replace("slot", "seat"))
     assert "train tokens: was" in job.start(f"--data {tmp_path}/other.jsonl").wait(2).output
-    assert job.finish().outcome == sft("whole").finish().outcome
+    last, whole = job.finish(), sft("whole").finish()
+    assert last.outcome[0] == whole.outcome[0]
+    assert [event["loss"] for event in events(last.results)] == [event["loss"] for event in events(whole.results)]
 
 
 def test_image_classification_resumes_exactly_with_batch_norm_and_augmentation(tmp_path):

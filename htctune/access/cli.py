@@ -150,7 +150,7 @@ def pack(words: Words = None, to: Annotated[Path, typer.Option(help="The folder 
     """Put a run's model and data into one archive, for slots with no internet."""
     from htctune.access.pack import pack as make_pack
 
-    load_env_file()
+    _prepare_libraries()
     archive = make_pack(parse_request(words or []).settings(), to)
     print(f"Wrote {archive}. Submit with the same model and data settings, and inputs={archive}")
 
@@ -158,7 +158,7 @@ def pack(words: Words = None, to: Annotated[Path, typer.Option(help="The folder 
 def _check(requests: list[Request], on_a_pool: bool = True) -> None:
     from htctune.access.check import check as find_mistakes
 
-    load_env_file()
+    _prepare_libraries()
     findings = find_mistakes(requests, on_a_pool)
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column(no_wrap=True)
@@ -169,6 +169,20 @@ def _check(requests: list[Request], on_a_pool: bool = True) -> None:
     console.print(table)
     if count := sum(finding.level == "problem" for finding in findings):
         raise UserError(f"Fix the {count} problem(s) above. Nothing was submitted.")
+
+
+def _prepare_libraries() -> None:
+    """transformers and datasets would import torch if they found it, which takes seconds on a shared machine."""
+    load_env_file()
+    os.environ["USE_TORCH"] = "0"
+    sys.modules.update(dict.fromkeys(["torch", "accelerate", "peft"]))  # type: ignore[arg-type]
+    import transformers
+
+    transformers.is_torch_available()  # it remembers the answer
+    del sys.modules["torch"]
+    import datasets  # noqa: F401
+
+    del os.environ["USE_TORCH"]  # a run with --local needs torch
 
 
 def _queue(dry_run: bool) -> dict[str, condor.QueuedJob]:
@@ -188,9 +202,6 @@ def _send(requests: list[Request], dry_run: bool) -> None:
 
 
 def main() -> None:
-    # transformers and datasets import these if they are installed, which takes seconds on a shared machine.
-    for name in ("torch", "accelerate", "peft"):
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -139,7 +140,9 @@ class Job:
             if ranks.is_main() or failure.exit_code != 2 or self._has_begun:  # bad input is the same for all
                 print(redact(f"Error: {failure}"), file=sys.stderr)
             self.leave(failure.exit_code, "failed", redact(str(failure)))
-        if self.stop_signal and ranks.count() > 1:
-            self.leave_on_signal()  # another process has left already, which broke the connection
+        if ranks.count() > 1:
+            time.sleep(2)  # if the cause is that another process has left, the launcher's signal is on its way
+            if self.stop_signal:
+                self.leave_on_signal()
         print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
         self.leave(EXIT_BUG, "failed", redact(f"{type(error).__name__}: {error}"))

@@ -43,6 +43,7 @@ def launch(processes: int) -> int:
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # or a page of stack frames would bury the reason for stopping
         "OMP_NUM_THREADS": str(max(1, slot.cpus() // processes)),
     }
     if slot.lacks_shared_memory():

@@ -48,6 +48,8 @@ def open_wandb(run: Run, history: list[Event]) -> Iterator[Tracker]:
 def _start_wandb(run: Run, offline: bool) -> Any:
     import wandb
 
+    if offline:
+        wandb.teardown()  # the failed attempt still holds the run's id
     offline = offline or os.environ.get("WANDB_MODE") == "offline"
     if not offline and not os.environ.get("WANDB_API_KEY"):
         raise LookupError("there is no WANDB_API_KEY. Put it in .env")
@@ -60,7 +62,12 @@ def _start_wandb(run: Run, offline: bool) -> Any:
         mode="offline" if offline else None,
         reinit="create_new",
         settings=wandb.Settings(
-            init_timeout=WANDB_SECONDS, finish_timeout=WANDB_SECONDS, console="off", silent=True, symlink=False
+            init_timeout=WANDB_SECONDS,
+            finish_timeout=WANDB_SECONDS,
+            finish_timeout_raises=True,
+            console="off",
+            silent=True,
+            symlink=False,
         ),
     )
     session.define_metric("*", step_metric=STEP)
@@ -70,8 +77,13 @@ def _start_wandb(run: Run, offline: bool) -> Any:
 
 
 def _finish_wandb(run: Run, session: Any) -> None:
+    import wandb
+
     is_offline, file = session.offline, session.settings.sync_file
-    session.finish()
+    try:
+        session.finish()
+    finally:
+        wandb.teardown()  # ends W&B's helper process
     if is_offline:
         (folder := run.results / "wandb").mkdir(exist_ok=True)
         shutil.copy(file, folder)
@@ -94,7 +106,9 @@ def _attempt(action: str, work: Callable[[], Any]) -> Any:
     thread.start()
     thread.join(WANDB_SECONDS + 5)
     if isinstance(result := outcome[0], Exception):
-        log.warning(f"W&B could not {action}: {str(result).rstrip('.')}. Training is not affected.")
+        log.warning(
+            f"W&B could not {action}: {str(result).rstrip('.') or type(result).__name__}. Training is not affected."
+        )
         return None
     return result
 

@@ -168,7 +168,9 @@ class TokenBudgetTrainer(Trainer):
 
     def _checkpoint_activations(self) -> None:
         # Newer versions of transformers have renamed this method.
-        enable = getattr(self.model, "activation_checkpointing_enable", None) or self.model.gradient_checkpointing_enable
+        enable = (
+            getattr(self.model, "activation_checkpointing_enable", None) or self.model.gradient_checkpointing_enable
+        )
         enable({"use_reentrant": False})
         self.checkpoints_activations = True
 

@@ -28,7 +28,7 @@ def whole(pool, bert, sif):
     desk = pool.new_desk(bert)
     shutil.copy(sif, desk.folder)
     desk.submit("whole", FLAGS, f"image={sif.name}", "disk=10GB")
-    desk.wait_for("whole", "Job terminated")
+    desk.wait_for("whole", "Job terminated.")
     assert "/srv/results/whole" in desk.log("whole", "out")
     return outcome(desk.results("whole"))
 
@@ -39,7 +39,7 @@ def test_a_vacated_container_delivers_the_weights_of_an_unbroken_one(desk, image
     desk.wait_until_training("vacated")
     assert desk.attribute(job, "AssignedGPUs").startswith("GPU-")
     desk.run("condor_vacate_job", job)
-    desk.wait_for("vacated", "Job terminated")
+    desk.wait_for("vacated", "Job terminated.")
     first, second = read_record(desk.results("vacated"))["starts"]
     assert first["reason"] == "evicted" and 0 < first["to_step"] == second["from_step"] < 175
     assert outcome(desk.results("vacated")) == whole
