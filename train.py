@@ -32,9 +32,10 @@ def main() -> None:
 
     from htctune.data.prepare import load_data, prepare
     from htctune.data.tokens import Encoder
+    from htctune.worker.arguments import training_arguments
     from htctune.worker.hardware import detect_hardware
     from htctune.worker.model import export_model, load_model
-    from htctune.worker.trainer import TokenBudgetTrainer, training_arguments
+    from htctune.worker.trainer import TokenBudgetTrainer
 
     hardware = detect_hardware(settings.trainer)
     job.begin(settings.identity() | data_source.pins | {"model": model_source.pin})

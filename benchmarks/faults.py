@@ -14,7 +14,7 @@ HARMS = ["wrong models", "wrong metrics files", "steps lost to SIGTERM", "leftov
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=230)
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 

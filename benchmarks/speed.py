@@ -19,11 +19,13 @@ from htctune.worker.hardware import detect_hardware
 # The model, and its rows for training and evaluation on a CPU and on a GPU.
 WORK = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (640, 128), (1707, 488)),
-    "bert": ("google-bert/bert-base-cased", (96, 16), (1707, 488)),
+    "bert": ("google-bert/bert-base-cased", (64, 8), (1707, 488)),
     "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", (160, 32), (2000, 256)),
 }
-CLASSIFY = "--batch_size 32 --learning_rate 1e-4"
-CHAT = "--task causal --lora_rank 16 --prompt_column question --completion_column answer"
+# The kit takes each rival's batch size and learning rate, so that their quality can be compared.
+LIKE_EXAMPLE = "--batch_size 8"
+LIKE_EXPERT = "--batch_size 32 --learning_rate 1e-4"
+LIKE_TRL = "--task causal --lora_rank 16 --prompt_column question --completion_column answer"
 
 
 def write_rows(data: Path, is_chat: bool, split: str, count: int, folder: Path) -> str:
@@ -46,37 +48,34 @@ def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
         write_rows(options.data, is_chat, *pair, folder) for pair in zip(("train", "test"), counts, strict=True)
     )
 
-    def kit(precision: str, *extra: str) -> list[str]:
-        flags = ["--model_name_or_path", model, "--train_file", train, "--validation_file", test, *extra]
-        flags += ["--bf16", "false", "--fp16", "false"] if precision == "fp32" else []
-        return [
-            RUN_SH,
-            "kit",
-            "--start_over",
-            "--num_train_epochs",
-            "1",
-            *flags,
-            *(CHAT if is_chat else CLASSIFY).split(),
-        ]
+    def kit(precision: str, flags: str) -> list[str]:
+        flags += " --bf16 false --fp16 false" if precision == "fp32" else ""
+        files = ["--model_name_or_path", model, "--train_file", train, "--validation_file", test]
+        return [RUN_SH, "kit", "--start_over", "--num_train_epochs", "1", *files, *flags.split()]
 
     def baseline(kind: str, precision: str) -> list[str]:
         return [sys.executable, str(KIT / "benchmarks/baselines.py"), kind, model, train, test, precision]
 
-    best, rival = hardware.precision, "trl" if is_chat else "expert"
-    contenders = {f"kit, {best}": kit(best), f"{rival}, {best}": baseline(rival, best)}
+    best = hardware.precision
+    if is_chat:
+        contenders = {f"kit, {best}": kit(best, LIKE_TRL), f"TRL, {best}": baseline("trl", best)}
+    else:
+        contenders = {}
+        # On a CPU with native bf16, fp32 stands for one without.
+        for precision in dict.fromkeys([best] if hardware.has_gpu else [best, "fp32"]):
+            contenders[f"kit, batch 32, {precision}"] = kit(precision, LIKE_EXPERT)
+            contenders[f"expert, batch 32, {precision}"] = baseline("expert", precision)
+            contenders[f"kit, batch 8, {precision}"] = kit(precision, LIKE_EXAMPLE)
+        contenders["example, batch 8, fp32"] = baseline("example", "fp32")
     if work == "minilm":
-        contenders[f"kit, {best}, deterministic"] = kit(best, "--deterministic")
-    if not is_chat:
-        if best != "fp32" and not hardware.has_gpu:  # stands for a CPU without native bf16
-            contenders |= {"kit, fp32": kit("fp32"), "expert, fp32": baseline("expert", "fp32")}
-        contenders["example, fp32"] = baseline("example", "fp32")
+        contenders[f"deterministic kit, batch 32, {best}"] = kit(best, f"{LIKE_EXPERT} --deterministic")
 
     for contender, command in contenders.items():
-        if contender.startswith(tuple(options.skip)):
+        if options.only not in contender:
             continue
         result = measure(command, folder, hardware.has_gpu)
         record = json.loads((folder / "results/kit/run.json").read_text())
-        is_kit = contender.startswith("kit")
+        is_kit = "kit" in contender
         metrics = record["metrics"] if is_kit else json.loads(result.output.splitlines()[-1])
         print_row(
             f"{work}, {counts[0]} rows",
@@ -94,7 +93,7 @@ def main() -> None:
     parser.add_argument("--data", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rows", nargs=2, type=int, metavar=("TRAIN", "TEST"))
-    parser.add_argument("--skip", nargs="+", default=[], help="contenders to leave out, by how their name begins")
+    parser.add_argument("--only", default="", help="only the scripts whose name holds this text, such as 'batch 8'")
     parser.add_argument("--download", action="store_true", help="only fetch the models")
     options = parser.parse_args()
     if options.download:

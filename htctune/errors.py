@@ -26,11 +26,13 @@ class MachineError(Failure):
     exit_code = 75
 
 
-def explain(error: BaseException, subject: str = "a model or data set") -> Failure | None:
-    """Say whose fault a library's error is. None means that it is a bug."""
+def explain(error: BaseException, subject: str | None = None) -> Failure | None:
+    """Say whose fault a library's error is. None means that it is a bug. `subject` is what was being fetched."""
     if isinstance(error, Failure):
         return error
-    causes = list(_causes(error))
+    # datasets hides the Hub's answer behind errors of its own, so look further when a download is at issue.
+    causes = list(_causes(error, hidden_too=subject is not None))
+    subject = subject or "a model or data set"
     # Classes are matched by name, since importing their libraries would take seconds.
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
     statuses = {getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes} - {0}
@@ -55,8 +57,9 @@ def explain(error: BaseException, subject: str = "a model or data set") -> Failu
         return UserError(f"The GPU ran out of memory. Submit with a larger gpu_memory=. ({detail})")
     if any(mark in detail for mark in ("CUDA error", "CUDA driver", "NCCL")) and "assert" not in detail:
         return MachineError(f"The GPU failed: {detail}")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE):
-        return MachineError(f"The disk failed: {error}. If it was full, submit with a larger disk=.")
+    disk_faults = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE}
+    if disk_faults & {getattr(cause, "errno", None) for cause in causes} or "enough disk space" in detail:
+        return MachineError(f"The disk failed: {detail}. If it was full, submit with a larger disk=.")
     return None
 
 
@@ -69,7 +72,7 @@ def fetching(subject: str) -> Iterator[None]:
         raise explain(error, subject) or error from None
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def _causes(error: BaseException | None, hidden_too: bool) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__
+        error = error.__cause__ or (error.__context__ if hidden_too else None)

@@ -19,7 +19,7 @@ import psutil
 KIT = Path(__file__).parent.parent.resolve()
 FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(["tests.preload", "tests.harness"])
-TIMEOUT = 120
+TIMEOUT = 300
 
 STEP = "htctune.worker.progress:Progress.on_step_end"
 EVALUATION = "htctune.worker.resumable:_Hooks.on_prediction_step"

@@ -2,9 +2,11 @@
 
 import json
 import shlex
+import shutil
 
 import datasets
 import pytest
+import transformers
 
 from htctune.data.prepare import load_data, prepare
 from htctune.data.tokens import Encoder
@@ -166,3 +168,18 @@ def test_public_files_train_as_they_are(tmp_path, decoder, name, flags, rows):
     flags += f" --model_name_or_path {decoder} --train_file {SHARED / name} --max_steps 2 --validation_share 0.01"
     counts = Job(tmp_path, flags).finish().record["data"]["train"]
     assert (counts["rows"] + counts["dropped_no_target"], counts["dropped_empty"]) == (rows, 0)
+
+
+def test_a_tokenizer_that_is_written_in_python(load, bert, tmp_path):
+    (tmp_path / "model").mkdir()
+    shutil.copy(bert / "config.json", tmp_path / "model")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
+    data, _ = load(tmp_path / "model", [{"text": "abcdef", "label": label} for label in "ab"], "--max_length 4")
+    assert data.train[0]["input_ids"] == [100, 101, 102, 1]
+
+
+def test_a_line_of_totals_is_pointed_out(load, bert, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("htctune.log.log.warning", warnings.append)
+    load(bert, [{"text": "x", "label": label} for label in ["a", "a", "b", "b", "4"]])
+    assert len(warnings) == 1 and "such as '4'" in warnings[0] and "rows.jsonl, line 5" in warnings[0]

@@ -12,7 +12,8 @@ import pytest
 
 from htctune.data.columns import layouts_for
 from htctune.data.examples import make_example
-from htctune.data.files import MAX_LINE_CHARACTERS, read_file
+from htctune.data.files import read_file
+from htctune.data.rows import MAX_LINE_CHARACTERS
 from htctune.errors import UserError
 from htctune.settings import Settings
 

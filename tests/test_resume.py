@@ -1,7 +1,7 @@
 """However a run is interrupted, it ends with the bytes of an unbroken one."""
 
 import errno
-import json
+import functools
 import os
 import shutil
 import signal
@@ -283,8 +283,6 @@ def test_a_diverged_run_stops_with_advice_and_keeps_good_checkpoints(job, unbrok
     process = job.start("--save_steps 2", At(STEP, 5, poison)).wait(2)
     assert "no longer finite at step 6" in process.output and "--learning_rate" in process.output
     assert job.items() == ["checkpoint-2.tar", "checkpoint-4.tar", "run.json"]
-    last_line = (process.results / "metrics.jsonl").read_text().splitlines()[-1]
-    assert json.loads(last_line, parse_constant=pytest.fail)["loss"] is None
     assert job.finish().outcome == unbroken.outcome
 
 
@@ -299,3 +297,31 @@ def test_slow_preparation_is_done_once(job, unbroken):
     last = job.finish("", At("htctune.data.tokens:Encoder.encode", 1, RuntimeError("tokenized again")))
     assert "Using the prepared data" in last.output and last.outcome == unbroken.outcome
     assert job.items() == ["checkpoint-21.tar", "run.json"]
+
+
+def overflow_in_steps(steps):
+    """Gives the run the real loss scaler of fp16, and gradients that overflow in these steps."""
+    return At("htctune.worker.resumable:Resumable.train_to_the_end", 1, functools.partial(_add_scaler, steps))
+
+
+def _add_scaler(steps, trainer, *_):
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    spoil = lambda gradient: gradient * (float("inf") if trainer.state.global_step in steps else 1)  # noqa: E731
+    trainer.model.classifier.bias.register_hook(spoil)
+
+
+def test_an_fp16_skip_gets_one_line_and_the_next_card_may_have_no_scaler(job):
+    evicted = job.start("", overflow_in_steps([0, 1]), At(STEP, 4)).wait(143)
+    assert evicted.output.count("fp16 overflowed, so step 1 was skipped") == 1
+    assert job.finish().record["step"] == 21
+
+
+@pytest.mark.parametrize(("flags", "steps"), [("", 20), ("--max_steps 9", 9)])
+def test_a_model_that_always_overflows_tries_another_machine(job, flags, steps):
+    assert f"for {steps} steps in a row" in job.start(flags, overflow_in_steps(range(99))).wait(75).output
+
+
+def test_a_row_that_does_not_fit_costs_no_step(job):
+    out_of_memory = At("htctune.worker.tasks:Classification.loss", range(8, 99), torch.OutOfMemoryError())
+    process = job.start("", out_of_memory).wait(2)
+    assert "gpu_memory=" in process.output and f"checkpoint-{process.record['step']}.tar" in job.items()

@@ -113,3 +113,7 @@ def test_bad_input_is_exit_2_before_the_model_loads(job, flags, environment, mes
     output = job.start(flags, **environment).wait(2).output
     assert message in output and output.count("Error:") == 1
     assert "Traceback" not in output and "parameters" not in output
+
+
+def test_a_schedule_that_lacks_its_arguments_is_the_users_to_fix(job):
+    assert "--lr_scheduler_kwargs" in job.start("--lr_scheduler_type cosine_with_min_lr").wait(2).output

@@ -155,3 +155,17 @@ def test_a_run_keeps_its_revision_and_its_adapter_names_it(tmp_path, hub, decode
     config = json.loads((model / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("lab/model", commit)
     assert not any(tempfile.gettempdir().encode() in path.read_bytes() for path in model.iterdir())
+
+
+@pytest.mark.parametrize(("status", "code"), [(404, 2), (429, 75)])
+def test_whose_fault_a_data_set_is_when_the_hub_fails_after_naming_its_revision(hub, status, code):
+    hub.status = status
+    script = """
+from htctune.data.hub_datasets import *
+try:
+    load_splits(Settings("run", dataset_name="lab/set"), DataSource(dataset_revision="1" * 40))
+except Exception as failure:
+    raise SystemExit(failure.exit_code)
+"""
+    quick = "import time; time.sleep = lambda _: None"  # the client would wait between its tries
+    assert subprocess.run([sys.executable, "-c", quick + script], env=os.environ | hub.environment).returncode == code

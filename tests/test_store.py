@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from htctune.archive import Damaged, extract_archive, write_archive
 from htctune.claim import Claim
 from htctune.errors import UserError
-from htctune.record import Record
+from htctune.record import Record, to_json
 from htctune.store import MAX_ITEMS, Store, step_of
 
 
@@ -99,3 +99,7 @@ def test_a_restart_always_finds_the_newest_sound_checkpoint(actions):
                 sound = {known: is_sound for known, is_sound in sound.items() if known <= step}
             assert sorted(map(step_of, store.checkpoints())) == sorted(sound)
             assert len(list(store.folder.rglob("*"))) <= MAX_ITEMS - 4  # the rest: two drafts, run.json, prepared data
+
+
+def test_records_are_strict_json():
+    assert to_json({"loss": float("nan")}) == '{"loss": null}\n'

@@ -16,11 +16,12 @@ from htctune.data.tokens import Encoder
 from htctune.errors import UserError
 from htctune.flags import read_settings
 from htctune.sources import find_data, find_model
+from htctune.worker.arguments import training_arguments
 from htctune.worker.batching import Budget, budget_for, cut, length
 from htctune.worker.cpu import speed_up_cpu
 from htctune.worker.hardware import Hardware
 from htctune.worker.model import load_model
-from htctune.worker.trainer import TokenBudgetTrainer, training_arguments
+from htctune.worker.trainer import TokenBudgetTrainer
 from tests import tiny
 from tests.harness import KIT, STEP, At, Job, events
 

@@ -22,7 +22,7 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Row]:
     rows = []
     for run, record in records:
         metrics = record.metrics or next((event for event in reversed(run.history()) if "eval_loss" in event), {})
-        row = {"run": run.name, "state": run.state, "step": record.step}
+        row: Row = {"run": run.name, "state": run.state, "step": record.step}
         row |= {name: record.settings.get(name) for name in differing}
         rows.append(row | {name: value for name, value in metrics.items() if name.startswith("eval_")})
 

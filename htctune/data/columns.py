@@ -33,6 +33,13 @@ def match_header(header: Sequence[str], layouts: list[Layout], place: str) -> di
     return None
 
 
+def find_columns(names: list[str], layouts: list[Layout], place: str) -> Layout:
+    positions = match_header(names, layouts, place)
+    if positions is None:
+        raise missing_columns(place, names, layouts)
+    return {role: names[position] for role, position in positions.items()}
+
+
 def missing_columns(place: str, header: Sequence[str], layouts: list[Layout]) -> UserError:
     wanted = "; or ".join(" and ".join(map(repr, layout.values())) for layout in layouts)
     found = ", ".join(repr(name[:40]) for name in header[:20]) or "none"

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from htctune.data.files import NOT_DECODED, Row, wrong_encoding
+from htctune.data.rows import NOT_DECODED, Row, wrong_encoding
 from htctune.errors import UserError
 
 MAX_CHARACTERS = 1_000_000

@@ -5,8 +5,8 @@ from typing import Any
 
 import datasets
 
-from htctune.data.columns import Layout
-from htctune.data.files import Row, find_columns
+from htctune.data.columns import Layout, find_columns
+from htctune.data.rows import Row
 from htctune.errors import UserError, fetching
 from htctune.settings import Settings
 from htctune.sources import DataSource
@@ -32,10 +32,10 @@ def load_splits(settings: Settings, source: DataSource, streaming: bool = False)
         with fetching(f"the data set {settings.dataset_name}"):
             validation = settings.validation_split or ("validation" if "validation" in load(None) else None)
             return {"train": load(settings.train_split)} | ({"validation": load(validation)} if validation else {})
-    except (ValueError, FileNotFoundError, datasets.exceptions.DatasetsError) as error:
+    except (ValueError, RuntimeError, FileNotFoundError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
             f"Cannot load the data set {settings.dataset_name}: {error}\n"
-            "Check --dataset_config, --train_split and --validation_split."
+            "Check --dataset_config, --train_split and --validation_split, or use a copy with --train_file."
         ) from None
 
 

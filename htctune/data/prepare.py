@@ -2,9 +2,8 @@
 
 import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,16 @@ from datasets import Dataset
 
 from htctune.data.columns import layouts_for
 from htctune.data.examples import Example, make_example
-from htctune.data.files import Row, read_file
+from htctune.data.files import read_file
 from htctune.data.hub_datasets import class_names, load_splits, read_split
+from htctune.data.labels import Labels
+from htctune.data.rows import Row
 from htctune.data.tokens import SCHEMA, Encoder
 from htctune.errors import UserError
 from htctune.log import log
 from htctune.settings import Settings, needs_evaluations
 from htctune.sources import DataSource
 
-MAX_LABELS = 10_000
-MAX_LABEL_CHARACTERS = 200
 BATCH_ROWS, BATCH_CHARACTERS = 1000, 500_000
 
 
@@ -54,40 +53,12 @@ class Data:
     summary: dict[str, Any]  # for the run's record
 
 
-@dataclass
-class _Labels:
-    """Collects the labels of the training data, and holds the validation data to them."""
-
-    seen: dict[str, None] = field(default_factory=dict)
-
-    def learn(self, example: Example) -> None:
-        if example.label is None or example.label in self.seen:
-            return
-        self.seen[example.label] = None
-        if len(self.seen) > MAX_LABELS or len(example.label) > MAX_LABEL_CHARACTERS:
-            raise UserError(
-                f"{example.place}: the limit is {MAX_LABELS:,} labels of up to {MAX_LABEL_CHARACTERS} "
-                "characters. Is --label_column the right column?"
-            )
-
-    def require(self, example: Example) -> None:
-        if example.label is not None and example.label not in self.seen:
-            raise UserError(
-                f"{example.place}: the label {example.label!r} is in the validation data but not in the "
-                "training data. Correct it, or add training rows for it."
-            )
-
-    def in_order(self) -> list[str]:
-        are_numbers = all(re.fullmatch(r"[-+]?\d+", label) for label in self.seen)
-        return sorted(self.seen, key=lambda label: (int(label) if are_numbers else 0, label))
-
-
 def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Path, sample: int | None = None) -> None:
     """Fill the folder for `load_data`. With `sample`, only that many rows of each kind are tokenized."""
     layouts, name = layouts_for(settings), f"the data set {settings.dataset_name}"
     splits = load_splits(settings, source, streaming=bool(sample)) if settings.dataset_name else {}
     declared = class_names(splits["train"], layouts, name) if splits else None
-    labels = _Labels(dict.fromkeys(declared or []))
+    labels = Labels(dict.fromkeys(declared or []))
     sees_all_labels = not (sample and splits)
 
     def rows(role: str) -> Iterator[Row]:
@@ -115,7 +86,7 @@ def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Pa
             _require_rows(role, counts, encoder.max_length)
             summary[role] = asdict(counts) | ({"unsampled": unsampled} if sample else {})
     if settings.task == "classification" and sees_all_labels:
-        _check_labels(labels.in_order())
+        labels.check()
     summary |= {"labels": declared or labels.in_order(), "max_length": encoder.max_length}
     (folder / "summary.json").write_text(json.dumps(summary))
     (folder / "chat_template").write_text(json.dumps(encoder.tokenizer.chat_template))
@@ -178,12 +149,3 @@ def _require_rows(role: str, counts: Counts, max_length: int) -> None:
     if counts.dropped_no_target:
         raise UserError(f"No {role} row has any of its answer within {max_length} tokens. Raise --max_length.")
     raise UserError(f"The {role} data has no usable rows: each needs a text with a label, or an answer.")
-
-
-def _check_labels(labels: list[str]) -> None:
-    if len(labels) < 2:
-        raise UserError(f"Every row has the label {labels[0]!r}. Is --label_column the right column?")
-    spellings: dict[str, str] = {}
-    for label in labels:
-        if (first := spellings.setdefault(label.casefold(), label)) != label:
-            log.warning(f"The labels {first!r} and {label!r} differ only in case, and count as two classes.")

@@ -51,43 +51,46 @@ class Encoder:
         rendered = [self._chat.render(e) if e.messages else (e.text, None) for e in examples]
         chats = [text for text, spans in rendered if spans]
         plain = [text for text, spans in rendered if not spans]
-        chat_tokens = iter(self._tokenize(chats, add_special_tokens=False))  # the template has added them
+        # The template has added the special tokens.
+        chat_tokens = iter(self._tokenize(chats, add_special_tokens=False, return_offsets_mapping=True))
         plain_tokens = iter(self._tokenize(plain))
         return [
-            self._chat_row(next(chat_tokens), spans) if spans else self._plain_row(next(plain_tokens).ids)
+            self._chat_row(next(chat_tokens), spans) if spans else self._plain_row(next(plain_tokens)["input_ids"])
             for _, spans in rendered
         ]
 
     @cached_property
     def _chat(self) -> ChatRenderer:
+        if not self.tokenizer.is_fast:
+            raise UserError("This model's tokenizer cannot locate answers in a chat. Train it on a text column.")
         if self.tokenizer.chat_template is None:
             log.info("The model has no chat template, so turns are headed '### User:' and '### Assistant:'.")
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
         return ChatRenderer(self.tokenizer)
 
-    def _tokenize(self, texts: list[Any], **options: Any) -> list[Any]:
-        return self.tokenizer(texts, verbose=False, **options).encodings if texts else []
+    def _tokenize(self, texts: list[Any], **options: Any) -> list[dict[str, Any]]:
+        columns = self.tokenizer(texts, verbose=False, return_attention_mask=False, **options) if texts else {}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def _encode_labelled(self, examples: list[Example]) -> list[tuple[dict[str, Any], bool]]:
         texts = [e.text if e.pair is None else (e.text, e.pair) for e in examples]
         encodings = self._tokenize(texts)
-        too_long = [len(encoding) > self.max_length for encoding in encodings]
+        too_long = [len(encoding["input_ids"]) > self.max_length for encoding in encodings]
         # Only the tokenizer knows how to shorten a row and keep its special tokens.
         long_texts = [text for text, is_long in zip(texts, too_long, strict=True) if is_long]
         shortened = iter(self._tokenize(long_texts, truncation=True, max_length=self.max_length))
-        has_types = examples[0].pair is not None and "token_type_ids" in self.tokenizer.model_input_names
         rows = []
         for example, whole, is_long in zip(examples, encodings, too_long, strict=True):
             tokens = next(shortened) if is_long else whole
-            types = tokens.type_ids if has_types else None
-            rows.append(({"input_ids": tokens.ids, "token_type_ids": types, "label": example.label}, is_long))
+            types = tokens.get("token_type_ids") if example.pair is not None else None
+            rows.append(({"input_ids": tokens["input_ids"], "token_type_ids": types, "label": example.label}, is_long))
         return rows
 
     def _chat_row(self, tokens: Any, spans: list[tuple[int, int]]) -> tuple[dict[str, Any], bool]:
-        starts, ends = np.array(tokens.offsets).T
+        starts, ends = np.array(tokens["offset_mapping"]).T
         ends = np.maximum(ends, starts + 1)  # some tokenizers give a lone space no width
         trained = np.any([(ends > start) & (starts < end) for start, end in spans], axis=0)
-        return self._causal_row(tokens.ids, trained.tolist())
+        return self._causal_row(tokens["input_ids"], trained.tolist())
 
     def _plain_row(self, ids: list[int]) -> tuple[dict[str, Any], bool]:
         if ids[-1:] != [self.tokenizer.eos_token_id]:

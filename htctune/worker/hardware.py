@@ -34,11 +34,12 @@ def detect_hardware(wishes: dict[str, Any]) -> Hardware:
         is_recent = torch.cuda.get_device_capability() >= (8, 0)
         has_gpu, offered = True, ["bf16", "fp16"] if is_recent else ["fp16"]
 
-    wished = [name for name in ("bf16", "fp16") if wishes.get(name)]
-    if wished and wished[0] not in offered:
-        log.warning(f"This device has no native {wished[0]}, so that setting is ignored.")
-    fastest = [name for name in offered[:1] if wishes.get(name) is not False]
-    precision = next(name for name in [*wished, *fastest, "fp32"] if name in [*offered, "fp32"])
+    precision = offered[0] if offered and wishes.get(offered[0]) is not False else "fp32"
+    for name in ("bf16", "fp16"):
+        if wishes.get(name) and name in offered:
+            precision = name
+        elif wishes.get(name):
+            log.warning(f"This device has no native {name}, so that setting is ignored.")
     return Hardware(has_gpu, precision, tf32=is_recent and wishes.get("tf32", True))
 
 

@@ -91,7 +91,8 @@ class Job:
 
         On SIGTERM, this saves and ends the process. `export` replaces `trainer.save_model`.
         """
-        from htctune.worker.resumable import identity_of, make_resumable
+        from htctune.worker.identity import identity_of
+        from htctune.worker.resumable import make_resumable
 
         try:
             if not self._has_begun:
@@ -134,15 +135,19 @@ class Job:
 
     def _fail(self, error: BaseException) -> NoReturn:
         self.defers_signals = True
+        sys.stderr = sys.__stderr__  # torch.distributed swaps it for a buffer while an error is reported
         is_superseded = hasattr(self, "run") and self.run.is_open and self.run.claim.is_lost()
         failure = Superseded() if is_superseded else explain(error)
-        if failure:
-            if ranks.is_main() or failure.exit_code != 2 or self._has_begun:  # bad input is the same for all
-                print(redact(f"Error: {failure}"), file=sys.stderr)
-            self.leave(failure.exit_code, "failed", redact(str(failure)))
-        if ranks.count() > 1:
-            time.sleep(2)  # if the cause is that another process has left, the launcher's signal is on its way
+        if ranks.count() > 1 and not (failure and ranks.is_main()):
+            # The first process may be about to report the same mistake, or another may have left and so broken
+            # the connection. Either way the launcher sends a signal, and one message is enough.
+            deadline = time.monotonic() + (30 if failure and not self._has_begun else 2)
+            while time.monotonic() < deadline and not self.stop_signal:
+                time.sleep(0.05)
             if self.stop_signal:
                 self.leave_on_signal()
+        if failure:
+            print(redact(f"Error: {failure}"), file=sys.stderr)
+            self.leave(failure.exit_code, "failed", redact(str(failure)))
         print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
         self.leave(EXIT_BUG, "failed", redact(f"{type(error).__name__}: {error}"))

@@ -19,10 +19,9 @@ SLOW_STORAGE_BYTES_PER_SECOND = 50e6
 
 
 class Progress(TrainerCallback):
-    def __init__(self, trainer: Trainer, job: Job) -> None:
+    def __init__(self, trainer: Any, job: Job) -> None:
         self.trainer, self.job, self.run = trainer, job, job.run
         self.trackers: list[Tracker] = []
-        self.has_explained_overflow = False
 
     @classmethod
     def replace_reporters(cls, trainer: Trainer, job: Job) -> None:
@@ -64,9 +63,6 @@ class Progress(TrainerCallback):
         if now - self.recorded > RECORD_SECONDS:
             self.recorded = now
             self.run.save_record()
-        if self.trainer.accelerator.optimizer_step_was_skipped and not self.has_explained_overflow:
-            self.has_explained_overflow = True
-            log.info(f"fp16 overflowed, so step {state.global_step} was skipped. Now and then, that is normal.")
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for event in metric_events(state.log_history[-1:]):

@@ -18,7 +18,7 @@ from htctune.errors import EXIT_CHECKPOINT
 from htctune.worker import slot
 
 T = TypeVar("T")
-SECONDS_TO_FOLLOW = 60  # once one process has failed, the others may be stuck waiting for it
+SECONDS_TO_FOLLOW = 60  # once one process has left, the others may be stuck waiting for it
 
 
 def rank() -> int:
@@ -65,11 +65,12 @@ def launch(processes: int) -> int:
         pid, status = os.wait()
         running.pop(pid, None)
         codes.append(code := os.waitstatus_to_exitcode(status))
+        if code:
+            signal.alarm(SECONDS_TO_FOLLOW)
         if code not in (0, EXIT_CHECKPOINT, 128 + signal.SIGTERM, 128 + signal.SIGINT):
             pass_on(signal.SIGTERM)
-            signal.alarm(SECONDS_TO_FOLLOW)
-    # The first process to leave gives the cause. The others only notice that it is gone.
-    code = next((code for code in (2, 75, *codes) if code and code in codes), 0)
+    # The first process to fail gives the cause. The others only notice that it is gone.
+    code = next(filter(None, codes), 0)
     return code if code >= 0 else 128 - code
 
 

@@ -5,46 +5,25 @@ which is then owed, and made up first thing after the restart.
 """
 
 import json
-import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import xxhash
-from datasets import Dataset
-from safetensors import SafetensorError
-from transformers import DefaultFlowCallback, Trainer, TrainerCallback
+from transformers import DefaultFlowCallback, TrainerCallback
 
 from htctune.claim import Superseded
 from htctune.errors import EXIT_CHECKPOINT, UserError
 from htctune.log import log
 from htctune.record import without_timings
-from htctune.settings import fixed_arguments
 from htctune.worker import hardware, ranks, slot
+from htctune.worker.health import Health
 from htctune.worker.job import Job
 from htctune.worker.progress import Progress
 from htctune.worker.publisher import Publisher
 from htctune.worker.randomness import ReplayableSampler, reseed
-from htctune.worker.weights import are_finite, load_weights, save_weights
-
-WEIGHTS, BEST_WEIGHTS, POSITION = "model.safetensors", "best.safetensors", "position.json"
-MAX_BAD_STEPS = 20  # fp16 may skip a few
-
-
-@dataclass
-class Position:
-    """What an exact resume needs and Trainer does not save."""
-
-    owes_evaluation: bool = False
-    evaluated_step: int = -1
-    is_over: bool = False  # no step is left to take
-    is_final: bool = False  # the weights are those to deliver
-    best_step: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)  # of the weights that would be delivered
-    logged_step: int = 0
-    unlogged_loss: list[float] = field(default_factory=lambda: [0.0])  # for each process
+from htctune.worker.saving import BEST_WEIGHTS, POSITION, Position, Saving
+from htctune.worker.weights import load_weights, save_weights
 
 
 def make_resumable(trainer: Any, job: Job) -> "Resumable":
@@ -54,32 +33,14 @@ def make_resumable(trainer: Any, job: Job) -> "Resumable":
     return trainer
 
 
-def identity_of(trainer: Any) -> dict[str, Any]:
-    """What can be seen of a user's own script that would change its result."""
-    args, data = trainer.args, trainer.train_dataset
-    plain = {name: value for name, value in args.to_dict().items() if not name.endswith(("token", "_dir"))}
-    by_hardware = ("bf16", "fp16", "tf32", "per_device_train_batch_size", "gradient_accumulation_steps")
-    identity = {name: value for name, value in fixed_arguments(plain).items() if name not in by_hardware}
-    identity["rows per step"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    identity["train rows"] = len(data) if hasattr(data, "__len__") else None
-    if isinstance(data, Dataset) and "input_ids" in data.column_names:
-        checksum = xxhash.xxh64()
-        for batch in data.with_format(None).select_columns("input_ids").iter(1000):
-            checksum.update(repr(batch).encode())
-        identity["train tokens"] = checksum.hexdigest()
-    return identity
-
-
-class Resumable(Trainer):
-    job: Job
-
+class Resumable(Saving):
     def train_to_the_end(self, export: Callable[[Path], None] | None) -> dict[str, float]:
         job, args, own_output_dir = self.job, self.args, self.args.output_dir
         self.position, self.saved_step = Position(), 0
         if job.resume_from:
             self.position = Position(**json.loads((job.resume_from / POSITION).read_text()))
         self.best_file = (job.resume_from or job.scratch) / BEST_WEIGHTS
-        self.loss_is_finite, self.bad_steps, self.is_evaluating = True, 0, False
+        self.is_evaluating = False
         self.keeps_best = args.load_best_model_at_end
         self._adjust_arguments()
         if ranks.is_main():
@@ -122,6 +83,7 @@ class Resumable(Trainer):
         self.state.compute_steps(self.args, self.state.max_steps)  # or the checkpoint's logging_steps would win
         self._globalstep_last_logged, self.saved_step = position.logged_step, self.state.global_step
         self._tr_loss += losses[ranks.rank()] if len(losses) == ranks.count() else sum(losses) / len(losses)
+        self.health = Health(self.model, self.accelerator.scaler)
         self.job.defers_signals = True
         self.control.should_training_stop = position.is_over
         self._evaluate_if(position.owes_evaluation)
@@ -145,8 +107,14 @@ class Resumable(Trainer):
         return batches
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = super().training_step(*args, **kwargs)
-        self.loss_is_finite &= bool(loss.isfinite().all())
+        try:
+            loss = super().training_step(*args, **kwargs)
+        except UserError:
+            # A row that does not fit the card leaves the last step whole, and worth keeping.
+            if ranks.count() == 1 and self.state.global_step != self.saved_step:
+                self._save_and_publish(is_last=True)
+            raise
+        self.health.see(loss)
         return loss
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -159,33 +127,25 @@ class Resumable(Trainer):
         control.should_evaluate = control.should_save = False
         super()._maybe_log_save_evaluate(*args, **kwargs)  # now it only logs
 
-        is_timed = self._agree_on_stopping(should_evaluate)
-        self._evaluate_if(should_evaluate)
-        if (
-            (is_timed or should_save)
-            and step != self.saved_step
-            and not (control.should_training_stop or self.bad_steps)
-        ):
-            must_exit = is_timed and ranks.on_main(lambda: self.publisher.must_exit_to_keep)
-            if self._save_and_publish(is_last=must_exit) and must_exit:
-                if self.job.stop_signal:  # a Docker slot would answer 85 by restarting the job that it is evicting
-                    self.job.leave_on_signal()
-                log.info("Exiting so that HTCondor can spool the checkpoint. It restarts the job right away.")
-                self.job.leave(EXIT_CHECKPOINT, "checkpoint")
-
-    def _agree_on_stopping(self, owes_evaluation: bool) -> bool:
-        """Stop if any process has a reason to. Otherwise, say whether the clock asks for a checkpoint."""
         if ranks.is_main() and self.job.run.claim.is_lost():
             raise Superseded
-        is_timed = ranks.is_main() and self.publisher.is_due()
-        stop_signal, is_timed, is_bad = ranks.highest(self.job.stop_signal, is_timed, not self.loss_is_finite)
-        self.bad_steps, self.loss_is_finite = self.bad_steps + 1 if is_bad else 0, True
-        if is_bad and (self.bad_steps >= MAX_BAD_STEPS or not are_finite(self.model)):
-            self._give_up()
+        # All processes must act at the same step, whichever of them saw the signal or the clock first.
+        stop_signal, is_timed = ranks.highest(self.job.stop_signal, ranks.is_main() and self.publisher.is_due())
         if stop_signal:
-            self.position.owes_evaluation = owes_evaluation
+            self.position.owes_evaluation = should_evaluate
             self.stop_for(stop_signal)
-        return bool(is_timed)
+
+        self._evaluate_if(should_evaluate)
+        is_worth_saving = step != self.saved_step and not control.should_training_stop and not self.health.bad_steps
+        if is_worth_saving and (is_timed or should_save):
+            self._checkpoint(must_exit=bool(is_timed) and ranks.on_main(lambda: self.publisher.must_exit_to_keep))
+
+    def _checkpoint(self, must_exit: bool) -> None:
+        if self._save_and_publish(is_last=must_exit) and must_exit:
+            if self.job.stop_signal:  # a Docker slot would answer 85 by restarting the job that it is evicting
+                self.job.leave_on_signal()
+            log.info("Exiting so that HTCondor can spool the checkpoint. It restarts the job right away.")
+            self.job.leave(EXIT_CHECKPOINT, "checkpoint")
 
     def stop_for(self, stop_signal: int) -> NoReturn:
         step, self.job.stop_signal = self.state.global_step, stop_signal
@@ -193,13 +153,6 @@ class Resumable(Trainer):
         if step and not ranks.on_main(self._is_stored) and not self._save_and_publish(is_last=True):
             log.warning(f"Step {step} could not be saved. The next start goes back to the checkpoint before.")
         self.job.leave_on_signal()
-
-    def _give_up(self) -> NoReturn:
-        raise UserError(
-            f"The loss or the weights are no longer finite at step {self.state.global_step}, so training has "
-            "stopped. Earlier checkpoints are untouched. Lower --learning_rate or add --warmup_steps; on a GPU "
-            "without bf16, try --fp16 false. Then use a new run name, or add --start_over."
-        )
 
     # Evaluation and the best model
 
@@ -219,64 +172,6 @@ class Resumable(Trainer):
             if is_best or position.best_step is None:
                 position.metrics = metrics
         position.owes_evaluation = False
-
-    # Checkpoints
-
-    def _save_and_publish(self, is_last: bool) -> bool:
-        """Save to scratch and start the copy. The last save waits for it, and says whether it arrived."""
-        if not are_finite(self.model):
-            self._give_up()
-        position, step = self.position, self.state.global_step
-        position.is_over |= self.control.should_training_stop
-        position.logged_step = self._globalstep_last_logged
-        position.unlogged_loss = self.accelerator.gather(self._tr_loss.reshape(1)).tolist()
-        folder, self.saved_step = self.job.scratch / f"checkpoint-{step}", step
-        ranks.on_main(lambda: self.publisher.wait())
-        failure = None
-        try:
-            self._save_checkpoint(self.model_wrapped, None)
-            self.callback_handler.on_save(self.args, self.state, self.control)
-        except (OSError, SafetensorError, RuntimeError) as error:  # each library reports a full disk its own way
-            failure = error
-        (has_failed,) = ranks.highest(failure is not None)
-
-        def publish() -> bool:
-            if has_failed:
-                shutil.rmtree(folder, ignore_errors=True)
-                self.publisher.failed(folder.parent, failure)
-                return False
-            self.publisher.publish(folder, step, is_last)
-            return is_last and self.publisher.wait()
-
-        return ranks.on_main(publish)
-
-    def _is_stored(self) -> bool:
-        self.publisher.wait()
-        return self.job.run.record.checkpoint_step == self.state.global_step
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not _internal_call:
-            return super().save_model(output_dir)
-        if ranks.is_main():
-            folder = Path(output_dir or "")
-            save_weights(self.model, folder / WEIGHTS)
-            (folder / POSITION).write_text(json.dumps(asdict(self.position)))
-            # Every checkpoint holds the best weights, so that none depends on another.
-            if self.position.best_step is not None and not self.position.is_final:
-                (folder / BEST_WEIGHTS).hardlink_to(self.best_file)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        load_weights(self.model, Path(resume_from_checkpoint, WEIGHTS))
-
-    def _load_scaler(self, checkpoint: str | None) -> None:
-        if self.accelerator.scaler is not None:  # the last card may have used fp16, and this one bf16
-            super()._load_scaler(checkpoint)
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        """Nothing to save: see randomness.py."""
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        """Nothing to load."""
 
     # The end
 
@@ -300,13 +195,16 @@ class Resumable(Trainer):
 
 
 class _Hooks(TrainerCallback):
-    """The two moments that Trainer offers only to callbacks."""
+    """The moments that Trainer offers only to callbacks."""
 
     def __init__(self, trainer: Resumable) -> None:
         self.trainer = trainer
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.trainer.catch_up()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.trainer.health.end_step(state.global_step, is_last=control.should_training_stop)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if self.trainer.is_evaluating and (stop_signal := ranks.highest(self.trainer.job.stop_signal)[0]):

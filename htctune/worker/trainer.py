@@ -2,20 +2,19 @@
 
 import gc
 import json
-import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from htctune.errors import UserError
 from htctune.log import log
-from htctune.settings import Settings
 from htctune.sizes import gpu_gigabytes
 from htctune.worker import hardware, ranks
 from htctune.worker.batching import Row, budget_for, cut, length
@@ -26,35 +25,10 @@ T = TypeVar("T")
 EVALUATION_ROWS = 128  # sorted together; a signal is heeded after each such batch
 
 
-def training_arguments(settings: Settings, device: hardware.Hardware, has_validation: bool) -> TrainingArguments:
-    chosen = {
-        "per_device_train_batch_size": settings.batch_size,  # each process takes its share: see _own_share
-        "save_strategy": "steps" if "save_steps" in settings.trainer else "no",  # the clock saves too
-        "use_cpu": not device.has_gpu,
-        "bf16": device.precision == "bf16",
-        "fp16": device.precision == "fp16",
-        "tf32": device.tf32 or None,
-        "output_dir": os.curdir,  # replaced by a folder in scratch when training starts
-    }
-    arguments = chosen | settings.trainer | {name: chosen[name] for name in ("use_cpu", "bf16", "fp16", "tf32")}
-    keeps_best = arguments.pop("load_best_model_at_end", False) or bool(settings.early_stopping_patience)
-    if keeps_best:
-        arguments.setdefault("metric_for_best_model", "loss")
-    if arguments.get("metric_for_best_model", "").endswith("perplexity"):
-        arguments.setdefault("greater_is_better", False)
-    if not has_validation:
-        arguments |= {"eval_strategy": "no", "eval_on_start": False}
-    try:
-        args = TrainingArguments(**arguments)
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    args.load_best_model_at_end = keeps_best  # set late, since Trainer would demand a save at each evaluation
-    args._n_gpu = min(args.n_gpu, 1)  # one GPU for each process, never DataParallel
-    return args
-
-
 class TokenBudgetTrainer(Trainer):
     """Draws a step's rows at random, and runs them in sorted pieces. The gradient is that of the plain batch."""
+
+    model: Any
 
     def __init__(self, *, task: str, token_budget: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -66,6 +40,16 @@ class TokenBudgetTrainer(Trainer):
         self.checkpoints_activations = False
         if args.device.type == "cpu":
             speed_up_cpu()
+        if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
+            scaler.scale(torch.zeros((), device=args.device))
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        with _blaming("--optim"):
+            return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        with _blaming("--lr_scheduler_type and --lr_scheduler_kwargs"):
+            return super().create_scheduler(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
         return self._loader(self.train_dataset, self._train_batch_size, self._get_train_sampler())
@@ -80,7 +64,7 @@ class TokenBudgetTrainer(Trainer):
         def backward(loss: torch.Tensor) -> None:
             self.accelerator.backward(loss / targets)
 
-        loss = self._within_memory(rows, lambda: self._summed_loss(rows, backward))
+        loss = self._within_memory(lambda: self._summed_loss(rows, backward))
         if ranks.count() > 1:
             self._add_up_gradients()
         return loss / targets * ranks.count()  # Trainer averages this over the processes
@@ -97,13 +81,13 @@ class TokenBudgetTrainer(Trainer):
                 return self._summed_loss(rows, None)
 
             with torch.no_grad():
-                loss += self._within_memory(rows, measure)
+                loss += self._within_memory(measure)
             targets, seen = targets + self.task.targets(rows), seen + len(rows)
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         self.task.tally = self.accelerator.reduce(self.task.tally, "sum")
         metrics = self.task.metrics(self.accelerator.reduce(loss, "sum").item() / targets)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
-        return EvalLoopOutput(predictions=(), label_ids=None, metrics=named, num_samples=seen)
+        return EvalLoopOutput(predictions=np.empty(0), label_ids=None, metrics=named, num_samples=seen)
 
     def _loader(self, dataset: Any, rows: int, sampler: Any) -> DataLoader:
         is_training = sampler is not None
@@ -117,6 +101,7 @@ class TokenBudgetTrainer(Trainer):
         total = torch.zeros((), device=self.args.device)
         trains_in_cpu_bf16 = backward and self.args.use_cpu and self.args.bf16
         for piece in cut(_own_share(rows), self.budget):
+            self.piece = piece  # to blame, if memory runs out
             with attention_for(length(piece[0])) if trains_in_cpu_bf16 else nullcontext():
                 total += self.task.loss(piece, backward)
         return total
@@ -134,7 +119,7 @@ class TokenBudgetTrainer(Trainer):
 
     # Running out of memory
 
-    def _within_memory(self, rows: list[Row], work: Callable[[], T]) -> T:
+    def _within_memory(self, work: Callable[[], T]) -> T:
         while True:
             try:
                 return work()
@@ -143,18 +128,17 @@ class TokenBudgetTrainer(Trainer):
             self.model.zero_grad()
             gc.collect()
             torch.cuda.empty_cache()
-            self._make_room(_own_share(rows))
+            self._make_room(self.piece)
 
-    def _make_room(self, rows: list[Row]) -> None:
-        largest = max((len(piece) * length(piece[0]) for piece in cut(rows, self.budget) if len(piece) > 1), default=0)
-        if largest:
-            self.budget.tokens = largest // 2
+    def _make_room(self, piece: list[Row]) -> None:
+        if len(piece) > 1:
+            self.budget.tokens = len(piece) * length(piece[0]) // 2
             log.info(f"Out of GPU memory. Redoing the step in pieces of {self.budget.tokens} tokens.")
         elif self.model.supports_gradient_checkpointing and not self.checkpoints_activations:
             self._checkpoint_activations()
             log.info("Out of GPU memory. Redoing the step with activation checkpointing, which is slower.")
         else:
-            longest = max(map(length, rows))
+            longest = length(piece[0])
             trained = self.get_num_trainable_parameters()
             needed = gpu_gigabytes(self.model.config, self.model.num_parameters() - trained, trained, longest)
             if self.args.device.type == "cuda":
@@ -190,6 +174,14 @@ class TokenBudgetTrainer(Trainer):
                 self.budget.tokens = tokens
                 if checkpoints_activations:
                     self._checkpoint_activations()
+
+
+@contextmanager
+def _blaming(flags: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, TypeError, ValueError) as error:
+        raise UserError(f"Check {flags}: {error}") from None
 
 
 def _as_batch(rows: list[Row]) -> dict[str, list[Row]]:

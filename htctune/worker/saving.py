@@ -1,0 +1,95 @@
+"""The overrides that decide what a checkpoint holds, and hand it to the publisher."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import Trainer
+
+from htctune.worker import ranks
+from htctune.worker.health import require_finite_weights
+from htctune.worker.job import Job
+from htctune.worker.publisher import Publisher
+from htctune.worker.weights import load_weights, save_weights
+
+WEIGHTS, BEST_WEIGHTS, POSITION = "model.safetensors", "best.safetensors", "position.json"
+
+
+@dataclass
+class Position:
+    """What an exact resume needs and Trainer does not save."""
+
+    owes_evaluation: bool = False
+    evaluated_step: int = -1
+    is_over: bool = False  # no step is left to take
+    is_final: bool = False  # the weights are those to deliver
+    best_step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # of the weights that would be delivered
+    logged_step: int = 0
+    unlogged_loss: list[float] = field(default_factory=lambda: [0.0])  # for each process
+
+
+class Saving(Trainer):
+    model: Any
+    job: Job
+    position: Position
+    publisher: Publisher  # in the first process only
+    best_file: Path
+
+    def _save_and_publish(self, is_last: bool) -> bool:
+        """Save to scratch and start the copy. The last save waits for it, and says whether it arrived."""
+        require_finite_weights(self.model, self.state.global_step)
+        position, step = self.position, self.state.global_step
+        position.is_over |= self.control.should_training_stop
+        position.logged_step = self._globalstep_last_logged
+        position.unlogged_loss = self.accelerator.gather(self._tr_loss.reshape(1)).tolist()
+        folder, self.saved_step = self.job.scratch / f"checkpoint-{step}", step
+        ranks.on_main(lambda: self.publisher.wait())
+        failure = None
+        try:
+            self._save_checkpoint(self.model_wrapped, None)
+            self.callback_handler.on_save(self.args, self.state, self.control)
+        except (OSError, SafetensorError, RuntimeError) as error:  # each library reports a full disk its own way
+            failure = error
+        (has_failed,) = ranks.highest(failure is not None)
+
+        def publish() -> bool:
+            if has_failed:
+                shutil.rmtree(folder, ignore_errors=True)
+                self.publisher.failed(folder.parent, failure)
+                return False
+            self.publisher.publish(folder, step, is_last)
+            return is_last and self.publisher.wait()
+
+        return ranks.on_main(publish)
+
+    def _is_stored(self) -> bool:
+        self.publisher.wait()
+        return self.job.run.record.checkpoint_step == self.state.global_step
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not _internal_call:
+            return super().save_model(output_dir)
+        if ranks.is_main():
+            folder = Path(output_dir or "")
+            save_weights(self.model, folder / WEIGHTS)
+            (folder / POSITION).write_text(json.dumps(asdict(self.position)))
+            # Every checkpoint holds the best weights, so that none depends on another.
+            if self.position.best_step is not None and not self.position.is_final:
+                (folder / BEST_WEIGHTS).hardlink_to(self.best_file)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        load_weights(self.model, Path(resume_from_checkpoint, WEIGHTS))
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if self.accelerator.scaler is not None:  # the last card may have used fp16, and this one bf16
+            super()._load_scaler(checkpoint)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Nothing to save: see randomness.py."""
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Nothing to load."""
