@@ -84,6 +84,18 @@ def test_after_exit_75_the_job_avoids_that_machine_and_is_held_in_the_end(desk):
     assert (desk.attribute(job, "NumJobStarts"), desk.attribute(job, "HoldReasonSubCode")) == ("4", "75")
 
 
+def test_the_retry_after_exit_75_runs_on_another_machine(desk):
+    code = "import os, sys; sys.exit(0 if 'elsewhere' in open(os.environ['_CONDOR_MACHINE_AD']).read() else 75)"
+    desk.submit("moved", stand_in(desk, code), lines=["or_after_a_pause ="])
+    desk.wait_for("moved", "Job was evicted")
+    # Under a new name, the pool's one machine counts as another.
+    with (desk.pool.folder / "condor_config").open("a") as config:
+        config.write('Machine = "elsewhere"\nSTARTD_ATTRS = $(STARTD_ATTRS) Machine\n')
+    desk.run("condor_reconfig")
+    desk.wait_for("moved", "Job terminated.")
+    assert desk.log("moved").count("Job executing") == 2
+
+
 def test_a_healthy_job_may_be_evicted_again_and_again_and_outlast_a_time_limit(desk):
     waits = """
 import signal, sys, time

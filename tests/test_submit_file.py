@@ -118,3 +118,8 @@ def test_only_a_time_limit_is_released_and_only_failed_starts_are_held(dry_run):
     assert {hold: decides(ad, "PeriodicRelease", HoldReasonCode=hold[0], HoldReason=hold[1]) for hold in holds} == holds
     starts = {(6, 0): True, (5, 0): False, (500, 480): False}
     assert {n: decides(ad, "PeriodicHold", NumShadowStarts=n[0], NumJobStarts=n[1]) for n in starts} == starts
+
+
+def test_a_relative_python_is_found_from_the_slot(dry_run, tmp_path):
+    environment = dry_run("pool=local", "python=.venv/bin/python")["Environment"]
+    assert f"HTCTUNE_PYTHON={tmp_path}/.venv/bin/python" in environment

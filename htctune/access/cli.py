@@ -108,11 +108,13 @@ def show_status(
     """Show each run's progress, and why it is held or idle."""
     queue = queue_if_reachable()
     views = find_runs(runs or [], queue, staging)
-    with Live(status.render(views, queue), console=console, auto_refresh=False, vertical_overflow="visible") as live:
-        while watch and any(view.state in ("idle", "running") for view in views):
-            time.sleep(WATCH_SECONDS)
-            views = find_runs(runs or [], queue, staging)  # reads files only: the queue is not polled
-            live.update(status.render(views, queue), refresh=True)
+    if watch:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            while any(view.state in ("idle", "running") for view in views):
+                live.update(status.render(views, queue), refresh=True)
+                time.sleep(WATCH_SECONDS)
+                views = find_runs(runs or [], queue, staging)  # reads files only: the queue is not polled
+    console.print(status.render(views, queue))
 
 
 @app.command()

@@ -26,7 +26,7 @@ def render(runs: list[RunView], queue: dict[str, QueuedJob]) -> Group:
     for run in runs:
         table.add_row(Text(run.name), Text(run.state, COLOURS.get(run.state, "")), *map(Text, _progress(run)))
         if run.event and run.state == "held":
-            notes.append(f"{run.name} is held. {explain_hold(run.name, run.event)}")
+            notes.append(f"{run.name} is held. {explain_hold(run.name, run.event, queue.get(run.name))}")
         elif run.event and run.state == "idle":
             notes.append(f"{run.name} has been idle for {_since(run.event.time)}. {_explain_idle(queue.get(run.name))}")
         elif run.record and run.state == "failed":
@@ -49,7 +49,7 @@ def _progress(run: RunView) -> list[str]:
     ]
 
 
-def explain_hold(run: str, event: JobEvent) -> str:
+def explain_hold(run: str, event: JobEvent, queued: QueuedJob | None = None) -> str:
     job, reason = event.job_id, event.details.get("HoldReason", "")
     code, subcode = event.details.get("HoldReasonCode"), event.details.get("HoldReasonSubCode")
     release, resubmit = f"condor_release {job}", f"condor_rm {job}, and submit it again"
@@ -64,8 +64,9 @@ def explain_hold(run: str, event: JobEvent) -> str:
     if code == 3:
         return f"It crashed twice: {_last_error(run)}\nFix: correct the code, then {resubmit}."
     if code == 34 or (code, subcode) in ((21, 102), (21, 103), (21, 104)):
-        name, more = ("Disk", "100000000") if subcode in (103, 104) else ("Memory", "64000")
-        fix = f"condor_qedit {job} Request{name} {more} && {release}"
+        name = "Disk" if subcode in (103, 104) else "Memory"
+        doubled = f"{2 * queued.needs[f'Request{name}']:.0f}" if queued else "AMOUNT"
+        fix = f"condor_qedit {job} Request{name} {doubled} && {release}"
         return f"It used more {name.lower()} than it asked for. ({reason})\nFix: {fix}"
     if code in (46, 47) or "failed to complete in" in reason:
         return "It reached the pool's time limit, and is released by itself within minutes."
