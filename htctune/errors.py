@@ -30,7 +30,7 @@ def explain(error: BaseException, subject: str | None = None) -> Failure | None:
     """Say whose fault a library's error is. None means that it is a bug. `subject` is what was being fetched."""
     if isinstance(error, Failure):
         return error
-    # datasets hides the Hub's answer behind errors of its own, so look further when a download is at issue.
+    # datasets hides the Hub's answer behind errors of its own, so look further when something is being fetched.
     causes = list(_causes(error, hidden_too=subject is not None))
     subject = subject or "a model or data set"
     # Classes are matched by name, since importing their libraries would take seconds.
