@@ -84,6 +84,9 @@ EOF
 SINGULARITY = $dir/apptainer
 # Allows a registry on loopback, and needs no FUSE.
 SINGULARITY_EXTRA_ARGUMENTS = --no-https --unsquash
+# Debian leaves out the file with which HTCondor would test this.
+HasSIF = true
+STARTD_ATTRS = \$(STARTD_ATTRS) HasSIF
 SINGULARITY_TARGET_DIR = /srv
 SINGULARITY_BIND_EXPR = "$dir/staging:/staging"
 EOF
