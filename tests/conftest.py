@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ |= {"TQDM_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false"}
 for name in (
@@ -21,6 +22,8 @@ from tests.pool import running_pool  # noqa: E402
 from tests.servers import Hub  # noqa: E402
 
 torch.set_num_threads(1)
+# A shell's background job ignores Ctrl-C, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -110,10 +110,10 @@ time.sleep(200)
         desk.run("condor_vacate_job", job)
     desk.wait_until_training("patient", lines=8)
     desk.run("condor_rm", job)
-    desk.submit("limited", "script=script.py", lines=["allowed_execute_duration = 1"])
+    desk.submit("limited", "script=script.py", lines=["allowed_job_duration = 3"])
     desk.wait_for("limited", "Job was held")
     desk.wait_for("limited", "Job was released")
-    assert "Code 47" in desk.log("limited")
+    assert "Code 46" in desk.log("limited")
 
 
 def test_train_sub_runs_a_users_script(desk):
