@@ -116,8 +116,17 @@ def test_only_a_time_limit_is_released_and_only_failed_starts_are_held(dry_run):
     ad = dry_run(IMAGE)
     holds = {(47, ""): True, (21, "Job failed to complete in 12 hrs"): True, (21, "memory"): False, (3, ""): False}
     assert {hold: decides(ad, "PeriodicRelease", HoldReasonCode=hold[0], HoldReason=hold[1]) for hold in holds} == holds
-    starts = {(6, 0): True, (5, 0): False, (500, 480): False}
-    assert {n: decides(ad, "PeriodicHold", NumShadowStarts=n[0], NumJobStarts=n[1]) for n in starts} == starts
+
+    def is_held(reason, starts, cpu_seconds):
+        facts = {"VacateReasonCode": reason, "NumShadowStarts": starts, "CumulativeRemoteUserCpu": cpu_seconds}
+        return decides(ad, "PeriodicHold", NumJobStarts=starts, **facts)
+
+    assert is_held(1007, 6, 0) and is_held(45, 6, 0)
+    assert not (is_held(1007, 5, 0) or is_held(1007, 40, 36_000) or is_held(1, 500, 0))
+
+
+def test_the_personal_pool_takes_an_image_too(dry_run):
+    assert dry_run("pool=local", IMAGE)["RequestCpus"] == 1
 
 
 def test_a_relative_python_is_found_from_the_slot(dry_run, tmp_path):
