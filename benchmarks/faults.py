@@ -6,10 +6,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import print_header, print_row
-from tests.faults import KINDS, run_trials
+from tests.faults import HARMS, KINDS, run_trials
 from tests.tiny import make_bert, make_decoder
-
-HARMS = ["wrong models", "wrong metrics files", "steps lost to SIGTERM", "leftovers"]
 
 
 def main() -> None:

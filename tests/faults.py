@@ -29,6 +29,7 @@ MOMENTS = {
 }
 KINDS = [f"{name} {moment}" for name in ("SIGKILL", "SIGTERM") for moment in [*MOMENTS, "at a random time"]]
 KINDS += ["SIGTERM importing", "cut archive", "flipped bit"]
+HARMS = ["wrong models", "wrong metrics files", "steps lost to SIGTERM", "leftovers"]
 
 
 class Trial:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from htctune.archive import extract_archive, files_in, write_archive
-from tests.faults import KINDS, run_trials
+from tests.faults import HARMS, KINDS, run_trials
 from tests.harness import EVALUATION, KIT, STEP, At, Job, events
 
 FULL_DISK = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -107,8 +107,7 @@ def test_every_kind_of_fault(tmp_path, bert, decoder):
     kinds = sorted(KINDS, key=lambda kind: kind.endswith("delivering"))
     tally = run_trials(tmp_path, {"bert": bert, "decoder": decoder}, lambda *_: [kinds[i::8] for i in range(8)], seed=1)
     assert sum(tally[kind] for kind in KINDS) >= 16
-    harms = ["wrong models", "wrong metrics files", "steps lost to SIGTERM", "leftovers"]
-    assert [tally[harm] for harm in harms] == [0, 0, 0, 0]
+    assert [tally[harm] for harm in HARMS] == [0, 0, 0, 0]
 
 
 def test_ctrl_c_saves_and_leaves_no_process(job):

@@ -83,7 +83,7 @@ class Progress(TrainerCallback):
         return f"{where}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
 
     def _warn_of_short_grace(self, step_seconds: float) -> None:
-        trained = sum(p.numel() for p in self.trainer.model.parameters() if p.requires_grad)
+        trained = self.trainer.get_num_trainable_parameters()
         needed = step_seconds + checkpoint_bytes(trained) / SLOW_STORAGE_BYTES_PER_SECOND
         if slot.under_htcondor() and needed > slot.grace_seconds() / 2:
             log.warning(
