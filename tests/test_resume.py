@@ -210,6 +210,16 @@ def test_changes_are_refused_by_name_and_touch_nothing(job, decoder, tmp_path):
     assert snapshot(job.store) == before
 
 
+def test_a_checkpoint_that_arrives_during_start_up_counts_too(job):
+    other = job.start("--seed 1", At("htctune.worker.run:Run.begin", 1, signal.SIGSTOP))
+    other.wait_until_frozen()
+    job.evict_at(3)
+    before = snapshot(job.store)
+    other.send(signal.SIGCONT)
+    assert "seed: was the default, is now 1" in other.wait(2).output
+    assert snapshot(job.store) == before
+
+
 def test_paths_and_logging_may_change(job, bert, unbroken, tmp_path):
     job.evict_at(3)
     moved = f"--model_name_or_path {shutil.copytree(bert, tmp_path / 'moved')}"

@@ -39,18 +39,14 @@ class Run:
         self.store = Store(run_folder(settings.run, self.staging).absolute())
         self.is_open = False
         self._check_writable()
-
-        self.previous = self.store.read_record()
-        # The flag stays in a job's arguments, and must not strike again after each eviction.
-        is_same_job = self.previous and slot.job_id() and self.previous.job == slot.job_id()
-        self.starts_over = settings.start_over and not is_same_job
-        self.has_work = self.store.has_work(self.previous) and not self.starts_over
+        self._read_store()
 
     def pinned(self) -> dict[str, Any]:
         return self.previous.identity if self.previous and self.has_work else {}
 
     def begin(self, identity: dict[str, Any], settings: dict[str, Any]) -> Path | None:
         """Take the run over, and return the folder of the checkpoint to resume from, if there is one."""
+        self._read_store()  # another job may have saved while this one was starting
         previous = None if self.starts_over else self.previous
         if previous and self.has_work:
             self.store.refuse_changes(previous, identity)
@@ -139,6 +135,13 @@ class Run:
             self.claim.release()
             with suppress(OSError):
                 self.claim.folders[-1].rmdir()
+
+    def _read_store(self) -> None:
+        self.previous = self.store.read_record()
+        # The flag stays in a job's arguments, and must not strike again after each eviction.
+        is_same_job = self.previous and slot.job_id() and self.previous.job == slot.job_id()
+        self.starts_over = self.settings.start_over and not is_same_job
+        self.has_work = self.store.has_work(self.previous) and not self.starts_over
 
     def _write_record(self) -> None:
         self.record.updated = time.time()
