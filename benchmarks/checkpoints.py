@@ -13,6 +13,7 @@ from benchmarks.measure import ENVIRONMENT, RUN_SH, print_header, print_row
 from htctune.worker.publisher import STAGING_MINUTES
 
 FLAGS = "--model_name_or_path google-bert/bert-base-cased --batch_size 2 --logging_steps 1 --eval_strategy no"
+REPEATS = 5
 
 
 def start(folder: Path, steps: int, *flags: str) -> tuple[list[float], float]:
@@ -31,34 +32,51 @@ def start(folder: Path, steps: int, *flags: str) -> tuple[list[float], float]:
     return ends[:steps], time.monotonic() - began - ends[steps - 1]
 
 
+def forget(path: Path) -> Path:
+    """Drop the file from the page cache: the machine that resumes a run has never seen its checkpoint."""
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return path
+
+
 def copy_seconds(source: Path) -> float:
-    began = time.monotonic()
-    with source.open("rb") as file, source.with_name("copy").open("wb") as copy:
-        shutil.copyfileobj(file, copy, 4 << 20)
-        copy.flush()
-        os.fsync(copy.fileno())
+    began, copy = time.monotonic(), source.with_name("copy")
+    with shutil.copyfile(source, copy).open("rb") as file:
+        os.fsync(file.fileno())
     seconds = time.monotonic() - began
-    source.with_name("copy").unlink()
+    copy.unlink()
     return seconds
 
 
+def spread(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
+
+
 def main() -> None:
+    new, resumed, stops, cold, warm = [], [], [], [], []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        fresh, _ = start(folder, 20)
+        plain, _ = start(folder / "plain", 55)
         saving, _ = start(folder / "saving", 55, "--save_steps", "20")  # two saves, each with time to be copied
-        restarts = [start(folder, 2) for _ in range(3)]
-        archive = next((folder / "staging").rglob("*.tar"))
-        copy, size = statistics.median(copy_seconds(archive) for _ in range(3)), archive.stat().st_size
+        for _ in range(REPEATS):
+            new.append(start(folder, 2, "--start_over")[0][0])
+            archive = next((folder / "staging").rglob("*.tar"))
+            forget(archive)
+            ends, stop = start(folder, 5)
+            resumed.append(ends[0])
+            stops.append(stop)
+            cold.append(copy_seconds(forget(archive)))
+            warm.append(copy_seconds(archive))
+        size = archive.stat().st_size
 
-    step = (fresh[-1] - fresh[4]) / 15
-    cost = (saving[-1] - saving[4] - 50 * step) / 2
+    cost = (saving[-1] - saving[4] - plain[-1] + plain[4]) / 2
     print_header("What", "Time")
-    print_row(f"Copying and syncing a checkpoint's {size / 1e9:.1f} GB", f"{copy:.1f} s")
-    print_row("One step", f"{step:.1f} s")
-    print_row("SIGTERM to exit, with the rest of that step", f"{statistics.median(stop for _, stop in restarts):.1f} s")
-    print_row("Start to the end of the first step, for a new run", f"{fresh[0]:.1f} s")
-    print_row("The same, resuming", f"{statistics.median(ends[0] for ends, _ in restarts):.1f} s")
+    print_row(f"Copying and syncing a checkpoint's {size / 1e9:.1f} GB", spread(cold))
+    print_row("The same again at once, from the page cache", spread(warm))
+    print_row("One step", f"{(plain[-1] - plain[4]) / 50:.1f} s")
+    print_row("SIGTERM to exit, with the rest of that step", spread(stops))
+    print_row("Start to the end of the first step, for a new run", spread(new))
+    print_row("The same, resuming", spread(resumed))
     print_row("Training time lost to one timed checkpoint", f"{cost:.1f} s, or {cost / (60 * STAGING_MINUTES):.1%}")
 
 

@@ -4,66 +4,65 @@
 """
 
 import io
+import os
 import shutil
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import xxhash
 
-BLOCK = 4 << 20
+BLOCK = 1 << 20
+CACHED_BYTES = 16 << 20
 TRAILER = "htctune xxh128 {}\n"
 TRAILER_BYTES = len(TRAILER.format(xxhash.xxh128().hexdigest()))
+
+# Writes a member straight from memory. It is called twice, since tar needs the size first.
+Writer = Callable[[Any], object]
 
 
 class Damaged(Exception):
     """The archive is not as it was written."""
 
 
-class _Checksummed:
-    """Checksums bytes on their way to a file, so that they are read only once."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.checksum, self.tell = file, xxhash.xxh128(), file.tell
-
-    def write(self, data: bytes) -> int:
-        self.checksum.update(data)
-        return self.file.write(data)
-
-
 def files_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def write_archive(files: dict[str, Path], output: IO[bytes]) -> str:
+def write_archive(files: Mapping[str, Path | Writer], output: IO[bytes]) -> str:
     """Write the files under the given names, and return the checksum. It depends on their content alone."""
-    stream: Any = _Checksummed(output)
-    with tarfile.TarFile(mode="w", fileobj=stream, copybufsize=BLOCK) as tar:
-        for name, path in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = path.stat().st_size
-            with path.open("rb") as content:
-                tar.addfile(member, content)
-    checksum: str = stream.checksum.hexdigest()
-    output.write(TRAILER.format(checksum).encode())
-    return checksum
+    stream = _Checksummed(output)
+    for name, source in files.items():
+        member = tarfile.TarInfo(name)
+        member.size = source.stat().st_size if isinstance(source, Path) else _size_of(source)
+        stream.write(member.tobuf())
+        end = stream.passed + member.size
+        (partial(_copy, source) if isinstance(source, Path) else source)(stream)
+        if stream.passed != end:
+            raise OSError(None, f"{name} changed while it was being archived")
+        stream.write(bytes(-end % tarfile.BLOCKSIZE))
+    stream.write(bytes(2 * tarfile.BLOCKSIZE))  # how a tar ends
+    stream.write(bytes(-stream.passed % tarfile.RECORDSIZE))
+    output.write(stream.trailer())
+    return stream.checksum.hexdigest()
 
 
 def extract_archive(archive: Path, folder: Path) -> None:
-    """Verify the archive, then write its files into the folder and nowhere else."""
+    """Make the folder from the archive, which is read only once. If that proves damaged, no folder is left."""
     with archive.open("rb") as file:
-        _verify(file)
-        file.seek(0)
-        with tarfile.TarFile(fileobj=file) as tar:
-            for member in tar:
-                target = folder / member.name
-                content = tar.extractfile(member) if member.isreg() else None
-                if content is None or not target.resolve().is_relative_to(folder.resolve()):
-                    raise Damaged(f"{member.name} is not a plain file inside the archive")
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with target.open("wb") as output:
-                    shutil.copyfileobj(content, output, BLOCK)
+        stream = _Checksummed(file, end=os.fstat(file.fileno()).st_size - TRAILER_BYTES)
+        folder.mkdir(parents=True)
+        with suppress(tarfile.TarError, ValueError):
+            _unpack(stream, folder)
+            while stream.read(BLOCK):
+                pass
+            if file.read() == stream.trailer():
+                return
+    shutil.rmtree(folder)
+    raise Damaged("it is cut short, or was changed after it was written")
 
 
 def peek(archive: Path, name: str) -> bytes:
@@ -86,12 +85,60 @@ def fingerprint(paths: Iterable[Path]) -> str:
     return "content " + checksum.hexdigest()[:16]
 
 
-def _verify(file: IO[bytes]) -> None:
-    left = file.seek(0, io.SEEK_END) - TRAILER_BYTES
-    file.seek(0)
-    checksum = xxhash.xxh128()
-    while left > 0 and (block := file.read(min(BLOCK, left))):
-        checksum.update(block)
-        left -= len(block)
-    if file.read() != TRAILER.format(checksum.hexdigest()).encode():
-        raise Damaged("it is cut short or its checksum does not match")
+def _unpack(stream: Any, folder: Path) -> None:
+    with tarfile.open(fileobj=stream, mode="r|", bufsize=BLOCK) as tar:
+        for member in tar:
+            target = folder / member.name
+            content = tar.extractfile(member) if member.isreg() else None
+            if content is None or not target.resolve().is_relative_to(folder.resolve()):
+                raise tarfile.ExtractError(f"{member.name} is not a plain file inside the archive")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("wb") as output:
+                shutil.copyfileobj(content, output, BLOCK)
+
+
+def _copy(path: Path, output: Any) -> None:
+    with path.open("rb") as file:
+        shutil.copyfileobj(file, output, BLOCK)
+
+
+def _size_of(write: Writer) -> int:
+    write(counter := _Counter())
+    return counter.passed
+
+
+class _Counter(io.RawIOBase):
+    passed = 0
+
+    def write(self, data: Any) -> int:
+        self.passed += len(data)
+        return len(data)
+
+
+class _Checksummed(io.RawIOBase):
+    """Checksums bytes on their way to or from a file."""
+
+    def __init__(self, file: IO[bytes], end: int = 0) -> None:
+        self.file, self.end, self.checksum = file, end, xxhash.xxh128()
+        self.passed = self.released = 0
+
+    def write(self, data: Any) -> int:
+        self.file.write(data)
+        self._note(data)
+        return len(data)
+
+    def read(self, size: int = BLOCK) -> bytes:
+        data = self.file.read(max(0, min(size, self.end - self.passed)))
+        self._note(data)
+        return data
+
+    def trailer(self) -> bytes:
+        return TRAILER.format(self.checksum.hexdigest()).encode()
+
+    def _note(self, data: bytes) -> None:
+        self.checksum.update(data)
+        self.passed += len(data)
+        if self.passed - self.released >= CACHED_BYTES and hasattr(os, "posix_fadvise"):
+            # Linux now sends these bytes on and reuses their pages, instead of filling the slot's memory with them.
+            os.posix_fadvise(self.file.fileno(), 0, self.passed, os.POSIX_FADV_DONTNEED)
+            self.released = self.passed

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from htctune.archive import Damaged, extract_archive, files_in, peek, write_archive
+from htctune.archive import Damaged, Writer, extract_archive, files_in, peek, write_archive
 from htctune.claim import Claim
 from htctune.errors import UserError
 from htctune.log import log
@@ -59,11 +59,11 @@ class Store:
                 + f"\nChoose a new run name, or undo the change to continue this run, or {START_OVER}."
             )
 
-    def publish(self, claim: Claim, source: Path, step: int) -> Path:
-        """Archive the folder as a checkpoint. Older ones go only once it is whole."""
+    def publish(self, claim: Claim, source: Path, step: int, in_memory: dict[str, Writer] | None = None) -> Path:
+        """Archive the folder, and what is still in memory, as a checkpoint. Older ones go only once it is whole."""
         archive = self.folder / f"checkpoint-{step}.tar"
         with claim.replacing(archive) as file:
-            write_archive(files_in(source), file)
+            write_archive(files_in(source) | (in_memory or {}), file)
         self.prune(claim, keep=2)
         return archive
 
@@ -84,7 +84,7 @@ class Store:
                 if self._is_of_run(archive, run_id):
                     step = step_of(archive)
                     break
-            shutil.rmtree(target, ignore_errors=True)
+                shutil.rmtree(target)
         if damaged and not step:
             raise UserError(
                 f"No sound checkpoint is left in {self.folder}: {', '.join(path.name for path in damaged)} "

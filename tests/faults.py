@@ -18,7 +18,7 @@ OFTEN = "--checkpoint_minutes 0.001"
 # Where a fault can strike, and within how many calls.
 MOMENTS = {
     "preparing": ("htctune.data.tokens:Encoder.encode", 1),
-    "restoring": ("htctune.archive:_verify", 1),
+    "restoring": ("htctune.archive:_unpack", 1),
     "training": (STEP, 15),
     "evaluating": (EVALUATION, 2),
     "saving": ("torch:save", 4),

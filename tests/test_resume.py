@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import resource
 import shutil
 import signal
 import tarfile
@@ -169,6 +170,30 @@ def test_a_passing_full_disk_does_not_end_the_run(job, unbroken, function):
     process = job.finish("--save_steps 2", At(function, [2, 3], FULL_DISK))
     assert "Cannot write a checkpoint to" in process.output and "No space left" in process.output
     assert process.outcome == unbroken.outcome
+
+
+def limit_files_to(size, *_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def print_scratch(members, _):
+    print("In scratch:", *(path.name for path in members["run.json"].parent.iterdir()))
+
+
+def test_the_last_save_needs_no_room_in_scratch_for_the_optimizer(job, unbroken):
+    output = job.start("", At(STEP, 3), At(WRITE, 1, print_scratch)).wait(143).output
+    assert "scheduler.pt" in output and "optimizer.pt" not in output
+    assert job.finish().outcome == unbroken.outcome
+
+
+def test_a_quota_that_ends_inside_the_optimizer_is_named_and_keeps_the_last_checkpoint(job, unbroken):
+    job.evict_at(2)
+    quota = functools.partial(limit_files_to, (job.store / "checkpoint-2.tar").stat().st_size * 2 // 3)
+    output = job.start("", At(STEP, 3), At(WRITE, 1, quota)).wait(143).output
+    assert f"Cannot write a checkpoint to {job.store}: File too large" in output
+    assert "Step 5 could not be saved" in output and "Traceback" not in output
+    assert job.items() == ["checkpoint-2.tar", "run.json"]
+    assert job.finish().outcome == unbroken.outcome
 
 
 def give_up_at_once(*_):

@@ -1,4 +1,6 @@
 import contextlib
+import io
+import random
 import subprocess
 import tarfile
 import tempfile
@@ -8,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from htctune.archive import Damaged, extract_archive, write_archive
+from htctune.archive import CACHED_BYTES, TRAILER_BYTES, Damaged, extract_archive, write_archive
 from htctune.claim import Claim
 from htctune.errors import UserError
 from htctune.record import Record, to_json
@@ -22,10 +24,11 @@ def make_archive(folder, name="weights"):
     return folder / "a.tar"
 
 
-def test_a_flip_or_a_cut_anywhere_is_noticed(tmp_path):
-    archive = make_archive(tmp_path)
+@pytest.mark.parametrize("name", ["weights", "données"])  # tar gives the second a header with no checksum of its own
+def test_a_flip_or_a_cut_anywhere_is_noticed(tmp_path, name):
+    archive = make_archive(tmp_path, name)
     sound = archive.read_bytes()
-    for place in [*range(0, len(sound), 23), *range(len(sound) - 50, len(sound))]:
+    for place in [*range(0, len(sound), 23), *range(512, 540), *range(len(sound) - 50, len(sound))]:
         for content in (sound[:place], sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :]):
             archive.write_bytes(content)
             with pytest.raises(Damaged):
@@ -37,6 +40,28 @@ def test_plain_tar_opens_an_archive(tmp_path):
     assert subprocess.check_output(["tar", "-xOf", make_archive(tmp_path), "weights"]) == b"trained"
 
 
+@pytest.mark.parametrize("size", [0, 1, 512, 8704, 8705, CACHED_BYTES + 1])
+def test_a_file_and_a_writer_give_the_tar_that_tarfile_would(tmp_path, size):
+    content, expected = random.Random(0).randbytes(size), io.BytesIO()
+    with tarfile.open(mode="w", fileobj=expected) as tar:
+        member = tarfile.TarInfo("weights")
+        member.size = size
+        tar.addfile(member, io.BytesIO(content))
+    (tmp_path / "content").write_bytes(content)
+    for name, source in {"file": tmp_path / "content", "writer": lambda file: file.write(content)}.items():
+        with (tmp_path / name).open("wb") as file:
+            write_archive({"weights": source}, file)
+        assert (tmp_path / name).read_bytes()[:-TRAILER_BYTES] == expected.getvalue()
+        extract_archive(tmp_path / name, tmp_path / f"{name}-out")
+        assert (tmp_path / f"{name}-out/weights").read_bytes() == content
+
+
+def test_a_member_whose_size_changes_is_not_archived():
+    contents = iter([b"short", b"and longer"])
+    with pytest.raises(OSError, match="weights changed"):
+        write_archive({"weights": lambda file: file.write(next(contents))}, io.BytesIO())
+
+
 @pytest.mark.parametrize("name", ["../escaped", "{tmp}/escaped", "a/../../escaped"])
 def test_extraction_stays_in_its_folder(tmp_path, name):
     with pytest.raises(Damaged):
@@ -45,14 +70,15 @@ def test_extraction_stays_in_its_folder(tmp_path, name):
 
 
 def test_links_are_not_extracted(tmp_path, monkeypatch):
-    def as_link(self, member, _):
-        member.type, member.linkname, member.size = tarfile.SYMTYPE, "..", 0
-        add(self, member)
+    def as_link(member):
+        member.type, member.linkname = tarfile.SYMTYPE, ".."
+        return header(member)
 
-    add = tarfile.TarFile.addfile
-    monkeypatch.setattr(tarfile.TarFile, "addfile", as_link)
+    header = tarfile.TarInfo.tobuf
+    monkeypatch.setattr(tarfile.TarInfo, "tobuf", as_link)
+    archive = make_archive(tmp_path)
     with pytest.raises(Damaged):
-        extract_archive(make_archive(tmp_path), tmp_path / "out")
+        extract_archive(archive, tmp_path / "out")
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage():

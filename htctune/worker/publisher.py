@@ -5,6 +5,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from htctune.archive import Writer
 from htctune.claim import Superseded
 from htctune.errors import UserError
 from htctune.log import duration, log, size
@@ -35,12 +36,12 @@ class Publisher:
             self.wait()
         return self.copy is None and time.monotonic() >= self.due
 
-    def publish(self, folder: Path, step: int, is_last: bool) -> None:
+    def publish(self, folder: Path, step: int, is_last: bool, in_memory: dict[str, Writer] | None = None) -> None:
         """Start the copy. The last one before an exit gets several tries."""
         if not self.must_exit_to_keep:
             self.due = time.monotonic() + self.interval
         pauses = LAST_CHANCE_PAUSES if is_last else (0,)
-        self.copy = self.copier.submit(self._copy, folder, step, self.run.record.to_json(), pauses)
+        self.copy = self.copier.submit(self._copy, folder, in_memory, step, self.run.record.to_json(), pauses)
 
     def wait(self) -> bool:
         """Whether a copy was under way, and has arrived."""
@@ -62,14 +63,16 @@ class Publisher:
             raise UserError(f"{message} This has lasted {duration(GIVE_UP_SECONDS)}. Make room, then release the job.")
         log.warning(message)
 
-    def _copy(self, folder: Path, step: int, record: bytes, pauses: tuple[int, ...]) -> bool:
+    def _copy(
+        self, folder: Path, in_memory: dict[str, Writer] | None, step: int, record: bytes, pauses: tuple[int, ...]
+    ) -> bool:
         try:
             for pause in pauses:
                 time.sleep(pause)
                 began = time.monotonic()
                 try:
                     (folder / RECORD_FILE).write_bytes(record)
-                    archive = self.run.store.publish(self.run.claim, folder, step)
+                    archive = self.run.store.publish(self.run.claim, folder, step, in_memory)
                 except OSError as error:
                     self.failed(self.run.store.folder, error.strerror)
                     continue

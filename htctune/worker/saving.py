@@ -3,12 +3,17 @@
 import json
 import shutil
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
+from torch.utils.serialization import config as serialization
 from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME
 
+from htctune.archive import Writer
 from htctune.worker import ranks
 from htctune.worker.health import require_finite_weights
 from htctune.worker.job import Job
@@ -34,10 +39,12 @@ class Position:
 
 class Saving(Trainer):
     model: Any
+    optimizer: Any
     job: Job
     position: Position
     publisher: Publisher  # in the first process only
     best_file: Path
+    in_memory: dict[str, Writer] | None = None  # the members that skip scratch, in a save that training waits for
 
     def _save_and_publish(self, is_last: bool) -> bool:
         """Save to scratch and start the copy. The last save waits for it, and says whether it arrived."""
@@ -48,7 +55,7 @@ class Saving(Trainer):
         position.unlogged_loss = self.accelerator.gather(self._tr_loss.reshape(1)).tolist()
         folder, self.saved_step = self.job.scratch / f"checkpoint-{step}", step
         ranks.on_main(lambda: self.publisher.wait())
-        failure = None
+        failure, self.in_memory = None, {} if is_last else None
         try:
             self._save_checkpoint(self.model_wrapped, None)
             self.callback_handler.on_save(self.args, self.state, self.control)
@@ -61,7 +68,7 @@ class Saving(Trainer):
                 shutil.rmtree(folder, ignore_errors=True)
                 self.publisher.failed(folder.parent, failure)
                 return False
-            self.publisher.publish(folder, step, is_last)
+            self.publisher.publish(folder, step, is_last, self.in_memory)
             return is_last and self.publisher.wait()
 
         return ranks.on_main(publish)
@@ -81,6 +88,20 @@ class Saving(Trainer):
             if self.position.best_step is not None and not self.position.is_final:
                 (folder / BEST_WEIGHTS).hardlink_to(self.best_file)
 
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """The optimizer holds two thirds of the bytes. If no step will change them, they need no copy in scratch."""
+        if self.in_memory is None:
+            with _without_crc():
+                return super()._save_optimizer_and_scheduler(output_dir)
+        self.in_memory[OPTIMIZER_NAME] = partial(_write_state, self.optimizer.state_dict())
+        optimizer, self.optimizer = self.optimizer, torch.nn.Module()  # Trainer gets one with an empty state
+        try:
+            super()._save_optimizer_and_scheduler(output_dir)
+        finally:
+            self.optimizer = optimizer
+        if ranks.is_main():
+            Path(output_dir, OPTIMIZER_NAME).unlink(missing_ok=True)
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         load_weights(self.model, Path(resume_from_checkpoint, WEIGHTS))
 
@@ -93,3 +114,16 @@ class Saving(Trainer):
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Nothing to load."""
+
+
+def _without_crc() -> Any:
+    """The archive has a checksum of its own, and a far quicker one."""
+    return serialization.patch("save.compute_crc32", False)  # type: ignore[attr-defined]
+
+
+def _write_state(state: dict[str, Any], file: Any) -> None:
+    try:
+        with _without_crc():
+            torch.save(state, file)
+    except RuntimeError as error:
+        raise error.__context__ or error from None  # torch buries a full disk under a complaint of its own
