@@ -18,8 +18,8 @@ from htctune.worker.hardware import detect_hardware
 
 # The model, and its rows for training and evaluation on a CPU and on a GPU.
 WORK = {
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (640, 128), (1707, 488)),
-    "bert": ("google-bert/bert-base-cased", (96, 16), (1707, 488)),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (1707, 488), (1707, 488)),
+    "bert": ("google-bert/bert-base-cased", (128, 32), (1707, 488)),
     "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", (160, 32), (2000, 256)),
 }
 # The kit takes each rival's batch size and learning rate, so that their quality can be compared.

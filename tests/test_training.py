@@ -78,6 +78,7 @@ def assert_is_the_plain_batch(trainer, rows):
         ("decoder", ""),
         ("decoder", "--task causal"),
         ("decoder", "--task causal --lora_rank 2"),
+        ("bert", "--lora_rank 2 --lora_modules word_embeddings query"),
     ],
 )
 def test_loss_and_gradient_are_those_of_the_plain_batch(tmp_path, request, monkeypatch, model, flags, budget):
@@ -213,6 +214,22 @@ def test_the_quick_dropout_is_fair_and_seeded():
     assert masks[0].float().mean().item() == pytest.approx(0.1, abs=0.002)
     assert torch.equal(masks[0], masks[1])
     assert (masks[0] & masks[2]).float().mean().item() == pytest.approx(0.01, abs=0.001)
+
+
+def test_the_quick_softmax_gives_zeros_for_a_masked_row_and_hides_no_nan():
+    speed_up_cpu()
+    scores = torch.tensor([[-math.inf, 0.0, 0.0], [-math.inf] * 3, [0.0, math.nan, 0.0]])
+    expected = torch.tensor([[0.0, 0.5, 0.5], [0.0] * 3, [math.nan] * 3])
+    torch.testing.assert_close(torch._safe_softmax(scores, -1), expected, equal_nan=True)
+
+
+def test_a_piece_makes_a_gradient_only_for_its_own_tokens(tmp_path, bert):
+    trainer, rows = build(tmp_path, bert, "--token_budget 1")
+    weight, sizes = trainer.model.get_input_embeddings().weight, []
+    weight.register_hook(lambda gradient: sizes.append(gradient._nnz()))
+    trainer.training_step(trainer.model, {"rows": rows})
+    assert sizes == sorted(map(length, rows), reverse=True)
+    assert not weight.grad.is_sparse
 
 
 @pytest.mark.parametrize("flags", ["", "--lora_rank 4"])

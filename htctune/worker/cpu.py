@@ -33,12 +33,35 @@ def speed_up_cpu() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that a built-in kernel is being replaced
         library.impl("bernoulli_.float", _draw_mask, "CPU")
+        library.impl("_safe_softmax", _attention_softmax, "CPU")
     return library
+
+
+def touch_only_used_embeddings(model: torch.nn.Module) -> None:
+    """Each piece would fill a gradient the size of the vocabulary. Now it adds its few rows to the step's one."""
+
+    def make_gradient(table: Any, _: Any) -> None:
+        if table.weight.grad is None and table.weight.requires_grad and torch.is_grad_enabled():
+            table.weight.grad = torch.zeros_like(table.weight)  # dense, as the optimizer needs it
+
+    tables = [part for part in model.modules() if isinstance(part, torch.nn.Embedding) and part.weight.requires_grad]
+    if tables:
+        vocabulary = max(tables, key=lambda table: table.num_embeddings)
+        vocabulary.sparse = True
+        vocabulary.register_forward_pre_hook(make_gradient)
 
 
 def attention_for(width: int) -> AbstractContextManager:
     """In bf16, the fused kernel's backward pass is slow. Only long rows need the memory that it saves."""
     return sdpa_kernel(SDPBackend.MATH) if width <= SHORT_ROW else nullcontext()
+
+
+def _attention_softmax(scores: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A row that is wholly masked must give zeros. torch's own kernel makes three more passes to find one."""
+    weights = scores.softmax(dim, dtype=dtype)
+    if weights.select(dim, 0).isnan().any():
+        weights.masked_fill_(scores.isneginf().all(dim, keepdim=True), 0)
+    return weights
 
 
 def _draw_mask(mask: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> torch.Tensor:

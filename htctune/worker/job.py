@@ -1,5 +1,6 @@
 """The life of one process: it starts, trains, and leaves with the exit code that train.sub expects."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -42,6 +43,7 @@ def start(read_settings: Callable[[list[str]], JobSettings] = take_job_settings)
     for name in ("TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which --deterministic needs
+    gc.set_threshold(10_000)  # at Python's default, looking for garbage takes a quarter of the imports' time
     return Job(read_settings)
 
 

@@ -18,7 +18,7 @@ from htctune.log import log
 from htctune.sizes import gpu_gigabytes
 from htctune.worker import hardware, ranks
 from htctune.worker.batching import Row, budget_for, cut, length
-from htctune.worker.cpu import attention_for, speed_up_cpu
+from htctune.worker.cpu import attention_for, speed_up_cpu, touch_only_used_embeddings
 from htctune.worker.tasks import Causal, Classification
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class TokenBudgetTrainer(Trainer):
         self.checkpoints_activations = False
         if args.device.type == "cpu":
             speed_up_cpu()
+            touch_only_used_embeddings(self.model)
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
             scaler.scale(torch.zeros((), device=args.device))
 
