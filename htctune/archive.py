@@ -9,7 +9,6 @@ import shutil
 import tarfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,7 +39,11 @@ def write_archive(files: Mapping[str, Path | Writer], output: IO[bytes]) -> str:
         member.size = source.stat().st_size if isinstance(source, Path) else _size_of(source)
         stream.write(member.tobuf())
         end = stream.passed + member.size
-        (partial(_copy, source) if isinstance(source, Path) else source)(stream)
+        if isinstance(source, Path):
+            with source.open("rb") as content:
+                shutil.copyfileobj(content, stream, BLOCK)
+        else:
+            source(stream)
         if stream.passed != end:
             raise OSError(None, f"{name} changed while it was being archived")
         stream.write(bytes(-end % tarfile.BLOCKSIZE))
@@ -57,8 +60,7 @@ def extract_archive(archive: Path, folder: Path) -> None:
         folder.mkdir(parents=True)
         with suppress(tarfile.TarError, ValueError):
             _unpack(stream, folder)
-            while stream.read(BLOCK):
-                pass
+            stream.seek(stream.end)
             if file.read() == stream.trailer():
                 return
     shutil.rmtree(folder)
@@ -86,7 +88,7 @@ def fingerprint(paths: Iterable[Path]) -> str:
 
 
 def _unpack(stream: Any, folder: Path) -> None:
-    with tarfile.open(fileobj=stream, mode="r|", bufsize=BLOCK) as tar:
+    with tarfile.TarFile(fileobj=stream) as tar:
         for member in tar:
             target = folder / member.name
             content = tar.extractfile(member) if member.isreg() else None
@@ -95,11 +97,6 @@ def _unpack(stream: Any, folder: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as output:
                 shutil.copyfileobj(content, output, BLOCK)
-
-
-def _copy(path: Path, output: Any) -> None:
-    with path.open("rb") as file:
-        shutil.copyfileobj(file, output, BLOCK)
 
 
 def _size_of(write: Writer) -> int:
@@ -132,13 +129,23 @@ class _Checksummed(io.RawIOBase):
         self._note(data)
         return data
 
+    def seek(self, position: int, _: int = os.SEEK_SET) -> int:
+        """Only forward, and by reading, so that no byte escapes the checksum."""
+        while self.read(min(BLOCK, position - self.passed)):
+            pass
+        return self.passed
+
+    def tell(self) -> int:
+        return self.passed
+
     def trailer(self) -> bytes:
         return TRAILER.format(self.checksum.hexdigest()).encode()
 
     def _note(self, data: bytes) -> None:
         self.checksum.update(data)
         self.passed += len(data)
-        if self.passed - self.released >= CACHED_BYTES and hasattr(os, "posix_fadvise"):
+        if self.passed - self.released >= CACHED_BYTES:
             # Linux now sends these bytes on and reuses their pages, instead of filling the slot's memory with them.
-            os.posix_fadvise(self.file.fileno(), 0, self.passed, os.POSIX_FADV_DONTNEED)
+            with suppress(AttributeError, OSError):  # only a hint, and macOS takes none
+                os.posix_fadvise(self.file.fileno(), 0, self.passed, os.POSIX_FADV_DONTNEED)
             self.released = self.passed

@@ -61,6 +61,26 @@ job.train(t.Trainer(model, args, train_dataset=rows, eval_dataset=rows, processi
     assert (last.record["step"], last.record["best_step"]) == (45, 15)
 
 
+def test_a_subclass_that_saves_its_optimizer_itself_sees_the_real_one(tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import runpy, sys, transformers
+class Own(transformers.Trainer):
+    def _save_optimizer_and_scheduler(self, output_dir):
+        print("Saving at the rate", self.optimizer.param_groups[0]["lr"])
+        super()._save_optimizer_and_scheduler(output_dir)
+sys.modules["transformers"].Trainer = Own
+runpy.run_path("{IMAGES}", run_name="__main__")
+""")
+    job = Job(tmp_path / "job", script=tmp_path / "script.py")
+    assert "Saving at the rate" in job.evict_at(3).output
+    assert job.items() == ["checkpoint-3.tar", "run.json"]
+
+
+def test_preparing_twice_is_refused(tmp_path):
+    (tmp_path / "script.py").write_text("import htctune\nj = htctune.start()\nj.begin({})\nj.once(id)\nj.once(id)")
+    assert "job.once was called twice" in Job(tmp_path, script=tmp_path / "script.py").start().wait(2).output
+
+
 def test_two_processes_take_the_same_steps_as_one(tmp_path):
     model = make_decoder(tmp_path / "model", attention_dropout=0.0)
     # 27 rows in steps of 13 leave one row for the last, so that one process has nothing to do.

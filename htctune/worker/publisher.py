@@ -15,6 +15,7 @@ from htctune.worker.run import Run
 
 STAGING_MINUTES, SPOOL_MINUTES = 20, 60
 RETRY_SECONDS = 60
+CLAIM_CHECK_SECONDS = 5
 GIVE_UP_SECONDS = 3600  # beyond this, training without checkpoints risks more than stopping does
 LAST_CHANCE_PAUSES = (0, 1, 4)
 
@@ -27,9 +28,17 @@ class Publisher:
         # Without staging, HTCondor takes a checkpoint off the machine only when the job exits.
         self.must_exit_to_keep = slot.under_htcondor() and not run.staging
         self.due = time.monotonic() + self.interval
+        self.claim_check_due = 0.0
         self.failing_since: float | None = None
         self.copier = ThreadPoolExecutor(1)
         self.copy: Future[bool] | None = None
+
+    def check_claim(self) -> None:
+        """Not at every step: listing a folder on staging can take as long as a step on a GPU."""
+        if time.monotonic() >= self.claim_check_due:
+            self.claim_check_due = time.monotonic() + CLAIM_CHECK_SECONDS
+            if self.run.claim.is_lost():
+                raise Superseded
 
     def is_due(self) -> bool:
         if self.copy and self.copy.done():

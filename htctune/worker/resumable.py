@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import torch
 from transformers import DefaultFlowCallback, TrainerCallback
 
-from htctune.claim import Superseded
 from htctune.errors import EXIT_CHECKPOINT, UserError
 from htctune.log import log
 from htctune.record import without_timings
@@ -127,8 +126,8 @@ class Resumable(Saving):
         control.should_evaluate = control.should_save = False
         super()._maybe_log_save_evaluate(*args, **kwargs)  # now it only logs
 
-        if ranks.is_main() and self.job.run.claim.is_lost():
-            raise Superseded
+        if ranks.is_main():
+            self.publisher.check_claim()
         # All processes must act at the same step, whichever of them saw the signal or the clock first.
         stop_signal, is_timed = ranks.highest(self.job.stop_signal, ranks.is_main() and self.publisher.is_due())
         if stop_signal:

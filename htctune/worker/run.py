@@ -90,12 +90,14 @@ class Run:
     def once(self, make: Callable[[Path], None]) -> Path:
         """A folder that `make` fills. If that takes long, the result is kept for the run's later starts."""
         folder, archive = self.scratch / "prepared", self.store.folder / f"prepared-{self.record.id}.tar"
+        if folder.exists():
+            raise UserError("job.once was called twice. Let one function prepare all that is to be kept.")
         with suppress(FileNotFoundError, Damaged):
             extract_archive(archive, folder)
             log.info(f"Using the prepared data in {archive}.")
             return folder
         self.store.clear(self.claim, "prepared-*")
-        folder.mkdir(exist_ok=True)
+        folder.mkdir()
         began = time.monotonic()
         make(folder)
         if time.monotonic() - began >= WORTH_KEEPING_SECONDS:

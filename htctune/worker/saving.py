@@ -44,7 +44,8 @@ class Saving(Trainer):
     position: Position
     publisher: Publisher  # in the first process only
     best_file: Path
-    in_memory: dict[str, Writer] | None = None  # the members that skip scratch, in a save that training waits for
+    is_last_save = False  # training waits until it is stored
+    in_memory: dict[str, Writer]  # the members that skip scratch
 
     def _save_and_publish(self, is_last: bool) -> bool:
         """Save to scratch and start the copy. The last save waits for it, and says whether it arrived."""
@@ -55,7 +56,8 @@ class Saving(Trainer):
         position.unlogged_loss = self.accelerator.gather(self._tr_loss.reshape(1)).tolist()
         folder, self.saved_step = self.job.scratch / f"checkpoint-{step}", step
         ranks.on_main(lambda: self.publisher.wait())
-        failure, self.in_memory = None, {} if is_last else None
+        self.is_last_save, self.in_memory = is_last, {}
+        failure = None
         try:
             self._save_checkpoint(self.model_wrapped, None)
             self.callback_handler.on_save(self.args, self.state, self.control)
@@ -90,13 +92,15 @@ class Saving(Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """The optimizer holds two thirds of the bytes. If no step will change them, they need no copy in scratch."""
-        if self.in_memory is None:
+        save = super()._save_optimizer_and_scheduler
+        is_users_own = not save.__module__.startswith(("transformers.", "htctune."))
+        if is_users_own or not self.is_last_save:
             with _without_crc():
-                return super()._save_optimizer_and_scheduler(output_dir)
+                return save(output_dir)
         self.in_memory[OPTIMIZER_NAME] = partial(_write_state, self.optimizer.state_dict())
         optimizer, self.optimizer = self.optimizer, torch.nn.Module()  # Trainer gets one with an empty state
         try:
-            super()._save_optimizer_and_scheduler(output_dir)
+            save(output_dir)
         finally:
             self.optimizer = optimizer
         if ranks.is_main():
