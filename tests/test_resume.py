@@ -285,6 +285,12 @@ def test_a_job_that_was_cut_off_cannot_disturb_its_successor(tmp_path, classify,
     assert job.finish().outcome == unbroken.outcome
 
 
+def test_an_older_job_steps_aside_without_waiting_for_its_next_checkpoint(job):
+    first = job.start("--max_steps 1000000 --eval_strategy no").wait_for("Step 2/")
+    job.evict_at(1, "--max_steps 1000000 --eval_strategy no")
+    assert "A newer job has taken over" in first.wait(2).output
+
+
 # Stopping well
 
 
@@ -350,9 +356,16 @@ def test_an_fp16_skip_gets_one_line_and_the_next_card_may_have_no_scaler(job):
     assert job.finish().record["step"] == 21
 
 
-@pytest.mark.parametrize(("flags", "steps"), [("", 20), ("--max_steps 9", 9)])
-def test_a_model_that_always_overflows_tries_another_machine(job, flags, steps):
-    assert f"for {steps} steps in a row" in job.start(flags, overflow_in_steps(range(99))).wait(75).output
+@pytest.mark.parametrize(("steps", "every", "last"), [(99, 1, 17), (9, 1, 9), (99, 3, 49)])
+def test_a_model_that_keeps_overflowing_tries_another_machine(job, steps, every, last):
+    process = job.start(f"--max_steps {steps}", overflow_in_steps(range(0, steps, every))).wait(75)
+    assert f"too often to learn (at step {last})" in process.output
+
+
+@pytest.mark.parametrize("function", ["transformers:Trainer._move_model_to_device", "torch.optim:AdamW.step"])
+def test_a_model_that_does_not_fit_says_what_to_request(job, function):
+    output = job.start("", At(function, 1, torch.OutOfMemoryError())).wait(2).output
+    assert "The model with its optimizer does not fit this GPU. Submit again with gpu_memory=2GB" in output
 
 
 def test_a_row_that_does_not_fit_costs_no_step(job):

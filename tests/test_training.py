@@ -4,12 +4,15 @@ import json
 import math
 import random
 import shlex
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from datasets import Dataset
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import pipeline
+from transformers.integrations import sdpa_attention
 
 from htctune.data.prepare import load_data, prepare
 from htctune.data.tokens import Encoder
@@ -19,6 +22,7 @@ from htctune.sources import find_data, find_model
 from htctune.worker.arguments import training_arguments
 from htctune.worker.batching import Budget, budget_for, cut, length
 from htctune.worker.cpu import speed_up_cpu
+from htctune.worker.gpu import speed_up_gpu
 from htctune.worker.hardware import Hardware
 from htctune.worker.model import load_model
 from htctune.worker.trainer import TokenBudgetTrainer
@@ -92,15 +96,19 @@ def test_dropout_is_on_from_the_first_step_under_an_adapter(tmp_path, decoder):
     assert all(module.training for module in trainer.model.modules())
 
 
-def test_a_model_that_caps_its_logits_keeps_doing_so(tmp_path):
-    options = {
-        "config_class": transformers.Gemma2Config,
-        "final_logit_softcapping": 0.1,
-        "head_dim": 16,
-        "pad_token_id": None,
-    }
-    trainer, rows = build(tmp_path, tiny.make_decoder(tmp_path / "gemma", **options), "--task causal")
-    assert not trainer.task.head_is_plain
+@pytest.mark.parametrize(
+    ("family", "options", "is_chunked"),
+    [
+        ("Gemma2", {"final_logit_softcapping": 0.1, "head_dim": 16}, True),
+        ("Cohere", {"logit_scale": 0.3}, True),
+        ("Granite", {"logits_scaling": 3.0}, True),
+        ("Llama", {"logit_scale": 0.3}, False),  # which Llama ignores
+    ],
+)
+def test_a_model_that_caps_or_scales_its_logits_keeps_doing_so(tmp_path, family, options, is_chunked):
+    options = options | {"config_class": getattr(transformers, f"{family}Config"), "pad_token_id": None}
+    trainer, rows = build(tmp_path, tiny.make_decoder(tmp_path / "model", **options), "--task causal")
+    assert trainer.task.head_is_plain == is_chunked
     assert_is_the_plain_batch(trainer, rows)
 
 
@@ -168,6 +176,15 @@ def test_the_budget_grows_with_the_card(monkeypatch):
     assert budgets[0] == 1 and 4096 < budgets[1] < budgets[2] < budgets[3] == 32_768
 
 
+@pytest.mark.parametrize(("width", "pieces"), [(384, 1), (4096, 8)])
+def test_on_a_gpu_a_narrow_model_pads_rather_than_launch_another_piece(monkeypatch, width, pieces):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("Card", (), {"total_memory": 141e9}))
+    with torch.device("meta"):
+        model = transformers.BertModel(transformers.BertConfig(hidden_size=width, num_attention_heads=8))
+    rows = [{"input_ids": [0] * (16 * n)} for n in range(1, 33)]
+    assert len(cut(rows, budget_for(model, torch.device("cuda"), half_precision=True))) == pieces
+
+
 def limit_memory(trainer, tokens, with_checkpointing):
     """Fails in the last layer, when earlier pieces have left gradients behind."""
     passed = []
@@ -203,6 +220,19 @@ def test_a_budget_that_was_lowered_survives_a_restart(tmp_path, classify):
     job = Job(tmp_path / "evicted", classify)
     assert "Redoing the step in pieces" in job.start("", out_of_memory, At(STEP, 5)).wait(143).output
     assert job.finish().outcome == Job(tmp_path / "whole", classify).finish("", out_of_memory).outcome
+
+
+@pytest.mark.parametrize(
+    ("capability", "is_half", "shares_keys"), [((7, 5), True, False), ((9, 0), False, False), ((9, 0), True, True)]
+)
+def test_attention_suits_a_simulated_card(tmp_path, monkeypatch, capability, is_half, shares_keys):
+    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)  # to have it put back
+    trainer, rows = build(tmp_path, tiny.make_decoder(tmp_path / "model", num_key_value_heads=1), "--task causal")
+    speed_up_gpu(capability, is_half)
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=scaled_dot_product_attention) as attend:
+        trainer.training_step(trainer.model, {"rows": rows})
+    assert {call.kwargs.get("enable_gqa", False) for call in attend.call_args_list} == {shares_keys}
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_the_quick_dropout_is_fair_and_seeded():

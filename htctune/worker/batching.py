@@ -12,6 +12,8 @@ Row = dict[str, Any]
 CPU_TOKENS, MAX_GPU_TOKENS = 1024, 32_768
 # Another piece has a fixed cost, which is about that of this many tokens of padding.
 CPU_PIECE_COST, GPU_PIECE_COST = 64, 2048
+# On a GPU that cost is launching kernels, which takes as long for any width, while a token's grows with its square.
+WIDTH_AT_GPU_PIECE_COST = 1024
 
 
 @dataclass
@@ -29,7 +31,8 @@ def budget_for(model: Any, device: torch.device, half_precision: bool) -> Budget
     total = torch.cuda.get_device_properties(device).total_memory
     spare = 0.9 * total - CUDA_OVERHEAD - training_state_bytes(frozen, trained)
     tokens = int(spare / activation_bytes_per_token(model.config) / (1 if half_precision else 2))
-    return Budget(min(max(tokens, 1), MAX_GPU_TOKENS), GPU_PIECE_COST)
+    width = getattr(model.config.get_text_config(), "hidden_size", WIDTH_AT_GPU_PIECE_COST)
+    return Budget(min(max(tokens, 1), MAX_GPU_TOKENS), GPU_PIECE_COST * WIDTH_AT_GPU_PIECE_COST**2 // width**2)
 
 
 def length(row: Row) -> int:

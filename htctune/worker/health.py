@@ -35,10 +35,12 @@ class Health:
         if not is_bad:
             return
         require_finite_weights(self.model, step)
-        if self.bad_steps >= MAX_BAD_STEPS or (is_last and self.bad_steps == step):
+        # Each overflow halves the scale, which grows back only slowly. Below 1, small gradients round to zero.
+        has_collapsed = self.scaler and self.scale < 1
+        if has_collapsed or self.bad_steps >= MAX_BAD_STEPS or (is_last and self.bad_steps == step):
             if self.scaler:
                 raise MachineError(
-                    f"This model overflows in fp16, which this GPU needs, for {self.bad_steps} steps in a row. "
+                    f"This model overflows in fp16, which this GPU needs, too often to learn (at step {step}). "
                     "The job tries another machine. To stay on such cards, start over with --fp16 false."
                 )
             raise _diverged(step)

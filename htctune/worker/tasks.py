@@ -106,7 +106,7 @@ class Causal(Task):
         total = torch.zeros((), device=states.device)
         for chunk, chunk_targets in zip(chunks, targets.split(rows), strict=True):
             with self.autocast():
-                logits = self.head(chunk)
+                logits = self._logits(chunk)
             loss = self._cross_entropy(logits, chunk_targets)
             total += loss.detach()
             if backward:
@@ -114,6 +114,16 @@ class Causal(Task):
         if backward:
             states.backward(torch.cat([chunk.grad for chunk in chunks]))  # type: ignore[misc]
         return total
+
+    def _logits(self, states: torch.Tensor) -> torch.Tensor:
+        config, logits = self.model.config.get_text_config(), self.head(states)
+        if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
+            logits = (logits / cap).tanh() * cap
+        if scale := getattr(config, "logit_scale", None):  # Cohere
+            logits = logits * scale
+        if divisor := getattr(config, "logits_scaling", None):  # Granite
+            logits = logits / divisor
+        return logits
 
     @contextmanager
     def _feeding_head(self, is_target: torch.Tensor, keep: int | None) -> Iterator[list[torch.Tensor]]:
@@ -128,9 +138,9 @@ class Causal(Task):
             yield caught
 
     def _head_is_plain(self) -> bool:
-        """Some models, such as Gemma, cap or scale the head's output. Those must make their logits themselves."""
+        """Whether `_logits` is all that the model does. If not, it must make a piece's logits itself, at once."""
         ids = torch.tensor([[1, 2, 3]], device=self.model.device)
         with torch.no_grad(), self.autocast():
             with self._feeding_head(ids > 0, keep=None) as states:
                 logits = self.model(input_ids=ids, use_cache=False).logits
-            return torch.equal(logits.float(), self.head(states[0][None]).float())
+            return torch.equal(logits.float(), self._logits(states[0][None]).float())

@@ -15,8 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from htctune.errors import UserError
 from htctune.log import log
-from htctune.sizes import gpu_gigabytes
-from htctune.worker import hardware, ranks
+from htctune.worker import gpu, hardware, ranks
 from htctune.worker.batching import Row, budget_for, cut, length
 from htctune.worker.cpu import attention_for, speed_up_cpu, touch_only_used_embeddings
 from htctune.worker.tasks import Causal, Classification
@@ -31,7 +30,8 @@ class TokenBudgetTrainer(Trainer):
     model: Any
 
     def __init__(self, *, task: str, token_budget: int | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        with gpu.holding(kwargs["model"], kwargs["args"].device):
+            super().__init__(**kwargs)
         args, pad_id = self.args, kwargs["processing_class"].pad_token_id
         kind = Causal if task == "causal" else Classification
         self.task = kind(self.model, pad_id, args.label_smoothing_factor, self.accelerator.autocast)
@@ -41,8 +41,14 @@ class TokenBudgetTrainer(Trainer):
         if args.device.type == "cpu":
             speed_up_cpu()
             touch_only_used_embeddings(self.model)
+        elif args.device.type == "cuda":
+            gpu.speed_up_gpu(torch.cuda.get_device_capability(args.device), half_precision=args.bf16 or args.fp16)
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
             scaler.scale(torch.zeros((), device=args.device))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with gpu.holding(self.model, self.args.device):
+            return super().train(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         with _blaming("--optim"):
@@ -75,7 +81,7 @@ class TokenBudgetTrainer(Trainer):
         self.task.start_evaluation()
         loss, targets, seen = torch.zeros((), device=self.args.device), 0, 0
         for batch in dataloader:
-            rows, tally = batch["rows"], self.task.tally.clone()
+            rows, tally = batch["rows"], self.task.tally
 
             def measure(rows: list[Row] = rows, tally: torch.Tensor = tally) -> torch.Tensor:
                 self.task.tally = tally.clone()  # a second try must not count rows twice
@@ -106,6 +112,10 @@ class TokenBudgetTrainer(Trainer):
             with attention_for(length(piece[0])) if trains_in_cpu_bf16 else nullcontext():
                 total += self.task.loss(piece, backward)
         return total
+
+    def _wrap_model(self, model: Any, *_: Any, **__: Any) -> Any:
+        """Any wrapper keeps Trainer from adding DDP, whose buffers would hold a second copy of the gradients."""
+        return torch.nn.Sequential(model) if ranks.count() > 1 else model
 
     def _add_up_gradients(self) -> None:
         """Once a step, and not by DDP's hooks: processes run different numbers of pieces, and may redo them."""
@@ -140,16 +150,7 @@ class TokenBudgetTrainer(Trainer):
             log.info("Out of GPU memory. Redoing the step with activation checkpointing, which is slower.")
         else:
             longest = length(piece[0])
-            trained = self.get_num_trainable_parameters()
-            needed = gpu_gigabytes(self.model.config, self.model.num_parameters() - trained, trained, longest)
-            if self.args.device.type == "cuda":
-                needed = max(
-                    needed, round(1.5 * torch.cuda.get_device_properties(self.args.device).total_memory / 2**30)
-                )
-            raise UserError(
-                f"A single row of {longest} tokens does not fit this GPU. Submit again with gpu_memory={needed}GB, "
-                "or start a run with a lower --max_length or with --lora_rank."
-            )
+            raise gpu.too_small_for(f"A single row of {longest} tokens", self.model, self.args.device, longest)
 
     def _checkpoint_activations(self) -> None:
         # Newer versions of transformers have renamed this method.

@@ -1,0 +1,42 @@
+"""Steers a GPU around its slow kernels, and says what to request when it is too small."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers.integrations import sdpa_attention
+
+from htctune.errors import UserError
+from htctune.sizes import gpu_gigabytes
+
+TYPICAL_ROW = 512
+
+
+def speed_up_gpu(capability: tuple[int, int], half_precision: bool) -> None:
+    # On recent cards torch prefers cuDNN's attention, which takes up to a second to plan for each new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+    # Only flash attention can share keys among heads. Without it, torch would keep whole attention matrices.
+    if capability < (8, 0) or not half_precision:
+        sdpa_attention.use_gqa_in_sdpa = lambda *_, **__: False
+
+
+def too_small_for(what: str, model: Any, device: torch.device, row_tokens: int) -> UserError:
+    trained = model.num_parameters(only_trainable=True)
+    needed = gpu_gigabytes(model.config, model.num_parameters() - trained, trained, row_tokens)
+    if device.type == "cuda":  # the estimate may be what was wrong
+        needed = max(needed, round(1.5 * torch.cuda.get_device_properties(device).total_memory / 2**30))
+    return UserError(
+        f"{what} does not fit this GPU. Submit again with gpu_memory={needed}GB, "
+        "or start a run with a lower --max_length or with --lora_rank."
+    )
+
+
+@contextmanager
+def holding(model: Any, device: torch.device) -> Iterator[None]:
+    """For memory that runs out outside a step's pieces, where making them smaller cannot help."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise too_small_for("The model with its optimizer", model, device, TYPICAL_ROW) from None
