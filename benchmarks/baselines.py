@@ -1,20 +1,21 @@
-"""The scripts that the kit is compared with. Each prints its final metrics as JSON.
+"""The scripts that the kit is compared with. Each leaves its final metrics in metrics.json.
 
-python benchmarks/baselines.py example|expert|trl MODEL TRAIN_FILE TEST_FILE bf16|fp16|fp32
+python benchmarks/baselines.py example|expert|trl MODEL TRAIN_FILE TEST_FILE bf16|fp16|fp32 EPOCHS
 """
 
 import json
 import sys
+from pathlib import Path
 
 import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
 
 
-def common_arguments(precision: str) -> dict:
+def common_arguments(precision: str, epochs: int) -> dict:
     return {
         "output_dir": "output",
-        "num_train_epochs": 1,
+        "num_train_epochs": epochs,
         "save_strategy": "no",
         "disable_tqdm": True,
         "use_cpu": not torch.cuda.is_available(),
@@ -23,7 +24,7 @@ def common_arguments(precision: str) -> dict:
     }
 
 
-def classifier(name: str, train: Dataset, test: Dataset, precision: str, is_expert: bool) -> Trainer:
+def classifier(name: str, train: Dataset, test: Dataset, common: dict, is_expert: bool) -> Trainer:
     """CHTC's example pads to 512 and takes 8 rows. An expert pads by batch, groups by length and takes 32."""
     tokenizer = AutoTokenizer.from_pretrained(name)
 
@@ -33,8 +34,9 @@ def classifier(name: str, train: Dataset, test: Dataset, precision: str, is_expe
         return {**tokens, "label": [int(label == "Positive") for label in rows["label"]]}
 
     model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)
-    # 32 long rows of a 12-layer model take over 24 GB on a CPU.
-    pieces = 2 if model.config.num_hidden_layers > 6 and not torch.cuda.is_available() else 1
+    # 32 long rows of a 12-layer model take over 24 GB on a CPU, and would not fit a small GPU.
+    has_room = torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory > 14e9
+    pieces = 2 if model.config.num_hidden_layers > 6 and not has_room else 1
     tuned = {
         "per_device_train_batch_size": 32 // pieces,
         "gradient_accumulation_steps": pieces,
@@ -45,7 +47,7 @@ def classifier(name: str, train: Dataset, test: Dataset, precision: str, is_expe
     train, test = (rows.map(tokenize, batched=True, remove_columns=rows.column_names) for rows in (train, test))
     return Trainer(
         model=model,
-        args=TrainingArguments(**common_arguments(precision), **tuned if is_expert else {}),
+        args=TrainingArguments(**common, **tuned if is_expert else {}),
         train_dataset=train,
         eval_dataset=test,
         processing_class=tokenizer,
@@ -53,7 +55,7 @@ def classifier(name: str, train: Dataset, test: Dataset, precision: str, is_expe
     )
 
 
-def chat_lora(name: str, train: Dataset, test: Dataset, precision: str) -> Trainer:
+def chat_lora(name: str, train: Dataset, test: Dataset, common: dict) -> Trainer:
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
@@ -64,14 +66,14 @@ def chat_lora(name: str, train: Dataset, test: Dataset, precision: str) -> Train
         }
 
     args = SFTConfig(
-        **common_arguments(precision),
+        **common,
         per_device_train_batch_size=16,
         per_device_eval_batch_size=16,
         train_sampling_strategy="group_by_length",
         gradient_checkpointing=False,  # TRL's default trades speed for memory
         learning_rate=2e-4,
         max_length=512,
-        model_init_kwargs={"dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]},
+        model_init_kwargs={"dtype": "bfloat16" if common["bf16"] else "float16" if common["fp16"] else "float32"},
     )
     return SFTTrainer(
         name,
@@ -82,17 +84,17 @@ def chat_lora(name: str, train: Dataset, test: Dataset, precision: str) -> Train
     )
 
 
-def main(kind: str, name: str, train_file: str, test_file: str, precision: str) -> None:
+def main(kind: str, name: str, train_file: str, test_file: str, precision: str, epochs: str) -> None:
     train, test = Dataset.from_json(train_file), Dataset.from_json(test_file)
+    common = common_arguments(precision, int(epochs))
     torch.manual_seed(42)
     if kind == "trl":
-        trainer = chat_lora(name, train, test, precision)
+        trainer = chat_lora(name, train, test, common)
     else:
-        trainer = classifier(name, train, test, precision, is_expert=kind == "expert")
-    trainer.train()
-    metrics = trainer.evaluate()
+        trainer = classifier(name, train, test, common, is_expert=kind == "expert")
+    metrics = trainer.train().metrics | trainer.evaluate()
     trainer.save_model()
-    print(json.dumps(metrics))
+    Path("metrics.json").write_text(json.dumps(metrics))
 
 
 if __name__ == "__main__":

@@ -14,12 +14,14 @@ from htctune.worker.publisher import STAGING_MINUTES
 
 FLAGS = "--model_name_or_path google-bert/bert-base-cased --batch_size 2 --logging_steps 1 --eval_strategy no"
 REPEATS = 5
+PAUSE_SECONDS = 8  # on a virtual machine, memory that was freed a moment ago is far quicker to use again
 
 
 def start(folder: Path, steps: int, *flags: str) -> tuple[list[float], float]:
     """Evicts the run after some steps. Returns when each step ended, and how long SIGTERM took."""
     folder.mkdir(exist_ok=True)
     environment = ENVIRONMENT | {"STAGING_DIR": str(folder / "staging")}
+    time.sleep(PAUSE_SECONDS)
     began, ends = time.monotonic(), []
     command = [RUN_SH, "run", *FLAGS.split(), *flags]
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True) as process:
@@ -60,11 +62,11 @@ def main() -> None:
         saving, _ = start(folder / "saving", 55, "--save_steps", "20")  # two saves, each with time to be copied
         for _ in range(REPEATS):
             new.append(start(folder, 2, "--start_over")[0][0])
-            archive = next((folder / "staging").rglob("*.tar"))
-            forget(archive)
+            archive = forget(next((folder / "staging").rglob("*.tar")))
             ends, stop = start(folder, 5)
             resumed.append(ends[0])
             stops.append(stop)
+            time.sleep(PAUSE_SECONDS)
             cold.append(copy_seconds(forget(archive)))
             warm.append(copy_seconds(archive))
         size = archive.stat().st_size

@@ -13,7 +13,9 @@ from huggingface_hub.constants import HF_HOME
 
 KIT = Path(__file__).parent.parent.resolve()
 RUN_SH = str(KIT / "run.sh")
-ENVIRONMENT = os.environ | {"HTCTUNE_PYTHON": sys.executable, "HF_HOME": HF_HOME}
+ENVIRONMENT = os.environ | {"HTCTUNE_PYTHON": sys.executable, "HF_HOME": HF_HOME, "STAGING_DIR": ""}
+# Given several GPUs, the rivals would use them all.
+ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
 @dataclass
@@ -21,24 +23,24 @@ class Measurement:
     seconds: float
     private_bytes: int  # the peak; files that are only mapped into memory do not count
     gpu_bytes: int
-    output: str
 
 
 def measure(command: list[str], folder: Path, on_gpu: bool = False, expected: int = 0, **variables: str) -> Measurement:
     with tempfile.TemporaryFile("w+") as output:
+        gpu_before = _gpu_bytes() if on_gpu else 0
         began, private, gpu = time.monotonic(), 0, 0
         environment = ENVIRONMENT | {"HF_DATASETS_CACHE": str(folder / "datasets")} | variables
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
             private = max(private, _private_bytes(process.pid))
-            gpu = max(gpu, _gpu_bytes()) if on_gpu else 0
+            gpu = max(gpu, _gpu_bytes() - gpu_before) if on_gpu else 0
             time.sleep(0.05)
         seconds = time.monotonic() - began
         output.seek(0)
         text = output.read()
     if process.returncode != expected:
         sys.exit(f"{' '.join(command)} failed:\n{text}")
-    return Measurement(seconds, private, gpu, text)
+    return Measurement(seconds, private, gpu)
 
 
 def print_row(*cells: object) -> None:
@@ -57,5 +59,7 @@ def _private_bytes(pid: int) -> int:
 
 
 def _gpu_bytes() -> int:
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return max(map(int, subprocess.check_output(query).split())) * 2**20
+    import torch
+
+    free, total = torch.cuda.mem_get_info()
+    return total - free
