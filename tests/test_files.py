@@ -65,7 +65,7 @@ FORMS = {
     .encode()
     .replace(b"@", b"\xff"),
     "twice-the-header.csv": table(rows=[*ROWS[:2], ("text", "label"), *ROWS[2:]]),
-    "zipped.csv.gz": gzip.compress(table().encode()),
+    "zipped.csv.gz": gzip.compress(table().encode(), mtime=0),
     "lines.jsonl": "\ufeff" + "\r\n\r\n".join(json.dumps(row | {"x": [n, {}][n % 2]}) for n, row in enumerate(RECORDS)),
     "numbers.json": json.dumps(RECORDS, indent=2)
     .replace('"1.50"', "1.50")
@@ -123,7 +123,7 @@ def test_empty_cells_drop_their_row(tmp_path):
         ("a.jsonl", '{"text": "x", "label": [1]}', "line 1, column 'label': expected a single text"),
         ("a.jsonl", '{"a": ' * 100_000, "nested too deeply"),
         ("a.json", '[{"text": "x", "label": 1},', "not valid JSON"),
-        ("a.csv.gz", gzip.compress(table().encode())[:-9], "Cannot read"),
+        ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], "Cannot read"),
         ("a.xlsx", "text,label", "Cannot read"),
         ("a.parquet", "text,label", "Cannot read"),
         ("a.txt", "words", "plain text has no labels"),
