@@ -22,7 +22,7 @@ from htctune.worker.hardware import Hardware, detect_hardware
 
 # The model, and its rows for training and evaluation on a CPU and on a GPU.
 WORK = {
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (1000, 488), (1707, 488)),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (800, 488), (1707, 488)),
     "bert": ("google-bert/bert-base-cased", (128, 32), (1707, 488)),
     "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", (160, 32), (1000, 256)),
 }
