@@ -17,7 +17,7 @@ import transformers
 from benchmarks.measure import KIT, RUN_SH, measure, print_header, print_row
 from htctune.archive import peek
 from htctune.settings import Settings
-from htctune.sources import find_model
+from htctune.sources import ModelSource, find_model
 from htctune.worker.hardware import Hardware, detect_hardware
 
 # The model, and its rows for training and evaluation on a CPU and on a GPU.
@@ -47,8 +47,12 @@ def write_rows(data: Path, is_chat: bool, split: str, count: int, folder: Path) 
     return str(path)
 
 
+def model_source(work: str) -> ModelSource:
+    return find_model(Settings("benchmark", model_name_or_path=WORK[work][0]), {})
+
+
 def model_folder(work: str, has_random_weights: bool, folder: Path) -> str:
-    source = find_model(Settings("benchmark", model_name_or_path=WORK[work][0]), {})
+    source = model_source(work)
     if not has_random_weights:
         return str(source.with_weights())
     copy = shutil.copytree(source.folder, folder / "model", ignore=shutil.ignore_patterns("*.safetensors*", "*.bin*"))
@@ -135,7 +139,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.download:
         for work in options.work:
-            source = find_model(Settings("benchmark", model_name_or_path=WORK[work][0]), {})
+            source = model_source(work)
             print(source.folder if options.random_weights else source.with_weights())
         return
     print_header("Work", "Script", "Time", "Training alone", "Tokens/s", "Peak memory", "Test loss", "Accuracy")

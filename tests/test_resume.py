@@ -23,6 +23,16 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+def assert_is_overtaken_and_refused(job, frozen, steps, message):
+    """While one process stands still, another trains and saves. The first must then leave the store alone."""
+    frozen.wait_until_frozen()
+    job.evict_at(steps)
+    before = snapshot(job.store)
+    frozen.send(signal.SIGCONT)
+    assert message in frozen.wait(2).output
+    assert snapshot(job.store) == before
+
+
 def job_ad(folder, job_id):
     (folder / job_id).write_text(f'GlobalJobId = "access-point#{job_id}#1"\n')
     return {"_CONDOR_JOB_AD": str(folder / job_id)}
@@ -237,12 +247,7 @@ def test_changes_are_refused_by_name_and_touch_nothing(job, decoder, tmp_path):
 
 def test_a_checkpoint_that_arrives_during_start_up_counts_too(job):
     other = job.start("--seed 1", At("htctune.worker.run:Run.begin", 1, signal.SIGSTOP))
-    other.wait_until_frozen()
-    job.evict_at(3)
-    before = snapshot(job.store)
-    other.send(signal.SIGCONT)
-    assert "seed: was the default, is now 1" in other.wait(2).output
-    assert snapshot(job.store) == before
+    assert_is_overtaken_and_refused(job, other, 3, "seed: was the default, is now 1")
 
 
 def test_paths_and_logging_may_change(job, bert, unbroken, tmp_path):
@@ -276,12 +281,7 @@ def test_start_over_strikes_once_for_each_submitted_job(tmp_path, classify, unbr
 def test_a_job_that_was_cut_off_cannot_disturb_its_successor(tmp_path, classify, unbroken, staging, moment):
     job = Job(tmp_path, f"{classify} --save_steps 2", staging)
     first = job.start("", At(moment, 3, signal.SIGSTOP))
-    first.wait_until_frozen()
-    job.evict_at(6)
-    before = snapshot(job.store)
-    first.send(signal.SIGCONT)
-    assert "A newer job has taken over" in first.wait(2).output
-    assert snapshot(job.store) == before
+    assert_is_overtaken_and_refused(job, first, 6, "A newer job has taken over")
     assert job.finish().outcome == unbroken.outcome
 
 
