@@ -30,7 +30,7 @@ test: $(INSTALLED) ## Run the tests, on real processes and a personal pool
 	$(BIN)/python -m pytest -n 2 --dist loadgroup --ignore tests/container
 
 test-oldest: $(OLDEST)/installed ## Run the tests of resuming on the oldest transformers that pyproject.toml allows
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -n 2 -p no:huggingface_hub tests/test_guard.py tests/test_resume.py
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -n 2 -p no:huggingface_hub tests/resume/test_guard.py tests/resume/test_resume.py
 
 # Only what differs from the lock, in a folder that comes first on the path. That huggingface_hub has no pytest plugin.
 $(OLDEST)/installed: $(INSTALLED)
@@ -50,7 +50,7 @@ lint: $(INSTALLED) ## Run ruff, mypy and shellcheck
 	$(BIN)/mypy
 	shellcheck $(wildcard run.sh .ci/run scripts/*.sh htctune/access/*.sh)
 
-docs: $(INSTALLED) ## Write docs/settings.md from htctune/settings.py
+docs: $(INSTALLED) ## Write docs/settings.md from htctune/settings/declarations.py
 	$(BIN)/python scripts/settings_page.py > docs/settings.md
 
 benchmark: $(INSTALLED) ## Speed against stock Trainer and TRL; DATA= names the folder with the data

@@ -10,7 +10,8 @@ export PATH=${PATH:+$PATH:}/usr/local/bin:/usr/bin:/bin
 code=${HTCTUNE_CODE:-$(dirname "$0")}
 script=${HTCTUNE_SCRIPT:-$code/train.py}
 cache=${_CONDOR_SCRATCH_DIR:-$PWD}/.cache
-export PYTHONPATH=$code${PYTHONPATH:+:$PYTHONPATH}
+# What inputs= names arrives in the current folder, and may be a module.
+export PYTHONPATH=$code${PYTHONPATH:+:$PYTHONPATH}:$PWD
 
 # HTCondor holds a job whose output folder is missing, however early it ends. Python explains a bad name.
 if [[ ${1:-} =~ ^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$ ]]; then

@@ -9,9 +9,9 @@ This file travels with each job, so change it freely: the image needs no rebuild
 import os
 
 import htctune
-from htctune.flags import read_settings
+from htctune.data.sources import find_data, find_model, find_pack
 from htctune.settings import Settings
-from htctune.sources import find_data, find_model, find_pack
+from htctune.tasks import TASKS, read_settings
 
 
 def main() -> None:
@@ -20,57 +20,56 @@ def main() -> None:
     # From here on, a signal or an error ends the process with the exit code that train.sub expects.
     job = htctune.start(read_settings)
     settings: Settings = job.settings
+    task = TASKS[settings.task]
 
-    # A run stays with the model revision and the data that it began on. If this name has checkpoints
-    # from other settings, `begin` refuses; otherwise it fetches the newest sound one.
+    # A run stays with the model revision and the data that it began on.
     pack = find_pack(settings)
     data_source = find_data(settings, job.run.pinned(), pack)
     model_source = find_model(settings, job.run.pinned(), pack)
 
     # These imports take seconds, so they come after the checks above.
-    from transformers import EarlyStoppingCallback, TrainerCallback
+    from transformers import EarlyStoppingCallback
 
+    from htctune.data.encoder import Encoder
     from htctune.data.prepare import load_data, prepare
-    from htctune.data.tokens import Encoder
-    from htctune.worker.arguments import training_arguments
-    from htctune.worker.hardware import detect_hardware
-    from htctune.worker.model import export_model, load_model
-    from htctune.worker.trainer import TokenBudgetTrainer
+    from htctune.worker.export import export_model
+    from htctune.worker.loading import load_model
+    from htctune.worker.precision import detect_hardware
+    from htctune.worker.token_budget import TokenBudgetTrainer
+    from htctune.worker.training_arguments import training_arguments
 
+    # `begin` fetches the run's newest sound checkpoint, and refuses one that was made with other settings.
     hardware = detect_hardware(settings.trainer)
     job.begin(settings.identity() | data_source.pins | {"model": model_source.pin})
 
     # The data: read, checked and tokenized into files on disk. If that is slow, it is done once per run.
-    encoder = Encoder(model_source, settings)
+    encoder = Encoder(model_source, settings, task)
     tokenizer = encoder.tokenizer
     prepared = job.once(lambda folder: prepare(settings, data_source, encoder, folder))
     data = load_data(prepared, settings, encoder)
     job.note(data=data.summary)
 
     # The model, with a head for the data's labels and, with --lora_rank, an adapter.
-    args = training_arguments(settings, hardware, has_validation=data.validation is not None)
-    model = load_model(model_source, settings, data.labels, tokenizer, hardware)
+    args = training_arguments(settings, hardware, has_validation=data.validation is not None, task=task)
+    model = load_model(model_source, settings, data.labels, tokenizer, hardware, task)
 
-    # Add your own callbacks here. The loss and the metrics are in htctune/worker/tasks.py.
-    callbacks: list[TrainerCallback] = []
-    if settings.early_stopping_patience:
-        callbacks.append(EarlyStoppingCallback(settings.early_stopping_patience))
-
+    # This is a Trainer, and takes a loss, metrics or callbacks of your own: see docs/changing.md.
     trainer = TokenBudgetTrainer(
         model=model,
         args=args,
         train_dataset=data.train,
         eval_dataset=data.validation,
         processing_class=tokenizer,
-        callbacks=callbacks,
-        task=settings.task,
+        task=task,
         token_budget=settings.token_budget,
     )
+    if settings.early_stopping_patience:
+        trainer.add_callback(EarlyStoppingCallback(settings.early_stopping_patience))
 
     # In place of trainer.train(): this resumes, saves on the clock and on SIGTERM, and writes results/RUN.
     job.train(
         trainer,
-        export=lambda folder: export_model(folder, model, model_source, settings, data.labels, tokenizer),
+        export=lambda folder: export_model(folder, model, model_source, settings, data.labels, tokenizer, task),
     )
 
 

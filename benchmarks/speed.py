@@ -25,10 +25,10 @@ from benchmarks import generated
 from benchmarks.measure import ENVIRONMENT, KIT, RUN_SH, measure
 from benchmarks.rounds import Rounds
 from benchmarks.speed_table import Run, print_table
-from htctune.archive import peek
+from htctune.data.sources import ModelSource, find_model
 from htctune.settings import Settings
-from htctune.sources import ModelSource, find_model
-from htctune.worker.hardware import Hardware, detect_hardware
+from htctune.storage.archive import peek
+from htctune.worker.precision import Hardware, detect_hardware
 
 # The model, and its rows for training and evaluation on a CPU and on a GPU.
 WORK = {

@@ -7,6 +7,10 @@ Three lines give any Trainer script staging, exact resume and the exit codes tha
     job.train(trainer)  # in place of trainer.train()
 """
 
-from htctune.worker.job import Job, start
+from htctune import old_names
+from htctune.resume.job import TrainingJob as Job
+from htctune.resume.job import start
 
 __all__ = ["Job", "start"]
+
+old_names.keep_working()

@@ -59,7 +59,7 @@ else
 fi
 ((gpus)) || say "$verdict"
 
-tests=("$python" -m pytest "$kit/tests/test_gpu.py" -p no:cacheprovider -q -rs)
+tests=("$python" -m pytest "$kit/tests/worker/test_gpu.py" -p no:cacheprovider -q -rs)
 if ((gpus)) && "$python" -c 'import xdist' 2>/dev/null; then
   tests+=(-n auto --maxprocesses 4)
 fi

@@ -1,19 +1,29 @@
-"""Prints docs/settings.md, from the declarations in htctune/settings.py."""
+"""Prints docs/settings.md, from the declarations in htctune/settings/declarations.py."""
 
-from htctune.flags import OWN_FIELDS
-from htctune.settings import DEFAULT_MODELS, REFUSED_ARGUMENTS, trainer_defaults
-from htctune.yaml_file import MAX_BYTES, MAX_NESTING
+from htctune.settings.arguments import ALWAYS_ON, IDLE_ARGUMENTS, REFUSED_ARGUMENTS, trainer_defaults
+from htctune.settings.flags import OWN_FIELDS
+from htctune.settings.yaml_file import MAX_BYTES, MAX_NESTING
+from htctune.tasks import TASKS
 
 rows = "\n".join(
     f"| `--{name}` | {f'`{field.default}`' if field.default else ''} | {field.metadata['help']} |"
     for name, field in OWN_FIELDS.items()
 )
-defaults = ", ".join(f"`{name}: {value}`" for name, value in trainer_defaults(lora=False).items())
+tasks = "\n".join(
+    f"| `{name}` | {task.summary} | `{task.default_model}` | {', '.join(task.higher_is_better)} |"
+    for name, task in TASKS.items()
+)
+defaults = trainer_defaults(lora=False)
+lora_rate = trainer_defaults(lora=True)["learning_rate"]
+idle = "\n".join(
+    f"| {', '.join(f'`{name}`' for name in names)} | {reason} | {', '.join(f'`{hook}`' for hook in hooks)} |"
+    for reason, hooks, names in IDLE_ARGUMENTS
+)
 refused = "\n".join(
     f"| {', '.join(f'`{name}`' for name in names)} | {reason} |" for reason, names in REFUSED_ARGUMENTS.items()
 )
 print(f"""\
-<!-- Written by `make docs`. Edit htctune/settings.py instead. -->
+<!-- Written by `make docs`. Edit htctune/settings/declarations.py instead. -->
 # Settings
 
 Give a setting as a flag, or as a line of a YAML recipe that `--config FILE` names. A flag beats the recipe, and no
@@ -24,14 +34,20 @@ bytes and {MAX_NESTING} levels of nesting, and no aliases.
 |---|---|---|
 {rows}
 
-The default models are `{DEFAULT_MODELS["classification"]}` and `{DEFAULT_MODELS["causal"]}`.
+## Tasks
+
+| `--task` | What is learnt | Default model | Metrics |
+|---|---|---|---|
+{tasks}
 
 ## TrainingArguments
 
 Any other name of `transformers.TrainingArguments` is passed on, such as `--num_train_epochs`, `--max_steps`,
-`--warmup_steps` or `--seed`. The kit changes these defaults: {defaults}.
-With LoRA, the learning rate is {trainer_defaults(lora=True)["learning_rate"]}.
+`--warmup_steps` or `--seed`. The kit changes three defaults: it logs every {defaults["logging_steps"]} steps,
+evaluates after each {defaults["eval_strategy"]}, and with LoRA takes a learning rate of {lora_rate}.
 
+- `--seed` decides the new layers' first weights and dropout. `--data_seed` decides which rows are held out for
+  validation, and the order of the rows. Without it, the order follows `--seed`, and the held-out rows stay the same.
 - `--save_steps` adds checkpoints to those of the clock.
 - `--report_to tensorboard` writes to `results/RUN/tensorboard`.
 - `--metric_for_best_model` chooses what early stopping watches. The default is the validation loss.
@@ -42,4 +58,12 @@ These are refused:
 
 | Names | Why |
 |---|---|
-{refused}""")
+{refused}
+
+These would do nothing, so a new run is refused if you turn them on, or turn off one of
+{", ".join(f"`{name}`" for name in ALWAYS_ON)}. They are accepted if your copy of `train.py` reads them, or has
+one of the [hooks](changing.md) in the last column.
+
+| Names | Why | Hooks |
+|---|---|---|
+{idle}""")

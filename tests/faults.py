@@ -1,12 +1,14 @@
 """Puts seeded faults into real training runs. `make test` runs a few, and `make benchmark-faults` hundreds."""
 
+import os
 import random
 import re
 import signal
 import time
 from collections import Counter
+from functools import partial
 
-from htctune.store import Store
+from htctune.storage.store import Store
 from tests.harness import EVALUATION, STEP, At, Job
 
 WORK = {
@@ -17,19 +19,24 @@ COMMON = " --num_train_epochs 4 --logging_steps 3 --learning_rate 0.01"
 OFTEN = "--checkpoint_minutes 0.001"
 # Where a fault can strike, and within how many calls.
 MOMENTS = {
-    "preparing": ("htctune.data.tokens:Encoder.encode", 1),
-    "restoring": ("htctune.archive:_unpack", 1),
+    "preparing": ("htctune.data.encoder:Encoder.encode", 1),
+    "restoring": ("htctune.storage.archive:_unpack", 1),
     "training": (STEP, 15),
     "evaluating": (EVALUATION, 2),
     "saving": ("torch:save", 4),
-    "publishing": ("htctune.archive:_Checksummed.write", 40),
-    "pruning": ("htctune.store:Store.prune", 3),
+    "publishing": ("htctune.storage.archive:_Checksummed.write", 40),
+    "pruning": ("htctune.storage.store:Store.prune", 3),
     "recording": ("os:fsync", 12),
-    "delivering": ("htctune.worker.delivery:sync", 2),
+    "delivering": ("htctune.job.delivery:sync", 2),
 }
 KINDS = [f"{name} {moment}" for name in ("SIGKILL", "SIGTERM") for moment in [*MOMENTS, "at a random time"]]
 KINDS += ["SIGTERM importing", "cut archive", "flipped bit"]
 HARMS = ["wrong models", "wrong metrics files", "steps lost to SIGTERM", "leftovers"]
+
+
+def strike(mark, number, *_):
+    mark.touch()
+    os.kill(os.getpid(), number)
 
 
 class Trial:
@@ -45,18 +52,20 @@ class Trial:
         name, _, moment = kind.partition(" ")
         if not name.startswith("SIG"):
             return self._damage(kind)
-        number = signal.Signals[name]
+        number, mark = signal.Signals[name], self.job.root / "struck"
+        mark.unlink(missing_ok=True)
         if moment in MOMENTS:
             function, calls = MOMENTS[moment]
-            process = self.job.start(OFTEN, At(function, self.generator.randint(1, calls), number))
+            fault = At(function, self.generator.randint(1, calls), partial(strike, mark, number))
+            process = self.job.start(OFTEN, fault)
         else:
             process = self.job.start(OFTEN, through_run_sh=moment == "importing")
             time.sleep(self.generator.uniform(0.3, 2.5) if moment == "importing" else self.generator.uniform(0.05, 0.7))
             process.send(number)
         self._account(process.wait(None), number)
         assert process.code in (0, -number, 128 + number), process.output
-        # SIGTERM while the model is being written lets the run finish.
-        self.tally[kind] += process.code != 0 or (kind == "SIGTERM delivering")
+        # SIGTERM while the model is being written lets the run finish, so the exit code does not show it.
+        self.tally[kind] += process.code != 0 or mark.exists()
 
     def finish(self, expected):
         process = self.job.finish(OFTEN)

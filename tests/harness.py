@@ -21,8 +21,8 @@ FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(["tests.preload", "tests.harness"])
 TIMEOUT = 300
 
-STEP = "htctune.worker.progress:Progress.on_step_end"
-EVALUATION = "htctune.worker.resumable:_Hooks.on_prediction_step"
+STEP = "htctune.resume.reporting:Reporter.on_step_end"
+EVALUATION = "htctune.resume.resumable:_Hooks.on_prediction_step"
 
 
 @dataclass

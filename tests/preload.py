@@ -7,9 +7,10 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSI
 import transformers
 
 import htctune.data.prepare
-import htctune.worker.model
-import htctune.worker.resumable
-import htctune.worker.trainer  # noqa: F401
+import htctune.resume.resumable
+import htctune.worker.export
+import htctune.worker.loading
+import htctune.worker.token_budget  # noqa: F401
 
 for name in ("BertForSequenceClassification", "LlamaForCausalLM", "AutoModelForCausalLM"):
     getattr(transformers, name)

@@ -6,16 +6,26 @@ import sys
 from dataclasses import fields
 
 import pytest
+import typer
 from transformers import TrainingArguments
 
+from htctune.access.cli import app
 from htctune.access.request import MACROS
-from htctune.flags import OWN_FIELDS
-from htctune.settings import DEFAULT_MODELS
+from htctune.settings.flags import OWN_FIELDS
+from htctune.tasks import TASKS
 from tests.harness import KIT, read_record
 
 PAGES = [KIT / "README.md", KIT / "data/README.md", *sorted((KIT / "docs").glob("*.md"))]
 SOURCE = "".join(path.read_text() for folder in ("htctune", "benchmarks") for path in (KIT / folder).rglob("*.py"))
 MAKEFILES = (KIT / "Makefile").read_text() + (KIT / "scripts/image.mk").read_text()
+COMMAND = typer.main.get_command(app)
+COMMAND_FLAGS = {
+    flag
+    for command in [COMMAND, *COMMAND.commands.values()]
+    for parameter in command.params
+    for flag in [*parameter.opts, *parameter.secondary_opts]
+}
+PARSED_FLAGS = set(re.findall(r'add_argument\(\s*"(--[\w-]+)"', SOURCE))  # of the benchmarks and the self-test
 OTHER_PROGRAMS_FLAGS = {"all", "external", "upgrade", "best", "latest", "flag", "your_flag", "help"}
 
 
@@ -34,7 +44,7 @@ def test_links_files_flags_and_targets_exist(page):
         assert (KIT / name).exists(), name
     settings = {*OWN_FIELDS, *(field.name for field in fields(TrainingArguments)), "config", *OTHER_PROGRAMS_FLAGS}
     for flag in re.findall(r"(?<![\w-])--([a-z][\w-]*)", text):
-        assert flag in settings or f'"--{flag}"' in SOURCE or f"{flag.replace('-', '_')}: " in SOURCE, flag
+        assert flag in settings or f"--{flag}" in COMMAND_FLAGS | PARSED_FLAGS, flag
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
         assert f"\n{target}:" in MAKEFILES, target
 
@@ -57,7 +67,7 @@ def test_the_settings_page_is_current():
 
 def test_the_tutorial(desk, hub, bert, decoder):
     """Runs each block in the shell that `make pool` opens, with tiny models under the real ones' names."""
-    hub.push(bert, DEFAULT_MODELS["classification"]), hub.push(decoder, DEFAULT_MODELS["causal"])
+    hub.push(bert, TASKS["classification"].default_model), hub.push(decoder, TASKS["causal"].default_model)
     python = desk.pool.python
     shell = ["env", "HTCTUNE_POOL=local", f"HTCTUNE_PYTHON={python}", f"HF_ENDPOINT={hub.url}", "bash", "-euc"]
     commands = (

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.access.test_command import htctune
 from tests.harness import KIT, At, Job, events, read_record
 from tests.pool import copy_kit
 from tests.released.make import ARCHIVE, FLAGS
-from tests.test_command import htctune
 
 
 def unpack(folder):
@@ -40,7 +40,7 @@ def assert_is_like_the_finished_run(results, finished):
 def test_an_unfinished_run_goes_on(old, tmp_path, run, staging, script):
     before = read_record(old / staging / "results" / run)
     job = Job(tmp_path, FLAGS, False, run, (old if script == "its own" else KIT) / "train.py", STAGING_DIR=staging)
-    hooks = [At("htctune.data.tokens:Encoder.encode", 1, RuntimeError("tokenized again"))] if staging else []
+    hooks = [At("htctune.data.encoder:Encoder.encode", 1, RuntimeError("tokenized again"))] if staging else []
     process = job.finish("", *hooks)
     first, second = process.record["starts"]
     assert 0 < first["to_step"] == second["from_step"] == before["checkpoint_step"]

@@ -8,16 +8,18 @@ from pathlib import Path
 
 from htctune.access import condor
 from htctune.access.runs import RunView, account_of, run_names, view_of
-from htctune.account import Account
-from htctune.archive import files_in
 from htctune.errors import MachineError, UserError
-from htctune.store import REPLACED, Store
+from htctune.storage.account import Account
+from htctune.storage.archive import files_in
+from htctune.storage.store import REPLACED, Store
 
 SAVED_STATE = ("checkpoint-*", "prepared-*", "other-*")
 
 
 @dataclass
-class Holding:
+class Usage:
+    """Files that take up room for one reason."""
+
     folder: Path
     paths: list[Path]
     why: str
@@ -35,26 +37,26 @@ class Holding:
                 path.unlink(missing_ok=True)
 
 
-def holdings(staging: str | None) -> list[Holding]:
+def find_usage(staging: str | None) -> list[Usage]:
     try:
         queue, knows_queue = condor.queued_jobs(), True
     except MachineError:
         queue, knows_queue = {}, False
     runs = [view_of(name, queue.get(name), staging) for name in sorted(run_names())]
-    found = [holding for run in runs for holding in _of_run(run, run.name in queue, staging)]
+    found = [usage for run in runs for usage in _of_run(run, run.name in queue, staging)]
     found += _of_other_folders({run.name for run in runs}, staging or os.environ.get("STAGING"))
     found += [
-        Holding(path, [path], "kept: a model that was replaced") for path in sorted(Path("results", REPLACED).glob("*"))
+        Usage(path, [path], "kept: a model that was replaced") for path in sorted(Path("results", REPLACED).glob("*"))
     ]
     found += _frozen(runs, knows_queue)
-    return [holding for holding in found if holding.paths]
+    return [usage for usage in found if usage.paths]
 
 
-def _of_run(run: RunView, is_queued: bool, staging: str | None) -> Iterator[Holding]:
+def _of_run(run: RunView, is_queued: bool, staging: str | None) -> Iterator[Usage]:
     try:
         account = account_of(run.name, staging)
     except UserError:
-        yield Holding(run.folder, [run.folder], "kept: its record is of a newer htctune")
+        yield Usage(run.folder, [run.folder], "kept: its record is of a newer htctune")
         return
     is_active = is_queued or run.state in ("idle", "running", "held")
     is_delivered = not is_active and _model_is_home(account)
@@ -64,21 +66,21 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None) -> Iterator[Hold
     for folder in filter(Path.is_dir, account.folders):
         saved = {path for pattern in SAVED_STATE for path in folder.glob(pattern)}
         if is_active:
-            yield Holding(folder, sorted(saved), f"kept: {run.name} is {run.state}")
+            yield Usage(folder, sorted(saved), f"kept: {run.name} is {run.state}")
             continue
         spare = saved & discarded
         if is_delivered:
             spare |= (saved & own) | set(folder.glob("prepared-*"))
         if is_delivered and folder != account.results and _holds_only(folder, spare, account):
-            yield Holding(folder, [folder], "its model is home", is_spare=True)
+            yield Usage(folder, [folder], "its model is home", is_spare=True)
             continue
-        yield Holding(
+        yield Usage(
             folder, sorted(spare), "its model is home" if is_delivered else "--start_over has discarded it", True
         )
         why = "it is not this run's, or is damaged" if is_delivered else f"{run.name} is {run.state}, and may need it"
-        yield Holding(folder, sorted(saved - spare), f"kept: {why}")
+        yield Usage(folder, sorted(saved - spare), f"kept: {why}")
     if not is_active and (scratch := Path("results", f".{run.name}.scratch")).exists() and run.state == "killed":
-        yield Holding(scratch, [scratch], "a killed process has left it", is_spare=True)
+        yield Usage(scratch, [scratch], "a killed process has left it", is_spare=True)
 
 
 def _model_is_home(account: Account) -> bool:
@@ -101,18 +103,18 @@ def _holds_only(folder: Path, spare: set[Path], account: Account) -> bool:
     return is_same_run and {path.name for path in folder.iterdir() if path not in spare} <= {"run.json"}
 
 
-def _of_other_folders(own_names: set[str], staging: str | None) -> list[Holding]:
+def _of_other_folders(own_names: set[str], staging: str | None) -> list[Usage]:
     folders = sorted(Path(staging, "results").glob("*/")) if staging else []
     why = "kept: it was not submitted from this folder"
-    return [Holding(folder, [folder], why) for folder in folders if folder.name not in own_names]
+    return [Usage(folder, [folder], why) for folder in folders if folder.name not in own_names]
 
 
-def _frozen(runs: list[RunView], knows_queue: bool) -> Iterator[Holding]:
+def _frozen(runs: list[RunView], knows_queue: bool) -> Iterator[Usage]:
     is_local_run_alive = any(run.state == "running" and not (run.event and run.event.is_queued) for run in runs)
     may_be_queued = not knows_queue and any(run.event and run.event.is_queued for run in runs)
     in_use = condor.frozen_folders() if knows_queue else set()
     for folder in sorted(Path(".frozen").glob("*/")):
         if folder in in_use or may_be_queued or is_local_run_alive:
-            yield Holding(folder, [folder], "kept: a job may need this code")
+            yield Usage(folder, [folder], "kept: a job may need this code")
         else:
-            yield Holding(folder, [folder], "no queued job runs this code", is_spare=True)
+            yield Usage(folder, [folder], "no queued job runs this code", is_spare=True)

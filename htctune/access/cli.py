@@ -13,16 +13,16 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from htctune import hub
 from htctune.access import condor, status, transfers
 from htctune.access.libraries import import_without_torch, use_one_thread
 from htctune.access.request import Request, parse_request
 from htctune.access.runs import find_runs, one_run, queue_if_reachable
+from htctune.data import hub
 from htctune.errors import Failure, UserError
 from htctune.log import printable, size
 from htctune.pools import LARGE_FILE_BYTES
-from htctune.record import to_json
 from htctune.secrets import redact
+from htctune.storage.record import to_json
 
 WATCH_SECONDS = 5
 CHECK_WAIT_SECONDS = 5  # for a busy Hub; what it holds is then "not checked"
@@ -203,19 +203,19 @@ def clean(
     staging: Staging = None,
 ) -> None:
     """Show what staging, the spool and .frozen/ hold, and free what nothing needs. Models always stay."""
-    from htctune.access.clean import holdings
+    from htctune.access.clean import find_usage
 
-    found = holdings(staging)
+    found = find_usage(staging)
     table = Table(box=None, show_header=False, pad_edge=False)
-    for holding in found:
-        if holding.is_spare and not dry_run:
-            holding.free()
-        verb = "" if not holding.is_spare else "would be freed: " if dry_run else "freed: "
-        table.add_row(Text(printable(str(holding.folder))), size(holding.bytes), verb + holding.why)
+    for usage in found:
+        if usage.is_spare and not dry_run:
+            usage.free()
+        verb = "" if not usage.is_spare else "would be freed: " if dry_run else "freed: "
+        table.add_row(Text(printable(str(usage.folder))), size(usage.bytes), verb + usage.why)
     for column in table.columns:
         column.overflow = "fold"
     console.print(table)
-    freed = sum(holding.bytes for holding in found if holding.is_spare)
+    freed = sum(usage.bytes for usage in found if usage.is_spare)
     print(f"{size(freed)} {'would be' if dry_run else 'was'} freed, of {size(sum(each.bytes for each in found))}.")
 
 
@@ -260,6 +260,11 @@ def pack(words: Words = None, to: Annotated[Path, typer.Option(help="The folder 
     use_one_thread()
     import_without_torch()
     request = parse_request(words or [])
+    if not request.uses_settings:
+        raise UserError(
+            f"Cannot tell which model and data {request.script} uses: a pack is for train.py and its copies. "
+            "Send the folders that your script loads with inputs=."
+        )
     archive = make_pack(request.settings(), to)
     if archive.stat().st_size > LARGE_FILE_BYTES and request.pool in transfers.PLACES:
         print(f"Wrote a pack for these model and data settings. {transfers.advice_for(archive, request.pool)}")
@@ -280,7 +285,7 @@ def selftest(
 
 
 def _check(requests: list[Request], on_a_pool: bool = True) -> None:
-    from htctune.access.check import check as find_mistakes
+    from htctune.access.check.requests import check as find_mistakes
 
     if on_a_pool:
         use_one_thread()

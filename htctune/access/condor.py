@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from htctune.access import defaults
 from htctune.errors import MachineError, UserError
 
 EACH_RUN = "\0"  # stands for the name of the run, which differs between the jobs of one cluster
@@ -139,8 +140,7 @@ def _own_jobs(attributes: list[str]) -> list[Any]:
 
 def _reason_of_presubmit(macros: dict[str, str]) -> str | None:
     """The bindings drop the words of its refusals too, so ask it again."""
-    secrets = macros.get("secrets", macros.get("wandb", "false"))
-    command = ["/bin/sh", "htctune/access/presubmit.sh", macros.get("pool", "chtc"), secrets, macros.get("run", "demo")]
+    command = ["/bin/sh", "htctune/access/presubmit.sh", *defaults.presubmit_arguments(macros)]
     output = subprocess.run(command, env=os.environ | {"HTCTUNE_LOOK_ONLY": "1"}, capture_output=True, text=True).stdout
     return output.partition("error : ")[2].strip() or None
 

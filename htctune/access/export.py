@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from htctune.access.request import Request
-from htctune.account import Account, Checkpoint
-from htctune.archive import Damaged, extract_archive, files_in, write_archive
 from htctune.errors import UserError
-from htctune.flags import OWN_FIELDS, run_name
-from htctune.record import FORMAT, RECORD_FILE, Record, without_timings
+from htctune.settings.flags import OWN_FIELDS, run_name
+from htctune.storage.account import Account, Checkpoint
+from htctune.storage.archive import Damaged, extract_archive, files_in, write_archive
+from htctune.storage.record import FORMAT, RECORD_FILE, Record, without_timings
 
 STATE = "trainer_state.json"
 
@@ -40,7 +40,7 @@ def request_for_export(source: Request, account: Account, best: bool | None) -> 
         checkpoint = _unpack_a_sound_one(account.checkpoints, folder)
         step = _choose_weights(folder, checkpoint.step, best)
         name = run_name([f"{source.run[:80]}-step-{step}"])
-        values = source.values if "script" in source.macros else _as_typed(record.settings) | source.values
+        values = _as_typed(record.settings) | source.values if source.uses_settings else source.values
         request = Request(name, {"gpus": "0"} | source.macros, values, source.script_flags)
         _write_run(request, record, folder, checkpoint.step)
     return request, step

@@ -26,11 +26,17 @@ class Upgrade:
     updated: list[Path] = field(default_factory=list)
     removed: list[Path] = field(default_factory=list)
     edited: list[Path] = field(default_factory=list)  # by the user alone
+    unused: list[Path] = field(default_factory=list)  # edited by the user, and no longer part of the kit
     conflicts: dict[Path, str] = field(default_factory=dict)  # changed by both, with the difference
 
     def describe(self) -> str:
         lines = [*self.conflicts.values(), f"Updated {len(self.updated)} file(s) and removed {len(self.removed)}."]
         lines += [f"Kept your edits to {path}. This version does not change that file." for path in self.edited]
+        for path in self.unused:
+            lines.append(
+                f"Your edits to {path} NO LONGER APPLY, since this version has no such file. "
+                "docs/architecture.md says where its code is now. Make your changes there, and delete it."
+            )
         for path in self.conflicts:
             lines.append(f"Kept your {path}, which this version changes too, as shown above. Merge {path}.new into it.")
         return "\n".join(lines)
@@ -74,7 +80,9 @@ def upgrade_kit(folder: Path) -> Upgrade:
             elif theirs == old:
                 target.unlink()
                 upgrade.removed.append(target)
-            elif source and new != old:
+            elif not source:
+                upgrade.unused.append(target)
+            elif new != old:
                 _copy(source, target.with_name(f"{target.name}.new"))
                 upgrade.conflicts[target] = _difference(target, source)
             else:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from htctune.access import condor
 from htctune.access.runs import RunView, folders_of, view_of
-from htctune.archive import peek_folder
 from htctune.log import printable
-from htctune.store import LOGS, Store, earlier_log
+from htctune.storage.archive import peek_folder
+from htctune.storage.store import LOGS, Store, earlier_log
 
 WATCH_SECONDS = 2
 MAX_BYTES = 50_000_000

@@ -4,10 +4,10 @@ import json
 import tempfile
 from pathlib import Path
 
-from htctune.archive import files_in, write_archive
+from htctune.data.sources import PACK_MANIFEST, PACK_PREFIX, find_data, find_model, model_files, pack_contents
 from htctune.errors import UserError
 from htctune.settings import Settings
-from htctune.sources import PACK_MANIFEST, PACK_PREFIX, find_data, find_model, model_files, pack_contents
+from htctune.storage.archive import files_in, write_archive
 
 
 def pack(settings: Settings, folder: Path) -> Path:

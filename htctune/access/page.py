@@ -7,16 +7,16 @@ from typing import Any
 
 import jinja2
 
-from htctune.access.report import Row, cell
+from htctune.access.report import Line, cell
 from htctune.access.runs import RunView
-from htctune.record import is_number
+from htctune.storage.record import is_number
 
 CHARTS = {"loss": "Training loss", "eval_loss": "Validation loss", "eval_accuracy": "Validation accuracy"}
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555"]
 WIDTH, HEIGHT, MAX_POINTS = 360, 220, 500
 
 
-def render_page(rows: list[Row], runs: list[RunView]) -> str:
+def render_page(rows: list[Line], runs: list[RunView]) -> str:
     colours = {row["run"]: COLOURS[index % len(COLOURS)] for index, row in enumerate(rows)}
     histories = [(run, run.history()) for run in runs if run.name in colours]
     charts = [chart for metric in CHARTS if (chart := _chart(metric, histories))]

@@ -6,13 +6,14 @@ from typing import Any
 
 from htctune.access.runs import RunView
 from htctune.errors import UserError
-from htctune.record import is_number
+from htctune.storage.record import is_number
+from htctune.tasks import TASKS
 
-Row = dict[str, Any]
+Line = dict[str, Any]  # of the table, by column
 NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over")
 
 
-def ranking(runs: list[RunView], sort_by: str | None) -> list[Row]:
+def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     """One row for each run, best first. An unfinished run shows its latest evaluation."""
     records = [(run, run.record) for run in runs if run.record]
     if not records:
@@ -22,7 +23,7 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Row]:
     rows = []
     for run, record in records:
         metrics = record.metrics or next((event for event in reversed(run.history()) if "eval_loss" in event), {})
-        row: Row = {"run": run.name, "state": run.state, "step": record.step}
+        row: Line = {"run": run.name, "state": run.state, "step": record.step}
         row |= {name: record.settings.get(name) for name in differing}
         rows.append(row | {name: value for name, value in metrics.items() if name.startswith("eval_")})
 
@@ -32,12 +33,18 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Row]:
     key = next((name for name in wanted if name in columns), None)
     if key is None:
         raise UserError(f"There is no column {sort_by} to sort by. There are {', '.join(columns)}.")
-    sign = -1 if key.startswith("eval_") and not key.endswith(("loss", "perplexity")) else 1
+    sign = -1 if key.startswith("eval_") and _higher_is_better(key.removeprefix("eval_")) else 1
     # Ties go to the lower loss, and runs without a value come last.
     rows.sort(key=lambda row: row["eval_loss"] if is_number(row.get("eval_loss")) else float("inf"))
     return sorted(
         rows, key=lambda row: (0, sign * row[key]) if is_number(row[key]) else (1 + (row[key] is None), str(row[key]))
     )
+
+
+def _higher_is_better(metric: str) -> bool:
+    """For a metric that no task knows, by Trainer's rule."""
+    known = {name: is_higher for task in TASKS.values() for name, is_higher in task.higher_is_better.items()}
+    return next((known[name] for name in known if metric.endswith(name)), True)
 
 
 def cell(name: str, value: Any) -> str:
@@ -46,7 +53,7 @@ def cell(name: str, value: Any) -> str:
     return f"{value:.4f}" if name.startswith("eval_") and is_number(value) else str(value)
 
 
-def as_csv(rows: list[Row]) -> str:
+def as_csv(rows: list[Line]) -> str:
     def as_text(value: Any) -> Any:
         """A spreadsheet would run text that looks like a formula."""
         return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

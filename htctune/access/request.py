@@ -1,20 +1,22 @@
 """What the user asks for: a run's name, train.sub's macros, and flags, in the words that they know already."""
 
-import os
 import random
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from htctune.access import defaults
 from htctune.access.runs import account_of
 from htctune.access.submit_lines import submit_line
-from htctune.account import Account
 from htctune.errors import UserError
-from htctune.flags import OWN_FIELDS, make_settings, read_values, run_name
 from htctune.settings import Settings
-from htctune.store import Store, run_folder
-from htctune.values import convert
+from htctune.settings.flags import OWN_FIELDS, make_settings, read_values, run_name
+from htctune.settings.script import names_in, takes_settings
+from htctune.settings.values import convert
+from htctune.storage.account import Account
+from htctune.storage.store import Store, run_folder
+from htctune.tasks import TASKS
 
 MACROS = ["run", "recipe", "args", "script", "pool", "staging", "image", "python", "secrets", "wandb", "inputs"]
 MACROS += ["gpus", "gpu_memory", "cpus", "memory", "disk", "length", "model_to", "selftest"]
@@ -28,19 +30,24 @@ class Request:
     run: str
     macros: dict[str, str] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)  # train.py's settings, as typed
-    script_flags: list[str] = field(default_factory=list)  # with script=, the flags are that script's business
+    script_flags: list[str] = field(default_factory=list)  # those of a script that reads its own
 
     @property
     def pool(self) -> str:
         return self.macros["pool"]
 
     @property
-    def staging(self) -> str:
-        return "" if self.pool == "ospool" else self.macros.get("staging", self._usual_staging())
+    def script(self) -> Path:
+        return Path(self.macros.get("script", "train.py"))
 
     @property
-    def may_leave_chtc(self) -> bool:
-        return self.is_set("want_ospool") or self.is_set("want_campus_pools")
+    def uses_settings(self) -> bool:
+        """Whether the job is train.py, or a copy that takes the same settings."""
+        return not self.script_flags and ("script" not in self.macros or takes_settings(self.script))
+
+    @property
+    def staging(self) -> str:
+        return defaults.staging(self.macros)
 
     @property
     def inputs(self) -> list[str]:
@@ -62,7 +69,7 @@ class Request:
         return account_of(self.run, self.staging)
 
     def settings(self) -> Settings:
-        return make_settings(self.run, self.values)
+        return make_settings(self.run, self.values, TASKS, names_in(self.script))
 
     def store(self) -> Store:
         return Store(run_folder(self.run, self.staging))
@@ -72,20 +79,13 @@ class Request:
         record = Store(run_folder(self.run)).read_record()
         return record is not None and record.state == "finished"
 
-    def _usual_staging(self) -> str:
-        """As train.sub decides it."""
-        staging = os.environ.get("STAGING", "")
-        return staging if self.pool == "chtc" and Path(staging).is_dir() and not self.may_leave_chtc else ""
-
 
 def parse_request(words: list[str]) -> Request:
     """Read `[RUN] [name=value ...] [flags]`."""
     macros, flags = split_macros(words)
     run = flags.pop(0) if flags and not flags[0].startswith("-") else macros.get("run")
     macros.pop("run", None)
-    macros.setdefault("pool", os.environ.get("HTCTUNE_POOL", "chtc"))
-    if macros["pool"] == "local" and "image" not in macros and os.environ.get("HTCTUNE_PYTHON"):
-        macros.setdefault("python", os.environ["HTCTUNE_PYTHON"])
+    macros = defaults.completed(macros)
     if recipe := macros.pop("recipe", None):
         flags = ["--config", recipe, *flags]
     try:
@@ -94,7 +94,9 @@ def parse_request(words: list[str]) -> Request:
         raise UserError(f"args=: {error}.") from None
 
     run = run_name([run]) if run else _memorable_name()
-    return Request(run, macros, script_flags=flags) if "script" in macros else Request(run, macros, read_values(flags))
+    if "script" in macros and not takes_settings(Path(macros["script"])):
+        return Request(run, macros, script_flags=flags)
+    return Request(run, macros, read_values(flags))
 
 
 def split_macros(words: list[str]) -> tuple[dict[str, str], list[str]]:

@@ -12,11 +12,11 @@ from typing import Any
 import psutil
 
 from htctune.access import condor
-from htctune.account import Account, current_record
-from htctune.archive import peek
 from htctune.errors import MachineError, UserError
-from htctune.record import METRICS_FILE, RECORD_FILE, Record, metric_events
-from htctune.store import Store, run_folder
+from htctune.storage.account import Account, current_record
+from htctune.storage.archive import peek
+from htctune.storage.record import METRICS_FILE, RECORD_FILE, Record, metric_events
+from htctune.storage.store import Store, run_folder
 
 QUEUE_STATES = {"EXECUTE": "running", "JOB_HELD": "held", "JOB_ABORTED": "removed", "JOB_TERMINATED": "done"}
 QUEUE_STATES |= dict.fromkeys(

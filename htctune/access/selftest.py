@@ -8,7 +8,7 @@ from htctune.access.request import Request, parse_request
 from htctune.access.runs import JobEvent, last_event
 from htctune.access.status import explain_hold
 from htctune.errors import UserError
-from htctune.store import Store, run_folder
+from htctune.storage.store import Store, run_folder
 
 WATCH_SECONDS = 2
 NEWS = {"idle": "It waits for a slot.", "running": "It has started, and takes under five minutes."}

@@ -14,7 +14,7 @@ from htctune.access.runs import JobEvent, RunView
 from htctune.errors import MachineError, UserError
 from htctune.log import duration, printable
 from htctune.pools import too_long_for_ospool
-from htctune.record import Record, is_number, why_stuck
+from htctune.storage.record import Record, is_number, why_stuck
 
 COLOURS = {"running": "green", "finished": "blue", "idle": "yellow", "held": "red", "failed": "red", "killed": "red"}
 BAR_WIDTH = 10

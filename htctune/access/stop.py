@@ -7,9 +7,9 @@ from pathlib import Path
 from htctune.access import condor
 from htctune.access.runs import JobEvent, RunView, account_of, last_event
 from htctune.access.status import how_to_go_on
-from htctune.archive import files_in
 from htctune.errors import UserError
-from htctune.store import earlier_log, run_folder
+from htctune.storage.archive import files_in
+from htctune.storage.store import earlier_log, run_folder
 
 WATCH_SECONDS = 0.5
 CHECKPOINTS_KEPT = 2

@@ -15,7 +15,8 @@ from htctune.access import condor
 from htctune.access.init import source_files
 from htctune.access.request import Request
 from htctune.errors import UserError
-from htctune.store import run_folder
+from htctune.settings.script import helpers_of
+from htctune.storage.store import run_folder
 
 SHOWN = ["executable", "arguments", "environment", "container_image", "transfer_input_files", "request_gpus"]
 SHOWN += ["gpus_minimum_memory", "request_cpus", "request_memory", "request_disk", "output"]
@@ -29,12 +30,15 @@ class Frozen:
 
     def __init__(self, requests: list[Request]) -> None:
         self.requests = requests
-        self.script = Path(requests[0].macros.get("script", "train.py"))
+        self.script = requests[0].script
         if not (self.script.is_file() and Path("run.sh").is_file() and Path("htctune").is_dir()):
             raise UserError(f"This folder lacks {self.script}, run.sh or htctune/. Make a kit: htctune init DIR")
         self.files = {str(path): path.read_bytes() for path in source_files(Path("htctune"), leave_out="access")}
         self.files |= {"run.sh": Path("run.sh").read_bytes(), self.script.name: self.script.read_bytes()}
-        if "script" not in requests[0].macros and not requests[0].is_set("selftest"):
+        self.helpers = helpers_of(self.script)
+        for helper in self.helpers:
+            self.files |= {str(path.relative_to(helper.parent)): path.read_bytes() for path in source_files(helper)}
+        if requests[0].uses_settings and not requests[0].is_set("selftest"):
             self.files |= {f"{request.run}.yaml": yaml.safe_dump(request.values).encode() for request in requests}
         self.folder = Path(".frozen", xxhash.xxh64_hexdigest(repr(self.files).encode())[:12])
 
@@ -51,9 +55,11 @@ class Frozen:
     def macros(self) -> dict[str, str]:
         first = self.requests[0]
         macros = first.macros | {"code": str(self.folder), "script": str(self.folder / self.script.name)}
+        if self.helpers:
+            macros["inputs"] = ",".join([*first.inputs, *(str(self.folder / helper.name) for helper in self.helpers)])
         if first.is_set("selftest"):
             return macros
-        if "script" in first.macros:
+        if not first.uses_settings:
             return macros | {"args": condor.quote_arguments(first.script_flags)}
         return macros | {"recipe": f"{self.folder}/{condor.EACH_RUN}.yaml"}
 
@@ -98,7 +104,7 @@ def run_here(request: Request) -> NoReturn:
         raise UserError("model_to= needs a pool. With --local, the model goes to results/RUN/model.")
     frozen = Frozen([request])
     frozen.write()
-    flags = request.script_flags if "script" in request.macros else ["--config", f"{frozen.folder}/{request.run}.yaml"]
+    flags = ["--config", f"{frozen.folder}/{request.run}.yaml"] if request.uses_settings else request.script_flags
     environment = os.environ | {
         "STAGING_DIR": request.staging,
         "HTCTUNE_SCRIPT": str(frozen.folder / frozen.script.name),

@@ -13,14 +13,14 @@ import xxhash
 
 from htctune.access.condor import QueuedJob
 from htctune.access.request import Request
-from htctune.archive import fingerprint
+from htctune.data.sources import PINS, Pin, find_data, model_files, pack_contents
 from htctune.errors import UserError
-from htctune.flags import run_name
-from htctune.record import to_json
-from htctune.sources import PINS, Pin, find_data, model_files
-from htctune.store import run_folder
-from htctune.values import convert
-from htctune.yaml_file import read_yaml
+from htctune.settings.flags import run_name
+from htctune.settings.values import convert
+from htctune.settings.yaml_file import read_yaml
+from htctune.storage.archive import fingerprint
+from htctune.storage.record import to_json
+from htctune.storage.store import run_folder
 
 
 def expand(path: Path, base: Request, max_jobs: int) -> list[Request]:
@@ -33,8 +33,8 @@ def expand(path: Path, base: Request, max_jobs: int) -> list[Request]:
         or not all(values and isinstance(values, list) for values in grid.values())
     ):
         raise UserError(f"{path} needs `grid:`, with a list for each setting, as in `learning_rate: [1e-5, 1e-4]`.")
-    if "script" in base.macros:
-        raise UserError("A sweep varies the settings of train.py, so it cannot take script=.")
+    if not base.uses_settings:
+        raise UserError("A sweep varies the settings of train.py, so its script= must be a copy of train.py.")
     total = math.prod(map(len, grid.values()))
     count = min(total, convert("samples", shared.pop("samples", None) or str(total), int))
     seed = convert("sample_seed", shared.pop("sample_seed", None) or "0", int)
@@ -94,7 +94,8 @@ def _is_taken(request: Request, identity: dict[str, Any], job: QueuedJob | None)
         revisions = {name: value.partition("@")[0] for name, value in account.record.identity.items() if name in PINS}
         return account.record.identity | revisions != identity
     if job and (recipe := job.code / f"{request.run}.yaml").is_file():  # it has not saved yet
-        return Request(request.run, {}, read_yaml(recipe)).settings().identity() != request.settings().identity()
+        queued, wanted = replace(request, values=read_yaml(recipe)).settings(), request.settings()
+        return (queued.identity(), pack_contents(queued)) != (wanted.identity(), pack_contents(wanted))
     return False
 
 

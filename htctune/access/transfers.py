@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from htctune.access.request import Request
-from htctune.archive import files_in
 from htctune.errors import UserError
 from htctune.log import size
 from htctune.pools import LARGE_FILE_BYTES
+from htctune.storage.archive import files_in
 
 # Where a large file goes, and the URL by which a job reaches it there.
 PLACES = {

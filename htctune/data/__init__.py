@@ -1,1 +1,1 @@
-"""Files to rows, and rows to tokens."""
+"""Turns files into rows, and rows into Arrow files of tokens."""

@@ -1,4 +1,4 @@
-"""Turns a row, in any of its layouts, into a checked example."""
+"""Turns the cells of a row into checked texts and conversations, from which a task makes its example."""
 
 import json
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ Message = dict[str, str]
 
 @dataclass
 class Example:
+    """A row that has been checked, and is ready to be tokenized."""
+
     place: str
     text: str = ""
     pair: str | None = None
@@ -26,43 +28,27 @@ class Example:
         return len(self.text) + len(self.pair or "") + sum(len(m["content"]) for m in self.messages or [])
 
 
-def make_example(row: Row, encoding: str) -> Example | None:
-    """None if the text, the label or the answer is empty."""
+def text_of(row: Row, role: str, encoding: str) -> str:
+    return _as_text(row.cells[role], _place(row, role), encoding)
 
-    def place(role: str) -> str:
-        return f"{row.place}, column {row.columns[role]!r}"
 
-    def text(role: str) -> str:
-        return _as_text(row.cells[role], place(role), encoding)
+def messages_of(row: Row, role: str, encoding: str) -> list[Message]:
+    return _as_messages(row.cells[role], _place(row, role), encoding)
 
-    def turns(role: str, speaker: str) -> list[Message]:
-        if isinstance(row.cells[role], list):
-            return _as_messages(row.cells[role], place(role), encoding)
-        return [{"role": speaker, "content": text(role)}]
 
-    example = Example(row.place)
-    if "messages" in row.cells:
-        example.messages = _as_messages(row.cells["messages"], place("messages"), encoding)
-    elif "prompt" in row.cells:
-        prompt = turns("prompt", "user")
-        if prompt and "context" in row.cells and text("context").strip():
-            prompt[-1]["content"] += "\n\n" + text("context")
-        example.messages = [m | {"prompt": "yes"} for m in prompt] + turns("completion", "assistant")
-    else:
-        example.text = text("text")
-        example.pair = text("pair") if "pair" in row.cells else None
-        example.label = text("label").strip() if "label" in row.cells else None
-
+def within_limit(example: Example) -> Example:
     if example.characters() > MAX_CHARACTERS:
-        raise UserError(f"{row.place}: the text is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
-    if example.messages is not None:
-        return example if any(map(is_answer, example.messages)) else None
-    return example if example.text.strip() and example.label != "" else None
+        raise UserError(f"{example.place}: the text is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
+    return example
 
 
 def is_answer(message: Message) -> bool:
     """Assistant turns inside a prompt column are context, not something to learn."""
     return message["role"] == "assistant" and "prompt" not in message and bool(message["content"].strip())
+
+
+def _place(row: Row, role: str) -> str:
+    return f"{row.place}, column {row.columns[role]!r}"
 
 
 def _as_text(cell: Any, place: str, encoding: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from htctune.data.columns import Layout
+from htctune.data.columns import Layout, MissingColumns
 from htctune.data.json_rows import read_json
 from htctune.data.rows import Row, as_text, read_lines, wrong_encoding
 from htctune.data.tables import read_delimited, read_parquet, read_workbook
@@ -29,8 +29,9 @@ def read_file(path: Path, layouts: list[Layout], encoding: str) -> Iterator[Row]
 
 
 def _read_text(file: IO[bytes], name: str, layouts: list[Layout], encoding: str) -> Iterator[Row]:
-    if "label" in layouts[0]:
-        raise UserError(f"{name}: plain text has no labels. Use --task causal, or name a table .csv or .tsv.")
+    if not any(layout.keys() == {"text"} for layout in layouts):
+        wanted = " and ".join(map(repr, layouts[0].values()))
+        raise MissingColumns(f"{name}: plain text has no columns {wanted}. If it is a table, name it .csv or .tsv.")
     for number, line in enumerate(read_lines(as_text(file, encoding), name), 1):
         if line.strip():
             yield Row(f"{name}, line {number}", {"text": line.removesuffix("\n")}, {"text": "text"})

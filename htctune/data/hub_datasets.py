@@ -6,11 +6,11 @@ from typing import Any
 import datasets
 
 from htctune.data.columns import Layout, find_columns
+from htctune.data.hub import downloading
 from htctune.data.rows import Row
+from htctune.data.sources import DataSource
 from htctune.errors import UserError
-from htctune.hub import downloading
 from htctune.settings import Settings
-from htctune.sources import DataSource
 
 # datasets would report each load to a counter on the web, even that of a local folder.
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False

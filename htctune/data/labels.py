@@ -1,4 +1,4 @@
-"""The classes of a classification run."""
+"""Collects and checks the labels of a task that has classes."""
 
 import re
 from dataclasses import dataclass, field

@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,17 +13,18 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from htctune.data.columns import layouts_for
-from htctune.data.examples import Example, make_example
+from htctune.data.columns import MissingColumns
+from htctune.data.encoder import Encoder
+from htctune.data.examples import Example
 from htctune.data.files import read_file
 from htctune.data.hub_datasets import class_names, load_splits, read_split
 from htctune.data.labels import Labels
 from htctune.data.rows import Row
-from htctune.data.tokens import SCHEMA, Encoder
+from htctune.data.sources import DataSource
 from htctune.errors import UserError
 from htctune.log import log
-from htctune.settings import Settings, needs_evaluations
-from htctune.sources import DataSource
+from htctune.settings import Settings
+from htctune.settings.mistakes import needs_evaluations
 
 T = TypeVar("T")
 BATCH_ROWS, BATCH_CHARACTERS = 1000, 500_000
@@ -58,9 +60,11 @@ class Data:
 
 def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Path, sample: int | None = None) -> None:
     """Fill the folder for `load_data`. With `sample`, only that many rows of each kind are tokenized."""
-    layouts, name = layouts_for(settings), f"the data set {settings.dataset_name}"
+    task, name = encoder.task, f"the data set {settings.dataset_name}"
+    layouts = task.layouts(settings)
     splits = load_splits(settings, source, streaming=bool(sample)) if settings.dataset_name else {}
-    declared = class_names(splits["train"], layouts, name) if splits else None
+    with advice_on_columns(task):
+        declared = class_names(splits["train"], layouts, name) if splits else None
     labels = Labels(dict.fromkeys(declared or []))
     sees_all_labels = not (sample and splits)
 
@@ -71,13 +75,15 @@ def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Pa
 
     def examples(role: str, counts: Counts) -> Iterator[Example]:
         check_label = labels.require if role == "validation" and sees_all_labels else labels.learn
-        for row in rows(role):
-            if example := make_example(row, settings.encoding):
-                check_label(example)
-                yield example
-            else:
-                counts.dropped_empty += 1
-                counts.first_dropped = counts.first_dropped or row.place
+        with advice_on_columns(task):
+            for row in rows(role):
+                if example := task.example(row, settings.encoding):
+                    if task.has_classes:
+                        check_label(example)
+                    yield example
+                else:
+                    counts.dropped_empty += 1
+                    counts.first_dropped = counts.first_dropped or row.place
 
     summary: dict[str, Any] = {}
     for role in ("train", "validation"):
@@ -90,7 +96,7 @@ def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Pa
                 summary["is_partly_read"], sees_all_labels = True, False
             _require_rows(role, counts, encoder.max_length)
             summary[role] = asdict(counts) | ({"unsampled": unsampled} if sample else {})
-    if settings.task == "classification" and sees_all_labels:
+    if task.has_classes and sees_all_labels:
         labels.check()
     summary |= {"labels": declared or labels.in_order(), "max_length": encoder.max_length}
     (folder / "summary.json").write_text(json.dumps(summary))
@@ -118,6 +124,14 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     return Data(train, validation, summary["labels"], summary)
 
 
+@contextmanager
+def advice_on_columns(task: Any) -> Iterator[None]:
+    try:
+        yield
+    except MissingColumns as error:
+        raise UserError(f"{error} {task.column_advice}") from None
+
+
 def while_there_is_time(rows: Iterable[T]) -> Iterator[T]:
     deadline = time.monotonic() + SAMPLE_SECONDS
     for row in rows:
@@ -126,12 +140,22 @@ def while_there_is_time(rows: Iterable[T]) -> Iterator[T]:
             return
 
 
+def arrow_schema(types: dict[str, str]) -> pa.Schema:
+    """From names such as "string" and "list of int32"."""
+    columns = {}
+    for column, name in types.items():
+        item = pa.type_for_alias(name.removeprefix("list of "))
+        columns[column] = pa.list_(item) if name.startswith("list of ") else item
+    return pa.schema(columns)
+
+
 def _write(examples: Iterable[Example], encoder: Encoder, path: Path, counts: Counts) -> None:
-    with pa.ipc.new_stream(str(path), SCHEMA) as writer:
+    schema = arrow_schema(encoder.task.encoded_types)
+    with pa.ipc.new_stream(str(path), schema) as writer:
         for batch in _batches(examples):
             kept = []
             for example, (row, is_truncated) in zip(batch, encoder.encode(batch), strict=True):
-                if not any(row.get("trained", [row["input_ids"]])):
+                if not (row["input_ids"] and encoder.task.targets([row])):
                     counts.dropped_no_target += 1
                     counts.first_dropped = counts.first_dropped or example.place
                     continue
@@ -141,7 +165,7 @@ def _write(examples: Iterable[Example], encoder: Encoder, path: Path, counts: Co
                 counts.longest = max(counts.longest, len(row["input_ids"]))
                 counts.truncated += is_truncated
             if kept:
-                writer.write_batch(pa.RecordBatch.from_pylist(kept, SCHEMA))
+                writer.write_batch(pa.RecordBatch.from_pylist(kept, schema))
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:

@@ -11,8 +11,12 @@ from htctune.errors import UserError
 MAX_LINE_CHARACTERS = 16_000_000  # of a whole row, with its unused columns
 NOT_DECODED = re.compile("[\0\ud800-\udfff]")  # what undecodable bytes, or UTF-16 read as UTF-8, turn into
 
+Encoded = dict[str, Any]  # a row as tokens: its input_ids, and what the task adds
+
 
 class Row(NamedTuple):
+    """A row as it was read."""
+
     place: str  # the file and row, for messages
     cells: dict[str, Any]  # by role
     columns: Layout

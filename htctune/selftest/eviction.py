@@ -8,8 +8,8 @@ import threading
 from pathlib import Path
 
 from htctune.errors import UserError
-from htctune.record import METRICS_FILE
-from htctune.store import Store, run_folder
+from htctune.storage.record import METRICS_FILE
+from htctune.storage.store import Store, run_folder
 
 CODE = Path(__file__).resolve().parents[2]
 STEPS = 100

@@ -13,12 +13,12 @@ from functools import partial
 from pathlib import Path
 
 from htctune.errors import UserError, explain
-from htctune.flags import run_name
+from htctune.job import slot
+from htctune.job.process import prepare_process
 from htctune.log import duration
 from htctune.secrets import load_env_file, redact
 from htctune.selftest import proofs
-from htctune.worker import slot
-from htctune.worker.job import prepare_process
+from htctune.settings.flags import run_name
 
 HEADING = "htctune self-test"
 TOPICS = ["image", "card", "precision", "store", "resume", "classifier", "adapter"]

@@ -10,17 +10,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from htctune.archive import extract_archive, write_archive
-from htctune.claim import Claim
 from htctune.errors import EXIT_CHECKPOINT, MachineError, UserError
+from htctune.job import slot
+from htctune.job.run import Run
+from htctune.job.software import LIBRARIES
 from htctune.log import size
+from htctune.resume.guard import require_known_trainer
 from htctune.selftest.eviction import STEPS, evict_and_resume
 from htctune.settings import JobSettings
-from htctune.store import run_folder
-from htctune.worker import slot
-from htctune.worker.guard import require_known_trainer
-from htctune.worker.run import Run
-from htctune.worker.software import LIBRARIES
+from htctune.storage.archive import extract_archive, write_archive
+from htctune.storage.claim import Claim
+from htctune.storage.store import run_folder
 
 STORE_BYTES = 32_000_000
 # How far rounding may move a result, as a share of its size. A recent card multiplies fp32 with TF32's few digits.
@@ -75,7 +75,7 @@ def resume(run: str, folder: Path) -> str:
 def card() -> str:
     import torch
 
-    from htctune.worker.hardware import usable_gpu
+    from htctune.job.device import usable_gpu
 
     if not usable_gpu():
         return "None is in use: this test ran on the CPU, and proves nothing about a GPU."
@@ -87,7 +87,7 @@ def card() -> str:
 def precision() -> str:
     import torch
 
-    from htctune.worker.hardware import detect_hardware
+    from htctune.worker.precision import detect_hardware
 
     hardware = detect_hardware({})
     exact = torch.randn(512, 512, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -102,7 +102,7 @@ def precision() -> str:
 
 def step(task: str, folder: Path) -> str:
     from htctune.selftest.steps import compare_with_trainer
-    from htctune.worker.hardware import detect_hardware
+    from htctune.worker.precision import detect_hardware
 
     hardware = detect_hardware({})
     found = compare_with_trainer(task, hardware, folder / task)

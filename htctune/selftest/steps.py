@@ -12,14 +12,15 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer, PrinterCallback, Trainer, TrainerCallback
 
+from htctune.data.rows import Encoded
+from htctune.data.sources import find_model
 from htctune.selftest import inputs
 from htctune.settings import Settings
-from htctune.sources import find_model
-from htctune.worker.arguments import training_arguments
-from htctune.worker.batching import Row
-from htctune.worker.hardware import Hardware
-from htctune.worker.model import load_model
-from htctune.worker.trainer import TokenBudgetTrainer
+from htctune.tasks import TASKS
+from htctune.worker.loading import load_model
+from htctune.worker.precision import Hardware
+from htctune.worker.token_budget import TokenBudgetTrainer
+from htctune.worker.training_arguments import training_arguments
 
 ROUNDS, ROWS, STEPS = 3, 16, 10
 # The weights never move, so every step is the same one. That gives fp16 time to find its scale.
@@ -65,8 +66,7 @@ def compare_with_trainer(task: Any, hardware: Hardware, folder: Path) -> Compari
     plain, ours = [], []
     for _ in range(ROUNDS):  # in turns, so that a busy moment of the machine slows both
         plain.append(_train(settings, hardware, rows, partial(Trainer, data_collator=partial(_padded_batch, task))))
-        ours.append(_train(settings, hardware, rows, partial(TokenBudgetTrainer, task=task)))
-    # The first plain run came before the kit had changed any of torch's settings for this task.
+        ours.append(_train(settings, hardware, rows, partial(TokenBudgetTrainer, task=TASKS[task])))
     expected, found = plain[0], ours[0]
     return Comparison(
         loss=abs(found.loss / expected.loss - 1),
@@ -76,18 +76,20 @@ def compare_with_trainer(task: Any, hardware: Hardware, folder: Path) -> Compari
     )
 
 
-def _train(settings: Settings, hardware: Hardware, rows: list[Row], make_trainer: Any) -> Watch:
+def _train(settings: Settings, hardware: Hardware, rows: list[Encoded], make_trainer: Any) -> Watch:
     source, watch = find_model(settings, {}), Watch()
     tokenizer = AutoTokenizer.from_pretrained(source.folder)
-    args = training_arguments(settings, hardware, has_validation=False)
-    model = load_model(source, settings, inputs.LABELS, tokenizer, hardware)
+    task = TASKS[settings.task]
+    args = training_arguments(settings, hardware, has_validation=False, task=task)
+    args.output_dir = str(source.folder)  # Trainer makes this folder, and saves nothing in it
+    model = load_model(source, settings, inputs.LABELS, tokenizer, hardware, task)
     trainer = make_trainer(model=model, args=args, train_dataset=rows, processing_class=tokenizer, callbacks=[watch])
     trainer.pop_callback(PrinterCallback)
     watch.loss = trainer.train().training_loss
     return watch
 
 
-def _padded_batch(task: str, rows: list[Row]) -> dict[str, torch.Tensor]:
+def _padded_batch(task: str, rows: list[Encoded]) -> dict[str, torch.Tensor]:
     ids = pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)
     if task == "causal":
         is_trained = pad_sequence([torch.tensor(row["trained"]) for row in rows], batch_first=True)

@@ -1,1 +1,1 @@
-"""What runs in the slot: resuming, hardware, batching and tracking."""
+"""The kit's own training: the model, micro-batches and devices."""

@@ -4,8 +4,8 @@ import ctypes
 import os
 import sys
 import warnings
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,39 +16,55 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 SHORT_ROW = 512
 
 
-@cache  # the library must stay alive, and can be registered only once
-def speed_up_cpu() -> torch.library.Library:
+def tune_allocators() -> None:
+    """These settings are the C libraries' and cannot be taken back. They change no result."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # glibc hands each large tensor back to the kernel, which must then clear fresh pages for the next.
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
-    # oneDNN keeps half a megabyte of code for each shape of bf16 product, and pieces come in many shapes.
+    # oneDNN keeps half a megabyte of code for each shape of bf16 product, and micro-batches come in many shapes.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
-    # Attention with dropout would leave bf16 for fp32. Despite its name, this switch covers the CPU.
-    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
 
+@contextmanager
+def quick_kernels() -> Iterator[None]:
+    """Inside the block, two of torch's kernels are ours. No model has a hook for either, so they replace torch's."""
+    could_round = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):  # that a built-in kernel is being replaced
-        library.impl("bernoulli_.float", _draw_mask, "CPU")
-        library.impl("_safe_softmax", _attention_softmax, "CPU")
-    return library
+    try:
+        # Attention with dropout would leave bf16 for fp32. Despite its name, this switch covers the CPU.
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        with warnings.catch_warnings(action="ignore"):  # that a built-in kernel is being replaced
+            library.impl("bernoulli_.float", _draw_mask, "CPU", allow_override=True)
+            library.impl("_safe_softmax", _attention_softmax, "CPU", allow_override=True)
+        yield
+    finally:
+        library._destroy()
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(could_round)
 
 
-def touch_only_used_embeddings(model: torch.nn.Module) -> None:
-    """Each piece would fill a gradient the size of the vocabulary. Now it adds its few rows to the step's one."""
+@contextmanager
+def sparse_embeddings(model: torch.nn.Module) -> Iterator[None]:
+    """Each micro-batch would fill a gradient the size of the vocabulary. Here it adds its few rows to the step's."""
 
     def make_gradient(table: Any, _: Any) -> None:
-        if table.weight.grad is None and table.weight.requires_grad and torch.is_grad_enabled():
+        if table.weight.grad is None and torch.is_grad_enabled():
             table.weight.grad = torch.zeros_like(table.weight)  # dense, as the optimizer needs it
 
     tables = [part for part in model.modules() if isinstance(part, torch.nn.Embedding) and part.weight.requires_grad]
-    if tables:
-        vocabulary = max(tables, key=lambda table: table.num_embeddings)
-        vocabulary.sparse = True
-        vocabulary.register_forward_pre_hook(make_gradient)
+    if not tables:
+        yield
+        return
+    vocabulary = max(tables, key=lambda table: table.num_embeddings)
+    was_sparse = vocabulary.sparse
+    vocabulary.sparse = True
+    try:
+        with vocabulary.register_forward_pre_hook(make_gradient):
+            yield
+    finally:
+        vocabulary.sparse = was_sparse
 
 
 def attention_for(width: int) -> AbstractContextManager:

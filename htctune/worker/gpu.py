@@ -13,13 +13,19 @@ from htctune.sizes import gpu_gigabytes
 TYPICAL_ROW = 512
 
 
-def speed_up_gpu(capability: tuple[int, int], half_precision: bool) -> None:
+@contextmanager
+def quick_attention(capability: tuple[int, int], half_precision: bool) -> Iterator[None]:
+    used_cudnn, shares_keys = torch.backends.cuda.cudnn_sdp_enabled(), sdpa_attention.use_gqa_in_sdpa
     # On recent cards torch prefers cuDNN's attention, which takes up to a second to plan for each new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
-
     # Only flash attention can share keys among heads. Without it, torch would keep whole attention matrices.
     if capability < (8, 0) or not half_precision:
         sdpa_attention.use_gqa_in_sdpa = lambda *_, **__: False
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(used_cudnn)
+        sdpa_attention.use_gqa_in_sdpa = shares_keys
 
 
 def too_small_for(what: str, model: Any, device: torch.device, row_tokens: int) -> UserError:
@@ -36,8 +42,8 @@ def too_small_for(what: str, model: Any, device: torch.device, row_tokens: int) 
 
 
 @contextmanager
-def holding(model: Any, device: torch.device) -> Iterator[None]:
-    """For memory that runs out outside a step's pieces, where making them smaller cannot help."""
+def explaining_out_of_memory(model: Any, device: torch.device) -> Iterator[None]:
+    """For memory that runs out outside the micro-batches, where making them smaller cannot help."""
     try:
         yield
     except RuntimeError as error:

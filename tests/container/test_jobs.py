@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from tests.access.test_command import MAIN
 from tests.harness import outcome, read_record
 from tests.pool import running_pool
-from tests.test_command import MAIN
 
 FLAGS = "args=--model_name_or_path data/model --learning_rate 0.01 --num_train_epochs 25"
 

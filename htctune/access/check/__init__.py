@@ -1,0 +1,1 @@
+"""Finds, before the wait, what would make a job fail after it."""

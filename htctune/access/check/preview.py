@@ -1,0 +1,93 @@
+"""Loads a run's model description and data as the job will, and works out what it will need."""
+
+import itertools
+import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from htctune import sizes
+from htctune.data.encoder import Encoder
+from htctune.data.files import read_file
+from htctune.data.hub import downloading
+from htctune.data.prepare import advice_on_columns, load_data, prepare, while_there_is_time
+from htctune.data.sources import DataSource, ModelSource, model_files
+from htctune.settings import Settings
+from htctune.settings.mistakes import needs_evaluations
+from htctune.tasks import TASKS
+
+SAMPLE_ROWS = 2000
+IMAGE_BYTES = 12e9  # a slot may hold the image both packed and unpacked
+
+
+@dataclass
+class Estimate:
+    checkpoint: float
+    memory: float
+    disk: float
+    gpu_gigabytes: int
+    model: float = 0  # what is delivered
+    seconds_per_token: float = 0
+
+
+def preview_data(settings: Settings, source: DataSource, encoder: Encoder) -> tuple[dict[str, Any], str]:
+    """The data's summary and its first row. The first rows are tokenized, and the rest of a file is checked."""
+    with tempfile.TemporaryDirectory() as folder:
+        prepare(settings, source, encoder, Path(folder), sample=SAMPLE_ROWS)
+        data = load_data(Path(folder), settings, encoder)
+        return data.summary, encoder.task.show(data.train[0], encoder.tokenizer)
+
+
+def read_files(settings: Settings, source: DataSource) -> None:
+    """What can be checked of the data when there is no tokenizer."""
+    task, paths = TASKS[settings.task], itertools.chain(*source.files.values())
+    rows = (row for path in paths for row in read_file(path, task.layouts(settings), settings.encoding))
+    with advice_on_columns(task):
+        for row in while_there_is_time(rows):
+            task.example(row, settings.encoding)
+
+
+def model_facts(source: ModelSource) -> tuple[int, bool]:
+    """The number of parameters, and whether the model needs a token."""
+    if source.on_hub:
+        from huggingface_hub import model_info
+
+        with downloading(f"the model {source.name}"):
+            info = model_info(source.name, revision=source.revision)
+        return info.safetensors.total if info.safetensors else 0, bool(info.gated or info.private)
+    count = 0
+    for path in model_files(source.with_weights()):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "np") as file:
+                count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+        elif path.suffix == ".bin":
+            count += path.stat().st_size // 4
+    return count, False
+
+
+def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: bool) -> Estimate:
+    frozen = parameters if settings.lora_rank else 0
+    trained = sizes.lora_parameters(encoder.config, settings.lora_rank) if frozen else parameters
+    checkpoint = sizes.checkpoint_bytes(trained, needs_evaluations(settings, settings.trainer))
+    is_half = settings.trainer.get("bf16") is not False or bool(settings.trainer.get("fp16"))
+    weights = sizes.bytes_per_number(is_half) * frozen or 4 * trained
+    return Estimate(
+        checkpoint=checkpoint,
+        memory=2e9 + weights + checkpoint,
+        # One checkpoint is resumed from and one is being written; with the spool, three archives lie beside them.
+        disk=has_image * IMAGE_BYTES + 2 * weights + 5 * checkpoint,
+        gpu_gigabytes=sizes.gpu_gigabytes(encoder.config, frozen, trained, encoder.max_length, is_half),
+        model=4 * trained + (2 * frozen if settings.merge_lora or encoder.task.always_merges else 0),
+        seconds_per_token=sizes.training_seconds(frozen, trained, tokens=1),
+    )
+
+
+def training_tokens(settings: Settings, counts: dict[str, Any]) -> float:
+    """All that the run will train on, if the rows that were not tokenized are like those that were."""
+    rows = settings.trainer.get("num_train_epochs", 3) * (counts["rows"] + counts["unsampled"])
+    if settings.trainer.get("max_steps", -1) > 0:
+        rows = settings.trainer["max_steps"] * settings.batch_size
+    return rows * counts["tokens"] / counts["rows"]

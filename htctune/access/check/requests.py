@@ -1,0 +1,104 @@
+"""Checks what a request asks of the pool, and has code.py and run.py look at the rest."""
+
+import os
+import re
+from pathlib import Path
+
+from htctune.access import condor, registry, slots
+from htctune.access.check.code import check_code
+from htctune.access.check.findings import Findings
+from htctune.access.check.quota import room_on
+from htctune.access.check.run import RunCheck
+from htctune.access.request import MACROS, Request
+from htctune.access.transfers import refuse_large_inputs
+from htctune.errors import MachineError, UserError
+from htctune.log import size
+from htctune.pools import LARGE_FILE_BYTES
+from htctune.secrets import read_env_file
+from htctune.storage.store import MAX_ITEMS
+
+POLITE_SPOOL_BYTES = LARGE_FILE_BYTES
+
+
+def check(requests: list[Request], on_a_pool: bool = True) -> Findings:
+    """The requests share their macros, as the runs of a sweep do."""
+    findings, first = Findings(), requests[0]
+    needs = _check_pool(first, findings) if on_a_pool else {}
+    runs = RunCheck(findings, needs, on_a_pool)
+    check_code(first, findings)
+    for request in requests:
+        if request.uses_settings and not request.is_set("selftest"):
+            runs.check(request)
+    if first.is_set("wandb"):
+        with findings.about("W&B"):
+            secrets = read_env_file() | ({} if on_a_pool else dict(os.environ))
+            if not secrets.get("WANDB_API_KEY") and secrets.get("WANDB_MODE") != "offline":
+                raise UserError("There is no WANDB_API_KEY in .env. Copy .env.example to .env, and add your key.")
+    with findings.about("checkpoints"):
+        each = f"Each takes about {size(runs.checkpoint_bytes)}. " if runs.checkpoint_bytes else ""
+        usual = os.environ.get("STAGING", "") if first.pool == "chtc" and "staging" not in first.macros else ""
+        if usual and not Path(usual).is_dir():
+            findings.add("checkpoints", f"Your STAGING folder {usual} does not exist. Ask CHTC for one.", "warning")
+        if first.staging:
+            _check_staging(Path(first.staging), requests, runs.checkpoint_bytes, findings)
+        if not first.staging and on_a_pool and runs.checkpoint_bytes > POLITE_SPOOL_BYTES:
+            findings.add("checkpoints", f"{each}That is much for the spool: use staging or --lora_rank.", "warning")
+        else:
+            findings.add("checkpoints", f"{each}They go to {first.store().folder.parent}/RUN.")
+    return findings
+
+
+def _check_pool(request: Request, findings: Findings) -> dict[str, float]:
+    """Returns what the job asks of a slot."""
+    macros, needs = request.macros | {"run": request.run}, {}
+    if "python" not in macros:
+        with findings.about("image"):
+            image = macros.get("image") or _built_image()
+            macros["image"] = image or "docker://none"  # so that the rest of train.sub is still checked
+            _check_image(image)
+            findings.add("image", f"A job can fetch {image}.")
+    with findings.about("inputs"):
+        for name in filter(None, [*request.inputs, macros.get("script")]):
+            if "://" not in name and not Path(name).exists():
+                raise UserError(f"There is no file {name} to send. Check the path.")
+        refuse_large_inputs(request, macros.get("image", ""))
+    if lines := [f"{name} = {value}" for name, value in request.macros.items() if name not in MACROS]:
+        findings.add("submit lines", f"HTCondor gets these as they are: {'; '.join(lines)}")
+    with findings.about("request"):
+        needs = slots.needs_of(condor.describe(macros, look_only=True), bool(request.staging))
+        findings.add("request", f"{slots.matching_slots(needs, slots.pool_slots()):,} slot(s) could run it.")
+    return needs
+
+
+def _built_image() -> str:
+    text = Path("image.sub").read_text() if Path("image.sub").is_file() else ""
+    found = re.search(r"^built_image\s*=\s*(\S+)", text, re.MULTILINE)
+    return found[1] if found else ""
+
+
+def _check_image(image: str) -> None:
+    if not image:
+        raise UserError("There is none yet. Run `make build-container push-container`, and copy image.sub here.")
+    if "://" not in image:
+        if not Path(image).exists():
+            raise UserError(f"There is no file {image}. `make sif` builds one.")
+    elif (seen := registry.visibility(image)) == "unreachable":
+        raise MachineError(f"Could not ask whether {image} can be fetched.")
+    elif seen != "public":
+        raise UserError(registry.how_to_publish(image))
+
+
+def _check_staging(staging: Path, requests: list[Request], checkpoint_bytes: float, findings: Findings) -> None:
+    if not staging.is_absolute() or not staging.is_dir() or not os.access(staging, os.W_OK | os.X_OK):
+        raise UserError(f"staging={staging} is not the full path of a folder that you can write to.")
+    room = room_on(staging)
+    runs = sum(not request.is_finished() for request in requests)
+    items, needed = runs * (MAX_ITEMS + 1), runs * 3 * checkpoint_bytes
+    if needed > room.bytes or items > room.items:
+        raise UserError(
+            f"{runs} run(s) may need {size(needed)} and {items} items on staging, whose quota has "
+            f"{size(room.bytes)} and {room.items:.0f} items left. Delete old runs from {staging}/results, "
+            "or use --lora_rank. If your quota is larger, set STAGING_QUOTA_GB and STAGING_QUOTA_ITEMS."
+        )
+    if not room.knows_usage and requests[0].pool == "chtc":
+        findings.add("quota", "get_quotas does not say how much of staging is in use.", "not checked")

@@ -1,0 +1,197 @@
+"""Checks a run's settings, model, data and name, with the code that the job will use."""
+
+import fnmatch
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from htctune.access.check.code import check_optimizer
+from htctune.access.check.findings import Findings
+from htctune.access.request import Request
+from htctune.access.transfers import warning_for_model
+from htctune.data.sources import (
+    PACK_PREFIX,
+    PINS,
+    DataSource,
+    ModelSource,
+    find_data,
+    find_model,
+    pack_contents,
+    read_manifest,
+)
+from htctune.errors import UserError
+from htctune.pools import too_long_for_ospool
+from htctune.secrets import read_env_file
+from htctune.settings import Settings
+from htctune.settings.arguments import idle_arguments
+from htctune.settings.flags import valid_settings
+from htctune.settings.script import names_in
+from htctune.sizes import MEGABYTES_PER_SOLD_GIGABYTE
+from htctune.storage.archive import fingerprint
+from htctune.tasks import TASKS
+
+
+class RunCheck:
+    def __init__(self, findings: Findings, needs: dict[str, float], on_a_pool: bool) -> None:
+        self.findings, self.needs, self.on_a_pool = findings, needs, on_a_pool
+        self.checkpoint_bytes = 0.0
+        self.looked_at: list[object] = []
+
+    def check(self, request: Request) -> None:
+        findings = self.findings
+        names = names_in(request.script)
+        task = request.values.get("task")
+        if isinstance(task, str) and task not in TASKS and task in names | names_in(Path("htctune/tasks/__init__.py")):
+            advice = "To check it, add it to htctune/tasks, and install the command from this kit: pip install -e ."
+            findings.add("settings", f"This command does not know your task {task}. {advice}", "not checked")
+            return
+        settings, problems = valid_settings(request.run, request.values, TASKS, names)
+        for problem in problems:
+            findings.add("settings", problem, "problem")
+        account = model = data = None
+        with findings.about("run name"):
+            account = request.account()
+        if account and settings.start_over:
+            if account.checkpoints:
+                text = f"start_over will discard {request.run}, which has reached step {account.checkpoints[0].step}."
+                findings.add("run name", text, "warning")
+            account = None
+        pinned = account.pinned if account else {}
+        if not pinned:  # a run that has begun keeps its flags
+            for problem in idle_arguments(settings.trainer, names):
+                findings.add("settings", problem, "problem")
+        check_optimizer(request, settings, findings, self.on_a_pool)
+        packs = [Path(name) for name in request.inputs if PACK_PREFIX in name and Path(name).is_file()]
+        # A fingerprint reads every byte, and a new run has nothing to compare it with.
+        pin = fingerprint if pinned or packs else lambda _: ""
+        with findings.about("model"):
+            model = find_model(settings, pinned, pin=pin)
+        with findings.about("data"):
+            data = find_data(settings, pinned, pin=pin)
+        if self.on_a_pool and not _sends_pack(request):
+            with findings.about("inputs"):
+                _check_that_files_travel(request, settings)
+
+        if packs and model and data:
+            with findings.about("inputs"):
+                _refuse_stale_packs(packs, settings, data.pins | {"model": model.pin})
+
+        if account and not problems:
+            with findings.about("run name"):
+                pins = {name: pinned[name] for name in PINS if name in pinned}  # for what could not be found
+                pins = (data.pins if data else pins) | {"model": model.pin if model else pins.get("model")}
+                account.refuse_to_lose_work(settings.identity() | pins)
+                if account.checkpoints:
+                    findings.add(
+                        "run name", f"{request.run} has reached step {account.checkpoints[0].step}, and is kept."
+                    )
+
+        # The runs of a sweep mostly share their model and data, which take seconds to look at.
+        inputs = vars(settings) | {"run": None, "trainer": None, "batch_size": None}
+        if inputs not in self.looked_at:
+            self.looked_at.append(inputs)
+            self._look_at(request, settings, model, data)
+
+    def _look_at(
+        self, request: Request, settings: Settings, model: ModelSource | None, data: DataSource | None
+    ) -> None:
+        from htctune.access.check import preview
+        from htctune.data.encoder import Encoder
+
+        findings, encoder, estimate = self.findings, None, None
+        if model:
+            with findings.about("model"):
+                encoder = Encoder(model, settings, TASKS[settings.task])
+                parameters, needs_token = preview.model_facts(model)
+                if needs_token and self.on_a_pool and not (_sends_pack(request) or _sends_token(request)):
+                    raise UserError(f"{model.name} is gated or private. Put HF_TOKEN in .env, and add secrets=true.")
+                findings.add("model", f"{model.name}, with {parameters / 1e6:,.1f}M parameters.")
+                has_image = self.on_a_pool and "python" not in request.macros
+                estimate = preview.estimate(settings, encoder, parameters, has_image)
+                self._compare_resources(estimate)
+                if self.on_a_pool and (warning := warning_for_model(request, estimate.model)):
+                    findings.add("results", warning, "warning")
+        if data:
+            with findings.about("data"):
+                if encoder:
+                    summary, row = preview.preview_data(settings, data, encoder)
+                    self._describe_data(summary, row)
+                    if estimate and self.on_a_pool and request.pool == "ospool":
+                        tokens = preview.training_tokens(settings, summary["train"])
+                        self._forecast(tokens * estimate.seconds_per_token / (self.needs.get("RequestGPUs") or 1))
+                else:
+                    preview.read_files(settings, data)
+
+    def _describe_data(self, summary: dict[str, Any], row: str) -> None:
+        train, labels = summary["train"], summary["labels"]
+        empty, lost = train["dropped_empty"], train["dropped_no_target"]
+        tokenized = train["rows"] + lost
+        share = (train["truncated"] + lost) / tokenized
+        text = f"{tokenized + train['unsampled']:,} rows read" + (
+            f", and {empty:,} empty ones dropped. " if empty else ". "
+        )
+        text += f"Of the first {tokenized:,}, {share:.0%} are truncated to {summary['max_length']} tokens"
+        text += f", and {lost:,} lose their whole answer." if lost else "."
+        if labels:
+            text += f"\n{len(labels):,} labels: {', '.join(labels[:8])}{', ...' * (len(labels) > 8)}"
+        self.findings.add("data", text, "warning" if share > 0.2 or empty or lost else "ok")
+        if summary.get("is_partly_read"):
+            self.findings.add("data", "The rest would take too long to read here. The job checks it.", "not checked")
+        self.findings.add("one row", row if len(row) < 1500 else f"{row[:700]} ... {row[-700:]}")
+
+    def _forecast(self, seconds: float) -> None:
+        if advice := too_long_for_ospool(seconds):
+            self.findings.add("duration", f"By a rough estimate: {advice}", "warning")
+
+    def _compare_resources(self, estimate: Any) -> None:
+        self.checkpoint_bytes = max(self.checkpoint_bytes, estimate.checkpoint)
+        gigabytes = {  # needed, and asked for
+            "memory": (estimate.memory / 2**30, self.needs.get("RequestMemory", 0) / 1024),
+            "disk": (estimate.disk / 2**30, self.needs.get("RequestDisk", 0) / 1024**2),
+            "gpu_memory": (estimate.gpu_gigabytes, self.needs.get("GPUsMinMemory", 0) / MEGABYTES_PER_SOLD_GIGABYTE),
+        }
+        if self.needs.get("RequestGPUs") == 0:
+            del gigabytes["gpu_memory"]
+        needed = " ".join(f"{name}={math.ceil(need)}GB" for name, (need, _) in gigabytes.items())
+        short = " ".join(f"{name}={asked:.2g}GB" for name, (need, asked) in gigabytes.items() if 0 < asked < need)
+        text = f"The job needs about {needed}" + (f", but asks for {short}." if short else ".")
+        self.findings.add("resources", text, "warning" if short else "ok")
+
+
+def _check_that_files_travel(request: Request, settings: Settings) -> None:
+    folders = [name for name in (settings.model_name_or_path, settings.dataset_name) if name and Path(name).is_dir()]
+    for name in filter(None, [settings.train_file, settings.validation_file, *folders]):
+        path = Path(os.path.normpath(name))
+        if path.is_absolute():  # a job without a container sees this machine's files
+            arrives = "python" in request.macros or (request.staging and path.is_relative_to(request.staging))
+        else:
+            sent = ["data", *request.inputs]
+            arrives = any(path.is_relative_to(item) or fnmatch.fnmatch(item, name) for item in sent)
+        if not arrives:
+            raise UserError(f"{name} would not reach the job. Move it into data/, or add its relative path to inputs=.")
+
+
+def _refuse_stale_packs(packs: list[Path], settings: Settings, pins: dict[str, str]) -> None:
+    """A job sees only the pack, and could not know that the user's files have changed since."""
+    matching = [path for path in packs if read_manifest(path)["for"] == pack_contents(settings)]
+    if not matching:
+        raise UserError(f"{packs[0]} was packed for another model or other data. Run htctune pack with these settings.")
+    for path in matching:
+        for name, pin in read_manifest(path).get("pins", {}).items():
+            if pin.startswith("content ") and pins.get(name) != pin and not _arrives_by_itself(name, settings):
+                raise UserError(f"The {name} has changed since {path} was made. Run htctune pack again.")
+
+
+def _arrives_by_itself(pin_name: str, settings: Settings) -> bool:
+    """Then the job prefers it to the pack's copy."""
+    paths = [settings.model_name_or_path, settings.train_file, settings.validation_file, settings.dataset_name]
+    return Path(dict(zip(PINS, paths, strict=True))[pin_name] or "").is_relative_to("data")
+
+
+def _sends_token(request: Request) -> bool:
+    return (request.is_set("secrets") or request.is_set("wandb")) and "HF_TOKEN" in read_env_file()
+
+
+def _sends_pack(request: Request) -> bool:
+    return any(PACK_PREFIX in name for name in request.inputs)

@@ -1,0 +1,100 @@
+"""Loads the tokenizer, with which a task turns examples into tokens."""
+
+import importlib
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from transformers import AutoConfig, AutoTokenizer
+
+from htctune.data.chat import DEFAULT_TEMPLATE, ChatRenderer
+from htctune.data.examples import Example
+from htctune.data.rows import Encoded
+from htctune.data.sources import ModelSource
+from htctune.errors import UserError
+from htctune.log import log
+from htctune.settings import Settings
+
+
+class Encoder:
+    def __init__(self, model: ModelSource, settings: Settings, task: Any) -> None:
+        self.task = task
+        try:
+            self.config = AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
+            self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        except (ImportError, OSError, ValueError) as error:
+            raise UserError(f"Cannot load {model.name}: {str(error).strip().splitlines()[0]}") from None
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise UserError(f"{model.name} has no tokenizer files. Save the tokenizer beside the model.")
+        if not _has_model(task.model_class, self.config):
+            raise UserError(
+                f"Cannot use {model.name} for --task {settings.task}: {task.model_class} has no model of "
+                f"the kind {self.config.model_type}. Choose another."
+            )
+        task.set_up_tokenizer(tokenizer, model.name)
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+
+        self.max_length = min(settings.max_length, _length_limit(self.config, tokenizer))
+        if self.max_length < settings.max_length:
+            log.info(f"max_length is lowered from {settings.max_length} to {self.max_length}, the model's limit.")
+
+    def encode(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
+        """For each example, its tokens and whether they were truncated."""
+        return self.task.encode(examples, self)
+
+    def tokenize(self, texts: list[Any], **options: Any) -> list[dict[str, Any]]:
+        """Each text, or pair of texts, at its full length."""
+        columns = self.tokenizer(texts, verbose=False, return_attention_mask=False, **options) if texts else {}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def tokenize_within_limit(self, texts: list[Any]) -> list[tuple[dict[str, Any], bool]]:
+        """Likewise up to max_length, and whether it was truncated."""
+        encodings = self.tokenize(texts)
+        too_long = [len(encoding["input_ids"]) > self.max_length for encoding in encodings]
+        # Only the tokenizer knows how to shorten a row and keep its special tokens.
+        long_texts = [text for text, is_long in zip(texts, too_long, strict=True) if is_long]
+        shortened = iter(self.tokenize(long_texts, truncation=True, max_length=self.max_length))
+        return [
+            (next(shortened) if is_long else whole, is_long) for whole, is_long in zip(encodings, too_long, strict=True)
+        ]
+
+    def tokenize_chats(self, examples: list[Example]) -> list[tuple[list[int], list[bool]]]:
+        """Each conversation's tokens, and which of them belong to an answer."""
+        rendered = [self._chat.render(example) for example in examples]
+        texts = [text for text, _ in rendered]  # to which the template has added the special tokens
+        encodings = self.tokenize(texts, add_special_tokens=False, return_offsets_mapping=True)
+        return [
+            (encoding["input_ids"], _lie_within(encoding["offset_mapping"], answers))
+            for encoding, (_, answers) in zip(encodings, rendered, strict=True)
+        ]
+
+    @cached_property
+    def _chat(self) -> ChatRenderer:
+        if not self.tokenizer.is_fast:
+            raise UserError("This model's tokenizer cannot locate answers in a chat. Train it on a text column.")
+        if self.tokenizer.chat_template is None:
+            log.info("The model has no chat template, so turns are headed '### User:' and '### Assistant:'.")
+            self.tokenizer.chat_template = DEFAULT_TEMPLATE
+        return ChatRenderer(self.tokenizer)
+
+
+def _lie_within(tokens: list[tuple[int, int]], spans: list[tuple[int, int]]) -> list[bool]:
+    """Whether each token overlaps a span. Both are ranges of characters."""
+    starts, ends = np.array(tokens).T
+    ends = np.maximum(ends, starts + 1)  # some tokenizers give a lone space no width
+    return np.any([(ends > start) & (starts < end) for start, end in spans], axis=0).tolist()
+
+
+def _has_model(model_class: str, config: Any) -> bool:
+    # By its full path, since without torch, as in `check`, transformers exports only stand-ins.
+    classes = importlib.import_module("transformers.models.auto.modeling_auto")
+    return type(config) in getattr(classes, model_class)._model_mapping
+
+
+def _length_limit(config: Any, tokenizer: Any) -> int:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
+    if any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+        positions -= 2  # these count positions from 2
+    limit = int(tokenizer.model_max_length)
+    return min(positions, limit) if positions > 0 else limit

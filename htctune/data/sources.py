@@ -1,0 +1,177 @@
+"""Finds a run's model and data, on disk, in a pack or on the Hub, and pins them to their content."""
+
+import glob
+import json
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from htctune.data.hub import downloading
+from htctune.errors import UserError
+from htctune.log import log
+from htctune.settings import Settings
+from htctune.storage.archive import Damaged, checksum_of, extract_archive, files_in, fingerprint, peek
+
+PACK_PREFIX = "htctune-pack-"
+PACK_MANIFEST = "pack.json"
+PINS = ("model", "train data", "validation data", "data set")  # their names in a run's identity
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+BUNDLED_SAMPLES = ("data/sample.csv", "data/chat.jsonl")
+WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
+
+Pin = Callable[[Iterable[Path]], str]  # identifies files by their content
+
+
+@dataclass
+class ModelSource:
+    name: str
+    revision: str | None  # a commit on the Hub; None for the user's own folder
+    folder: Path  # holds the configuration and the tokenizer
+    pin: str
+    on_hub: bool = False
+
+    def with_weights(self) -> Path:
+        """The folder, once the weights are in it. They come last, so that mistakes show before the wait."""
+        for pattern in WEIGHT_FILES:
+            if self.on_hub:
+                _download(self.name, self.revision, [pattern])
+            if any(self.folder.glob(pattern)):
+                return self.folder
+        raise UserError(f"The model {self.name} has no weights. Name a full model, not an adapter.")
+
+
+@dataclass
+class DataSource:
+    files: dict[str, list[Path]] = field(default_factory=dict)  # by "train" and "validation"
+    dataset_revision: str | None = None
+    packed_dataset: Path | None = None
+    pins: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Pack:
+    """A model and its data in one archive, made by `htctune pack`."""
+
+    archive: Path
+    manifest: dict[str, Any]
+
+    def folder(self) -> Path:
+        from huggingface_hub.constants import HF_HOME
+
+        folder = Path(HF_HOME, "htctune", checksum_of(self.archive))  # not its name, which anyone can change
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
+                try:
+                    extract_archive(self.archive, Path(draft, "pack"))
+                except Damaged as cause:
+                    raise UserError(f"{self.archive} is damaged: {cause}. Pack it again.") from None
+                with suppress(OSError):  # the process of another GPU was quicker
+                    Path(draft, "pack").rename(folder)
+        return folder
+
+
+def find_pack(settings: Settings) -> Pack | None:
+    """A pack for these settings, in the places where `inputs=` puts one."""
+    packs = {}
+    for archive in sorted([*Path().glob(f"{PACK_PREFIX}*.tar"), *Path().glob(f"*/{PACK_PREFIX}*.tar")]):
+        manifest = read_manifest(archive)
+        if manifest["for"] == pack_contents(settings):
+            packs[checksum_of(archive)] = Pack(archive, manifest)
+        else:
+            log.warning(f"Ignoring {archive}, which was packed for another model or other data.")
+    if len(packs) > 1:
+        names = " and ".join(str(pack.archive) for pack in packs.values())
+        raise UserError(f"{names} are packs for the same settings, with different content. Keep only the one you mean.")
+    return next(iter(packs.values()), None)
+
+
+def read_manifest(archive: Path) -> dict[str, Any]:
+    try:
+        return json.loads(peek(archive, PACK_MANIFEST))
+    except ValueError:
+        raise UserError(f"{archive} is damaged. Pack it again.") from None
+
+
+def pack_contents(settings: Settings) -> dict[str, Any]:
+    names = ["model_name_or_path", "model_revision", "train_file", "validation_file"]
+    names += ["dataset_name", "dataset_config", "train_split", "validation_split"]
+    return {name: getattr(settings, name) for name in names}
+
+
+def find_model(
+    settings: Settings, pinned: dict[str, Any], pack: Pack | None = None, pin: Pin = fingerprint
+) -> ModelSource:
+    """`pinned` is the identity of the run so far: a run stays with the revision that it began on."""
+    name = settings.model_name_or_path
+    folder = Path(name).expanduser()
+    if pack and not folder.is_dir():  # what arrives by itself may be newer than the pack
+        return ModelSource(name, pack.manifest["revision"], pack.folder() / "model", pack.manifest["pin"])
+    if folder.is_dir():
+        source = ModelSource(name, None, folder, pin(model_files(folder)))
+    else:
+        folder = _download(name, _pinned(name, pinned.get("model")) or settings.model_revision, SMALL_FILES)
+        source = ModelSource(name, folder.name, folder, f"{name}@{folder.name}", on_hub=True)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"The model {name} has no config.json. Name a full model, not an adapter.")
+    return source
+
+
+def model_files(folder: Path) -> list[Path]:
+    weights = sorted(folder.glob(WEIGHT_FILES[0])) or sorted(folder.glob(WEIGHT_FILES[1]))
+    return [path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern))] + weights
+
+
+def find_data(
+    settings: Settings, pinned: dict[str, Any], pack: Pack | None = None, pin: Pin = fingerprint
+) -> DataSource:
+    source = DataSource()
+    for role, pattern in (("train", settings.train_file), ("validation", settings.validation_file)):
+        if pattern:
+            packed = list(files_in(pack.folder() / role).values()) if pack else []
+            source.files[role] = _matching_files(pattern) or packed
+            if not source.files[role]:
+                raise UserError(
+                    f"{role}_file: there is no file {pattern}. Check the path. "
+                    "A job sees only data/, what inputs= names, and staging."
+                )
+            source.pins[f"{role} data"] = pin(source.files[role])
+
+    if not (name := settings.dataset_name):
+        return source
+    if pack and not Path(name).is_dir():
+        source.packed_dataset, source.pins["data set"] = pack.folder() / "dataset", pack.manifest["data set"]
+    elif Path(name).is_dir():
+        source.pins["data set"] = pin(files_in(Path(name)).values())
+    else:
+        from huggingface_hub import dataset_info
+
+        with downloading(f"the data set {name}"):
+            source.dataset_revision = _pinned(name, pinned.get("data set")) or dataset_info(name).sha
+        source.pins["data set"] = f"{name}@{source.dataset_revision}"
+    return source
+
+
+def _matching_files(pattern: str) -> list[Path]:
+    path = Path(pattern).expanduser()
+    if path.is_file():
+        return [path]
+    if pattern in BUNDLED_SAMPLES and (bundled := Path(__file__).parents[2] / pattern).is_file():
+        return [bundled]
+    matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (Path.glob refuses absolute patterns)
+    return sorted(Path(match) for match in matches if Path(match).is_file())
+
+
+def _pinned(name: str, pin: str | None) -> str | None:
+    pinned_name, _, revision = (pin or "").partition("@")
+    return revision if pinned_name == name else None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with downloading(f"the model {name}"):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))

@@ -1,0 +1,82 @@
+"""Saves in all of a job's processes at the same step, when the clock or a signal says so."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from safetensors import SafetensorError
+
+from htctune.errors import EXIT_CHECKPOINT
+from htctune.job import ranks
+from htctune.job.process import Process
+from htctune.job.publisher import Publisher
+from htctune.log import log
+from htctune.storage.archive import Writer
+
+# Fills a checkpoint's folder. Told that no step will follow, it may return members to be written from memory.
+Save = Callable[[Path, bool], dict[str, Writer] | None]
+
+
+class Checkpoints:
+    """Every process must call each method at the same step, since they wait for each other."""
+
+    def __init__(self, process: Process, scratch: Path, saved_step: int) -> None:
+        self.process, self.scratch, self.saved_step = process, scratch, saved_step
+        self.publisher = Publisher(process.run)  # only the first process uses it
+        process.cleanup.callback(self.publisher.close)
+
+    def poll(self) -> tuple[int, bool]:
+        """The signal that any of the processes has had, or 0, and whether the clock asks for a checkpoint."""
+        is_due = False
+        if ranks.is_main():
+            self.publisher.check_claim()
+            is_due = self.publisher.is_due()
+        stop_signal, is_timed = ranks.highest(self.process.stop_signal, is_due)
+        return stop_signal, bool(is_timed)
+
+    def save_and_go_on(self, step: int, save: Save, is_timed: bool) -> None:
+        must_exit = is_timed and self.publisher.must_exit_to_keep
+        is_stored = self.save(step, save, is_last=must_exit)
+        if is_stored and self.process.stop_signal:  # a Docker slot would answer 85 by restarting the job that it evicts
+            self.process.leave_on_signal()
+        if is_stored:
+            log.info("Exiting so that HTCondor can spool the checkpoint. It restarts the job right away.")
+            self.process.leave(EXIT_CHECKPOINT, "checkpoint")
+
+    def save_and_stop(self, step: int, save: Save, stop_signal: int) -> NoReturn:
+        self.process.stop_signal = stop_signal
+        log.info(f"Asked to stop at step {step}.")
+        if step and not self.save_unless_stored(step, save):
+            log.warning(f"Step {step} could not be saved. The next start goes back to the checkpoint before.")
+        self.process.leave_on_signal()
+
+    def save_unless_stored(self, step: int, save: Save) -> bool:
+        return ranks.on_main(self._stored_step) == step or self.save(step, save, is_last=True)
+
+    def save(self, step: int, save: Save, is_last: bool) -> bool:
+        """Save to scratch and start the copy to the store. The last save waits for it, and says whether it arrived."""
+        folder = self.scratch / f"checkpoint-{step}"
+        self.saved_step = step
+        ranks.on_main(self.publisher.wait)  # all wait, so that scratch holds one checkpoint at a time
+        failure = in_memory = None
+        try:
+            folder.mkdir(exist_ok=True)
+            in_memory = save(folder, is_last)
+        except (OSError, SafetensorError, RuntimeError) as error:  # each library reports a full disk its own way
+            failure = error
+        (has_failed,) = ranks.highest(failure is not None)
+
+        def publish() -> bool:
+            if has_failed:
+                shutil.rmtree(folder, ignore_errors=True)
+                self.publisher.failed(folder.parent, failure)
+                return False
+            self.publisher.publish(folder, step, is_last, in_memory)
+            return is_last and self.publisher.wait()
+
+        return ranks.on_main(publish)
+
+    def _stored_step(self) -> int:
+        self.publisher.wait()
+        return self.process.run.record.checkpoint_step

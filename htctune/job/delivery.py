@@ -1,0 +1,62 @@
+"""Sees to it that results/RUN/model holds exactly one model."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from htctune.errors import UserError
+from htctune.job import slot
+from htctune.log import log
+from htctune.storage.archive import files_in, write_archive
+from htctune.storage.claim import Claim, sync
+from htctune.storage.store import REPLACED
+
+
+def deliver(export: Callable[[Path], None], results: Path, claim: Claim, as_archive: bool) -> dict[str, int]:
+    """Returns the size of each file in model/. With `as_archive`, it makes model.tar, which train.sub sends on."""
+    model, draft = results / "model", claim.private(results) / "model"
+    draft.mkdir()
+    export(draft)
+    files = files_in(draft)
+    if as_archive:
+        with claim.replacing(results / "model.tar") as file:
+            write_archive({f"model/{name}": path for name, path in files.items()}, file)
+        return {}
+
+    _refuse_a_mixture(model, set(files))
+    for path in files.values():
+        path.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private
+        sync(path)
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    if model.exists():
+        model.replace(draft.with_name("model.old"))  # deleted with the claim, once its successor is in place
+    draft.replace(model)
+    return sizes
+
+
+def set_model_aside(results: Path) -> None:
+    """For --start_over. A slot has only a copy of the folder; before-queue.sh does this at home."""
+    if slot.under_htcondor() or not (results / "model").exists():
+        return
+    (replaced := results.parent / REPLACED).mkdir(exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{results.name}-{time.strftime('%Y%m%d')}-", dir=replaced))
+    for path in list(results.iterdir()):
+        if not path.name.startswith((".", "checkpoint-", "prepared-")):
+            path.rename(folder / path.name)
+    log.info(f"The earlier model and its record are now in {folder}.")
+
+
+def _refuse_a_mixture(model: Path, new_files: set[str]) -> None:
+    """HTCondor overwrites files at home, but never deletes one. An adapter left beside weights would be applied."""
+    left_over = sorted(name for name in files_in(model).keys() - new_files if _is_loaded(name))
+    if slot.under_htcondor() and left_over:
+        raise UserError(
+            f"results/{model.parent.name}/model at home holds a model of another form, whose {left_over[0]} would stay "
+            "beside the new files. Move that folder away, and submit again. The training is saved."
+        )
+
+
+def _is_loaded(name: str) -> bool:
+    """A user's own notes beside the model do no harm."""
+    return "/" not in name and name.endswith((".safetensors", ".bin", "config.json", ".index.json", ".jinja", ".model"))

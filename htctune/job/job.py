@@ -1,0 +1,104 @@
+"""What a script sees of its job: its settings, its folders, and checkpoints that survive an eviction."""
+
+import json
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from htctune.errors import UserError
+from htctune.job import ranks
+from htctune.job.checkpoints import Checkpoints, Save
+from htctune.job.process import Process
+from htctune.job.run import Run
+from htctune.log import log
+from htctune.secrets import load_env_file
+from htctune.settings import JobSettings
+from htctune.storage.record import to_json
+
+
+class Job(Process):
+    checkpoints: Checkpoints  # from `begin` on
+
+    def __init__(self, read_settings: Callable[[list[str]], JobSettings]) -> None:
+        super().__init__()
+        self.scratch = Path()
+        self.resume_from: Path | None = None  # the unpacked checkpoint
+        self.step = 0  # how many steps the run has taken, in all its starts
+        load_env_file()
+        self.settings: Any = read_settings(sys.argv[1:])
+        self.run = Run(self.settings)
+        log.info(f"Run {self.settings.run} on {socket.gethostname()}, with checkpoints in {self.run.store.folder}.")
+
+    @property
+    def results(self) -> Path:
+        """The run's folder, results/RUN. What is saved there comes home."""
+        self.run.results.mkdir(parents=True, exist_ok=True)
+        return self.run.results
+
+    def begin(self, identity: dict[str, Any]) -> None:
+        """Take the run over, unless `identity`, all that shapes the result, differs from that of its checkpoints."""
+
+        def begin_on_main() -> tuple[Path | None, Path, int]:
+            settings = asdict(self.settings)
+            settings |= settings.pop("trainer", {})
+            resume_from = self.run.begin(json.loads(to_json(identity)), settings)
+            return resume_from, self.run.scratch, self.run.start.from_step
+
+        self.resume_from, self.scratch, self.step = ranks.on_main(begin_on_main)
+        self.checkpoints = Checkpoints(self, self.scratch, self.step)
+        self.has_begun = True
+
+    def once(self, make: Callable[[Path], None]) -> Path:
+        """A folder that `make` fills with prepared data. Later starts reuse it if making it took long."""
+        self._require_begin("once")
+        return ranks.on_main(lambda: self.run.once(make))
+
+    def note(self, data: dict[str, Any]) -> None:
+        """Describe the data in run.json."""
+        self._require_begin("note")
+        if ranks.is_main():
+            self.run.note_data(data)
+
+    def end_step(self, save: Callable[[Path], object]) -> None:
+        """For a script without a Trainer: count a step, and call `save(folder)` if the clock or a signal says so.
+
+        After a signal, this ends the process. The next start finds what was saved in `resume_from`.
+        """
+        self._require_begin("end_step")
+        self.defers_signals = True
+        self.step += 1
+        if ranks.is_main():
+            self.run.open()
+            self.run.reached(self.step)
+        stop_signal, is_timed = self.checkpoints.poll()
+        if stop_signal:
+            self.checkpoints.save_and_stop(self.step, _to_folder(save), stop_signal)
+        if is_timed:
+            self.checkpoints.save_and_go_on(self.step, _to_folder(save), is_timed)
+
+    def finish(self, save: Callable[[Path], object] | None = None, metrics: dict[str, float] | None = None) -> None:
+        """Mark the run as finished. With `save`, a last checkpoint lets a later start skip all the steps."""
+        self._require_begin("finish")
+        self.defers_signals = True
+        if ranks.is_main():
+            self.run.open()
+        if save and self.step:
+            self.checkpoints.save_unless_stored(self.step, _to_folder(save))
+        self.cleanup.close()
+        if ranks.is_main():
+            self.run.finish(metrics)
+        self.defers_signals = False
+
+    def _require_begin(self, method: str) -> None:
+        if not self.has_begun:
+            raise UserError(f"job.{method} was called before job.begin. See docs/own-script.md.")
+
+
+def _to_folder(save: Callable[[Path], object]) -> Save:
+    def write(folder: Path, _: bool) -> None:
+        save(folder)
+
+    return write

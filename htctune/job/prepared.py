@@ -1,0 +1,51 @@
+"""Keeps data that was slow to prepare in the store, for the run's later starts."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from htctune.errors import UserError
+from htctune.job import software
+from htctune.log import log
+from htctune.storage.archive import Damaged, extract_archive, files_in, write_archive
+from htctune.storage.claim import Claim
+from htctune.storage.record import Record
+from htctune.storage.store import Store
+
+WORTH_KEEPING_SECONDS = 10
+
+
+def fetch_or_make(folder: Path, make: Callable[[Path], None], record: Record, store: Store, claim: Claim) -> Path:
+    archive = _archive(record, store)
+    if folder.exists():
+        raise UserError("job.once was called twice. Let one function prepare all that is to be kept.")
+    with suppress(FileNotFoundError, Damaged):
+        extract_archive(archive, folder)
+        log.info(f"Using the prepared data in {archive}.")
+        return folder
+    folder.mkdir()
+    began = time.monotonic()
+    make(folder)
+    store.clear(claim, "prepared-*")
+    if time.monotonic() - began >= WORTH_KEEPING_SECONDS:
+        try:
+            with claim.replacing(archive) as file:
+                write_archive(files_in(folder), file)
+        except OSError as error:
+            log.warning(f"Cannot keep the prepared data in {store.folder}: {error.strerror}.")
+    return folder
+
+
+def migrate(record: Record, store: Store) -> None:
+    if record.format == 1:  # which named the prepared data after the run
+        with suppress(FileNotFoundError):
+            (store.folder / f"prepared-{record.id}.tar").replace(_archive(record, store))
+
+
+def _archive(record: Record, store: Store) -> Path:
+    """Named after all that went into it, so that no change of data, settings or code meets stale tokens."""
+    ingredients = [sorted(record.identity.items()), software.script_checksum(), software.versions()]
+    return store.folder / f"prepared-{xxhash.xxh64_hexdigest(repr(ingredients).encode())}.tar"

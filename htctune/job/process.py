@@ -1,0 +1,103 @@
+"""Ends the process, on a signal or an error, with the exit code that train.sub expects."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from typing import NoReturn
+
+from htctune.data import hub
+from htctune.errors import EXIT_BUG, explain
+from htctune.job import ranks, slot
+from htctune.job.run import Run
+from htctune.log import log, log_copy
+from htctune.secrets import redact
+from htctune.storage.claim import Superseded
+
+
+def prepare_process() -> None:
+    """Set the libraries up for a slot. Most of this works only before they are imported."""
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"):
+        os.environ[name] = str(slot.cpus())
+    for name in ("TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(name, "1")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which --deterministic needs
+    gc.set_threshold(10_000)  # at Python's default, looking for garbage takes a quarter of the imports' time
+
+    # On a GPU, transformers would fetch kernels from the Hub and run them. Some models ignore its switch for
+    # that, but all fetch through one package, which now counts as not installed.
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+    if "huggingface_hub" in sys.modules:  # importing it now would fix settings that the script may yet change
+        hub.be_patient()
+
+
+class Process:
+    run: Run  # absent until the settings have been read, in which there may be a mistake to report
+
+    def __init__(self) -> None:
+        self.stop_signal = 0
+        self.defers_signals = False  # while there is something to save
+        self.has_begun = False
+        self.cleanup = ExitStack()
+        self._pid = os.getpid()
+        signal.signal(signal.SIGTERM, self._on_signal)
+        signal.signal(signal.SIGINT, self._on_signal)
+        sys.excepthook = lambda _, error, __: self.fail(error)
+
+    def leave(self, exit_code: int, reason: str, error: str | None = None) -> NoReturn:
+        """End the process now. Unwinding the Trainer would evaluate, and shutting Python down takes seconds."""
+        self.defers_signals = True
+        try:
+            self.cleanup.close()
+            if hasattr(self, "run"):
+                self.run.close(reason, error)
+            for worker in multiprocessing.active_children():
+                worker.kill()
+                worker.join()
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(exit_code)
+
+    def leave_on_signal(self) -> NoReturn:
+        self.leave(128 + self.stop_signal, "interrupted" if self.stop_signal == signal.SIGINT else "evicted")
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if os.getpid() != self._pid:  # a forked data worker, which must not act for the job
+            if not self.defers_signals:
+                os._exit(128 + number)
+            return
+        self.stop_signal = number
+        if not self.defers_signals:
+            log.info(f"Stopping on {signal.Signals(number).name}. There is nothing new to save.")
+            self.leave_on_signal()
+
+    def fail(self, error: BaseException) -> NoReturn:
+        self.defers_signals = True
+        sys.stderr = sys.__stderr__  # torch.distributed swaps it for a buffer while an error is reported
+        is_superseded = hasattr(self, "run") and self.run.is_superseded()
+        failure = Superseded() if is_superseded else explain(error)
+        if ranks.count() > 1 and not (failure and ranks.is_main()):
+            # The first process may be about to report the same mistake, or another may have left and so broken
+            # the connection. Either way the launcher sends a signal, and one message is enough.
+            deadline = time.monotonic() + (30 if failure and not self.has_begun else 2)
+            while time.monotonic() < deadline and not self.stop_signal:
+                time.sleep(0.05)
+            if self.stop_signal:
+                self.leave_on_signal()
+        if failure:
+            _report(f"Error: {failure}")
+            self.leave(failure.exit_code, "failed", redact(str(failure)))
+        _report("".join(traceback.format_exception(error)))
+        self.leave(EXIT_BUG, "failed", redact(f"{type(error).__name__}: {error}"))
+
+
+def _report(text: str) -> None:
+    log_copy.write(f"{redact(text)}\n")
+    with suppress(OSError):  # a full disk must not cost the exit code too
+        print(redact(text), file=sys.stderr)

@@ -1,0 +1,232 @@
+"""A run as the first process of a job keeps it. Only this module changes the run's record."""
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from htctune.errors import Failure
+from htctune.job import delivery, folders, job_log, prepared, recovery, slot, software
+from htctune.log import log
+from htctune.settings import JobSettings
+from htctune.storage.account import Account
+from htctune.storage.claim import Claim
+from htctune.storage.record import FORMAT, RECORD_FILE, Record, Start, why_stuck, without_timings
+from htctune.storage.store import Store, run_folder
+
+RECORD_SECONDS = 30
+STAGED_RECORD_SECONDS = 600  # staging is for few, large writes
+
+
+class Run:
+    # These exist from `begin` on.
+    claim: Claim
+    scratch: Path
+    record: Record
+    start: Start  # this process's entry in the record
+
+    def __init__(self, settings: JobSettings) -> None:
+        """Reads only. Nothing is touched before `begin` has accepted the settings."""
+        self.settings = settings
+        self.results = run_folder(settings.run).absolute()
+        self.staging = os.environ.get("STAGING_DIR", "").strip()
+        self.store = Store(run_folder(settings.run, self.staging).absolute())
+        self.model_url = os.environ.get("HTCTUNE_MODEL_URL", "")
+        self.has_claim = False
+        self.is_open = False  # whether this start is in the record on disk
+        self.was_finished = False
+        self.began = self.recorded = time.monotonic()
+        folders.require_writable(self.store.folder, self.staging)
+        self.account = Account(self.results, self.store.folder)
+
+    @property
+    def starts_over(self) -> bool:
+        """The flag stays in a job's arguments, and must not strike again after each eviction."""
+        previous, job = self.account.record, slot.job_id()
+        has_struck = job and (
+            _new_id(self.settings.run) in self.account.all_ids() or (previous and previous.job == job)
+        )
+        return self.settings.start_over and not has_struck
+
+    def pinned(self) -> dict[str, Any]:
+        return {} if self.starts_over else self.account.pinned
+
+    def begin(self, identity: dict[str, Any], settings: dict[str, Any]) -> Path | None:
+        """Take the run over, and return the folder of the checkpoint to resume from, if there is one."""
+        # Read again: another job may have saved while this one was starting.
+        self.account = Account(self.results, self.store.folder)
+        if not self.starts_over:
+            self.account.refuse_to_lose_work(identity)
+        self.record = record = self._record_for(identity)
+        self._take_folders()
+        resume_from = self.scratch / "resumed"
+        step = 0 if self.starts_over else self._restore(resume_from)
+        job_log.restore(resume_from, self.results)
+
+        self.was_finished = record.state == "finished" and 0 < step == record.step
+        self.start = Start(step, step, "running", socket.gethostname(), pid=os.getpid(), gpus=slot.assigned_gpus())
+        self.start.script, self.start.versions = software.script_checksum(), software.versions()
+        self.start.activity = "preparing"
+        self.began = self.recorded = time.monotonic()
+        record.settings, record.job = settings, slot.job_id()
+        record.staging = str(Path(self.staging).absolute()) if self.staging else ""
+        if not self.was_finished:
+            self._add_start()
+        # A start that would replace something leaves no trace until it has proved that it can train.
+        if not self.was_finished and not (self.starts_over and (self.account.has_work or self.account.has_model)):
+            self.open()
+        return resume_from if step else None
+
+    def open(self) -> None:
+        """Enter this start in the record, and carry out --start_over. A finished run's record stays as it is."""
+        if self.is_open or self.was_finished:
+            return
+        starts_over = self.starts_over
+        if starts_over:
+            log.info("Starting over, as asked.")
+            delivery.set_model_aside(self.results)
+        self.is_open = True
+        self._write_record()  # first, since it says which checkpoints no longer count
+        if starts_over:
+            for folder in (self.store.folder, self.results):
+                Store(folder).clear(self.claim, "checkpoint-*")
+        job_log.keep_for(self.results)
+
+    def once(self, make: Callable[[Path], None]) -> Path:
+        """A folder that `make` fills. If that takes long, the result is kept for the run's later starts."""
+        return prepared.fetch_or_make(self.scratch / "prepared", make, self.record, self.store, self.claim)
+
+    def is_superseded(self) -> bool:
+        return self.has_claim and self.claim.is_lost()
+
+    def deliver(self, export: Callable[[Path], None]) -> None:
+        """Make results/RUN/model appear whole or not at all."""
+        self.record.model_files = delivery.deliver(export, self.results, self.claim, as_archive=bool(self.model_url))
+
+    # What happens to the run, as it enters the record
+
+    def note_data(self, data: dict[str, Any]) -> None:
+        self.record.data = data
+
+    def note_device(self, name: str, gpus: int) -> None:
+        self.start.device = name
+        self.start.gpus = self.start.gpus or gpus
+
+    def note_max_steps(self, max_steps: int) -> None:
+        self.record.max_steps = max_steps
+
+    def note_activity(self, activity: str) -> None:
+        self.start.activity = activity
+
+    def note_event(self, event: dict[str, Any]) -> None:
+        self.record.loss = event.get("loss", self.record.loss)
+        if "eval_loss" in event:
+            self.record.evaluation = event
+
+    def note_best_step(self, step: int | None) -> None:
+        self.record.best_step = step
+
+    def reached(self, step: int, seconds_left: float | None = None) -> None:
+        self.record.step = self.start.to_step = step
+        self.record.seconds_left = seconds_left
+        self.start.activity = "training"
+        if time.monotonic() - self.recorded > (STAGED_RECORD_SECONDS if self.staging else RECORD_SECONDS):
+            self.recorded = time.monotonic()
+            self.save_record()
+
+    def stored(self, step: int) -> None:
+        self.record.checkpoint_step = step
+        self.save_record()
+
+    def finish(self, metrics: dict[str, Any] | None) -> None:
+        if self.record.checkpoint_step == self.record.step:  # a finished run shrinks to its last checkpoint
+            self.store.prune(self.claim, keep=1)
+            self.store.clear(self.claim, "prepared-*", "*.damaged")
+        self.record.metrics = without_timings(metrics or {})
+        self.record.seconds_left = 0
+        self.close("finished")
+
+    def save_record(self) -> None:
+        if self.is_open:
+            with suppress(Failure):  # the next checkpoint reports a fault of the folder
+                self._write_record()
+
+    def close(self, reason: str, error: str | None = None) -> None:
+        if self.is_open or reason == "finished":
+            self.is_open = False
+            states: dict[str, Any] = {"finished": "finished", "failed": "failed"}
+            self.record.state, self.record.error = states.get(reason, "stopped"), error
+            self.start.reason, self.start.error = reason, error
+            with suppress(Failure):
+                self._write_record()
+        if self.has_claim:
+            self.has_claim = False
+            self.claim.release()
+            with suppress(OSError):
+                self.claim.folders[-1].rmdir()
+
+    def _record_for(self, identity: dict[str, Any]) -> Record:
+        discarded = self.account.all_ids() if self.starts_over else sorted(self.account.discarded)
+        record = self.account.record
+        if self.starts_over or record is None or record.identity != identity:
+            run_id = _new_id(self.settings.run)
+            record = Record(self.settings.run, secrets.token_hex(4) if run_id in discarded else run_id, identity)
+        record.discarded = discarded
+        return record
+
+    def _take_folders(self) -> None:
+        scratch = self.results.with_name(f".{self.settings.run}.scratch")
+        try:
+            self.claim = Claim(self.store.folder, self.results, scratch)
+        except OSError as error:
+            raise self._blame(Path(error.filename or ""), error) from None
+        self.has_claim, self.scratch = True, self.claim.private(scratch)
+
+    def _restore(self, target: Path) -> int:
+        try:
+            step = recovery.restore(self.account, self.store, self.claim, self.record.id, target)
+        except OSError as error:
+            raise self._blame(Path(error.filename or self.results), error) from None
+        prepared.migrate(self.record, self.store)
+        return step
+
+    def _add_start(self) -> None:
+        record, start = self.record, self.start
+        for earlier in record.starts:
+            earlier.reason = "killed" if earlier.reason == "running" else earlier.reason
+        if record.starts and (changes := software.changes(record.starts[-1], start)):
+            log.warning(f"Since the last start, {changes}. The run goes on, but may differ from an unbroken one.")
+        record.step = record.checkpoint_step = start.from_step
+        if advice := why_stuck(record):
+            log.warning(advice)
+        record.starts.append(start)
+        record.state, record.error = "running", None
+        record.commit, record.versions = software.commit(), start.versions
+
+    def _write_record(self) -> None:
+        self.record.format, self.record.updated = FORMAT, time.time()
+        self.start.seconds = round(time.monotonic() - self.began, 1)
+        failures = []
+        for folder in dict.fromkeys([self.results, self.store.folder]):  # a fault of one must not cost the other
+            try:
+                with self.claim.replacing(folder / RECORD_FILE) as file:
+                    file.write(self.record.to_json())
+            except OSError as error:
+                failures.append(self._blame(folder, error))
+        if failures:
+            raise failures[0]
+
+    def _blame(self, path: Path, error: OSError) -> Failure:
+        return folders.blame(path, error, self.store.folder, self.staging)
+
+
+def _new_id(run: str) -> str:
+    """Follows from the HTCondor job, so that it survives a kill that comes before anything is spooled."""
+    number = xxhash.xxh64_intdigest(f"{run} {slot.job_id() or secrets.token_hex()}".encode())
+    return "".join("0123456789abcdefghijklmnopqrstuvwxyz"[number // 36**place % 36] for place in range(8))

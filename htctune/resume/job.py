@@ -1,0 +1,72 @@
+"""The job that `htctune.start` returns: one that can also run a Trainer."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from htctune.errors import UserError
+from htctune.job import ranks, slot
+from htctune.job.job import Job
+from htctune.job.process import prepare_process
+from htctune.log import start_logging
+from htctune.resume.guard import require_known_trainer
+from htctune.resume.result import TrainResult
+from htctune.settings import JobSettings, Settings
+from htctune.settings.arguments import idle_arguments
+from htctune.settings.flags import take_job_settings
+from htctune.settings.script import names_in
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+
+def start(read_settings: Callable[[list[str]], JobSettings] = take_job_settings) -> "TrainingJob":
+    """Call this first. From here on, signals and errors end the process with the right exit code.
+
+    It takes the run's name and the job's own flags from the command line. With several GPUs, it runs the
+    program once for each.
+    """
+    if slot.assigned_gpus() > 1 and "RANK" not in os.environ:
+        sys.exit(ranks.launch(slot.assigned_gpus()))
+    start_logging(quiet=not ranks.is_main())
+    prepare_process()
+    return TrainingJob(read_settings)
+
+
+class TrainingJob(Job):
+    def __init__(self, read_settings: Callable[[list[str]], JobSettings]) -> None:
+        super().__init__(read_settings)
+        if isinstance(self.settings, Settings) and not self.run.pinned():  # a run that has begun keeps its flags
+            idle = list(idle_arguments(self.settings.trainer, names_in(Path(sys.argv[0]))))
+            if idle:
+                raise UserError("\n".join(idle))
+
+    def begin(self, identity: dict[str, Any]) -> None:
+        """`train` calls this with what it can see in the Trainer. Call it earlier to be stricter, or to use `once`."""
+        if "transformers.trainer" in sys.modules:  # then refuse before the store is touched and the data is prepared
+            require_known_trainer()
+        super().begin(identity)
+
+    def train(self, trainer: "Trainer", export: Callable[[Path], None] | None = None) -> TrainResult:
+        """Train from the newest checkpoint, write results/RUN/model, and return the final metrics.
+
+        On SIGTERM, this saves and ends the process. `export` replaces `trainer.save_model`.
+        """
+        from htctune.job.device import tuned_for_slot
+        from htctune.resume.identity import identity_of
+
+        try:
+            require_known_trainer()
+            if not self.has_begun:
+                self.begin(identity_of(trainer))
+            from htctune.resume.resumable import make_resumable  # only once the guard has accepted this Trainer
+
+            with tuned_for_slot(self.settings.deterministic):
+                result = make_resumable(trainer, self).train_to_the_end(export)
+            self.step = result.global_step
+            self.finish(metrics=result)
+        except Exception as error:
+            self.fail(error)
+        return result

@@ -1,0 +1,57 @@
+"""Passes what Trainer reports on to the job's progress, which goes on across starts."""
+
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers.integrations import TensorBoardCallback, WandbCallback
+
+from htctune.job import device, ranks
+from htctune.job.job import Job
+from htctune.job.progress import Progress
+from htctune.job.tracking import open_tensorboard, open_wandb
+from htctune.log import log
+from htctune.sizes import checkpoint_bytes
+from htctune.storage.record import metric_events
+
+
+class Reporter(TrainerCallback):
+    progress: Progress  # once Trainer knows the steps
+
+    def __init__(self, trainer: Any, job: Job) -> None:
+        self.trainer, self.job = trainer, job
+
+    @classmethod
+    def replace_reporters(cls, trainer: Any, job: Job) -> None:
+        """Trainer's own draw progress bars, and begin anew at each start."""
+        for reporter in (ProgressCallback, PrinterCallback, WandbCallback, TensorBoardCallback):
+            trainer.pop_callback(reporter)
+        if ranks.is_main():
+            trainer.add_callback(cls(trainer, job))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer, run, name = self.trainer, self.job.run, device.device_name(args.device)
+        run.note_max_steps(state.max_steps)
+        run.note_device(name, gpus=ranks.count() if args.device.type == "cuda" else 0)
+        run.note_activity("evaluating" if trainer.position.owes_evaluation else "training")
+        run.open()
+        run.save_record()
+        precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+        log.info(f"Training on {name} in {precision}, with {torch.get_num_threads()} CPU thread(s).")
+
+        history = metric_events(state.log_history)
+        trackers: list[Any] = []
+        if self.job.settings.use_wandb:
+            trackers.append(open_wandb(run, history, trainer.events_sent, trainer.note_events_sent))
+        if "tensorboard" in args.report_to:
+            trackers.append(open_tensorboard(run, history))
+        size = checkpoint_bytes(trainer.get_num_trainable_parameters())
+        self.progress = Progress(run, self.job.cleanup, state.global_step, state.max_steps, size)
+        self.progress.begin(state.log_history, trackers)
+        self.job.cleanup.callback(trainer.pop_callback, self)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.progress.end_step(state.global_step)
+
+    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.progress.report_latest(state.log_history)

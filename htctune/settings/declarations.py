@@ -1,0 +1,75 @@
+"""Every setting of a run, declared once. Flags, recipes, --help and docs/settings.md all follow this file."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from htctune.settings.arguments import fixed_arguments
+
+
+def setting(default: Any, help: str, *, may_change: bool = False, minimum: float | None = None) -> Any:
+    """`may_change` marks a setting that can differ between the starts of one run."""
+    return field(default=default, metadata={"help": help, "may_change": may_change, "minimum": minimum})
+
+
+@dataclass
+class JobSettings:
+    """What any script that calls `htctune.start` understands."""
+
+    run: str
+    checkpoint_minutes: float | None = setting(
+        None, "Time between checkpoints. Default: 20 with staging, 60 without.", may_change=True, minimum=0
+    )
+    use_wandb: bool = setting(False, "Log to Weights & Biases. Short form: -w.", may_change=True)
+    start_over: bool = setting(
+        False, "Delete this run's checkpoints, move its model aside, and begin again.", may_change=True
+    )
+    deterministic: bool = setting(
+        False, "Use only deterministic kernels, so that resume is exact on a GPU too.", may_change=True
+    )
+
+
+@dataclass
+class Settings(JobSettings):
+    """What train.py understands. Paths may change because a run is tied to their content instead."""
+
+    task: str = setting("classification", "What the model learns: one of the tasks below.")
+    model_name_or_path: str = setting(
+        "", "A Hub id or a folder. Default: a small model that suits the task.", may_change=True
+    )
+    model_revision: str | None = setting(None, "The model's branch, tag or commit on the Hub.")
+    max_length: int = setting(512, "Tokens kept per row; lowered to the model's own limit.", minimum=4)
+    lora_rank: int = setting(0, "Train a LoRA adapter of this rank. 0 trains all weights.", minimum=0)
+    lora_alpha: int | None = setting(None, "LoRA's scale. Default: twice the rank.", minimum=1)
+    lora_modules: list[str] | None = setting(None, "Layers that get an adapter. Default: all linear ones.")
+    merge_lora: bool = setting(False, "Deliver a merged model, with the adapter in model/adapter.", may_change=True)
+
+    train_file: str | None = setting(
+        None, "A data file, or a pattern such as 'data/*.csv'. Default: the bundled sample.", may_change=True
+    )
+    validation_file: str | None = setting(None, "Likewise, for evaluation.", may_change=True)
+    encoding: str = setting("utf-8", "The encoding of text files, such as cp1252 or utf-16.")
+    dataset_name: str | None = setting(None, "A Hub data set, in place of files.", may_change=True)
+    dataset_config: str | None = setting(None, "The data set's configuration.")
+    train_split: str = setting("train", "The split to train on; a slice such as 'train[:5000]' works.")
+    validation_split: str | None = setting(None, "The split to evaluate on. Default: `validation`, if any.")
+    validation_share: float = setting(0.1, "The share of rows held out when there is no validation data.", minimum=0)
+    text_column: str = setting("text", "The column of the text.")
+    text_pair_column: str | None = setting(None, "The column of a second text, to classify pairs.")
+    label_column: str = setting("label", "The column of the label.")
+    prompt_column: str | None = setting(None, "The column of the question. Default: `prompt`.")
+    completion_column: str | None = setting(None, "The column of the answer. Default: `completion`.")
+
+    batch_size: int = setting(16, "Rows per optimizer step, whatever the GPUs.", minimum=1)
+    token_budget: int | None = setting(
+        None, "The most tokens in one forward pass. Default: derived from the device.", minimum=1
+    )
+    early_stopping_patience: int | None = setting(
+        None, "Stop after this many evaluations without a gain, and keep the best model.", minimum=1
+    )
+
+    trainer: dict[str, Any] = field(default_factory=dict)  # passed on to TrainingArguments
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that shape the result, and so must be the same at every start."""
+        own = {f.name: getattr(self, f.name) for f in fields(self) if not f.metadata.get("may_change", True)}
+        return {name: value for name, value in own.items() if value is not None} | fixed_arguments(self.trainer)

@@ -1,0 +1,159 @@
+"""Turns a command line and a recipe into Settings, naming every mistake at once."""
+
+import difflib
+import re
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any
+
+from htctune.errors import UserError
+from htctune.settings.arguments import REFUSED_ARGUMENTS, trainer_defaults
+from htctune.settings.declarations import JobSettings, Settings
+from htctune.settings.mistakes import conflicts
+from htctune.settings.script import names_in
+from htctune.settings.values import convert
+from htctune.settings.yaml_file import read_yaml
+
+OWN_FIELDS = {field.name: field for field in fields(Settings) if field.metadata}
+
+Tasks = Mapping[str, Any]  # by name, as in htctune/tasks
+
+
+def read_settings(arguments: list[str], tasks: Tasks) -> Settings:
+    """Read `RUN [flags]` for train.py."""
+    if {"-h", "--help"} & set(arguments):
+        print(usage(tasks))
+        sys.exit(0)
+    return make_settings(run_name(arguments), read_values(arguments[1:]), tasks, names_in(Path(sys.argv[0])))
+
+
+def take_job_settings(arguments: list[str]) -> JobSettings:
+    """Take `RUN` and the job's own flags out of sys.argv, and leave the rest to the user's script."""
+    name, taken, left = run_name(arguments), [], []
+    words = iter(arguments[1:])
+    for word in words:
+        flag = word.partition("=")[0]
+        if flag in ("-w", "--use_wandb", "--start_over", "--deterministic", "--checkpoint_minutes"):
+            taken += [word, next(words, "")] if word == "--checkpoint_minutes" else [word]
+        else:
+            left.append(word)
+    sys.argv[1:] = left
+    typed, problems = _typed(parse_flags(taken))
+    _raise_all(problems)
+    return JobSettings(name, **typed)
+
+
+def run_name(arguments: list[str]) -> str:
+    if not arguments or arguments[0].startswith("-"):
+        raise UserError("The run's name comes first: ./run.sh RUN [flags]. See ./run.sh --help.")
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", arguments[0]):
+        raise UserError(
+            f"The run name {arguments[0]!r} is not a safe folder name. "
+            "Use up to 100 letters, digits, '.', '_' and '-', starting with a letter or digit."
+        )
+    return arguments[0]
+
+
+def read_values(words: list[str]) -> dict[str, Any]:
+    """The recipe's values with the flags laid over them, all still text."""
+    flags = parse_flags(words)
+    if "config" not in flags:
+        return flags
+    return read_yaml(Path(convert("config", flags.pop("config"), str))) | flags
+
+
+def parse_flags(words: list[str]) -> dict[str, Any]:
+    flags: dict[str, list[str]] = {}
+    values = None
+    for word in words:
+        if word == "-w" or word.startswith("--"):
+            name, has_value, value = ("use_wandb" if word == "-w" else word[2:]).partition("=")
+            values = flags[name.replace("-", "_")] = [value] if has_value else []
+        elif values is None:
+            raise UserError(f"Expected a flag such as --batch_size, but found {word!r}.")
+        else:
+            values.append(word)
+    return {name: values[0] if len(values) == 1 else values for name, values in flags.items()}
+
+
+def make_settings(run: str, values: dict[str, Any], tasks: Tasks, names_in_script: Collection[str] = ()) -> Settings:
+    settings, problems = valid_settings(run, values, tasks, names_in_script)
+    _raise_all(problems)
+    return settings
+
+
+def valid_settings(
+    run: str, values: dict[str, Any], tasks: Tasks, names_in_script: Collection[str] = ()
+) -> tuple[Settings, list[str]]:
+    """Settings from those values that are valid, and a message for each mistake."""
+    typed, problems = _typed(values)
+    if "task" in typed and typed["task"] not in tasks:
+        problems.append(f"task must be one of {', '.join(tasks)}, not {typed.pop('task')!r}.")
+    settings = Settings(run, **{name: typed.pop(name) for name in OWN_FIELDS if name in typed})
+    problems += conflicts(settings, typed, tasks, names_in_script)
+
+    task = tasks[settings.task]
+    settings.model_name_or_path = settings.model_name_or_path or task.default_model
+    if not settings.train_file and not settings.dataset_name:
+        settings.train_file = task.sample
+        if not task.sample:
+            problems.append(f"--task {settings.task} has no bundled sample. Give train_file or dataset_name.")
+
+    if "eval_steps" in typed:
+        typed.setdefault("eval_strategy", "steps")
+    settings.trainer = trainer_defaults(lora=settings.lora_rank > 0) | typed
+    if settings.trainer["eval_strategy"] == "steps":
+        settings.trainer.setdefault("eval_steps", settings.trainer["logging_steps"])
+    return settings, problems
+
+
+def usage(tasks: Tasks) -> str:
+    lines = ["Usage: ./run.sh RUN [--config RECIPE.yaml] [flags]", ""]
+    for name, field in OWN_FIELDS.items():
+        default = f" Default: {field.default}." if field.default else ""
+        lines.append(f"  --{name:<25}{field.metadata['help']}{default}")
+    lines += ["", *(f"  --task {name:<20}{task.summary}" for name, task in tasks.items())]
+    return "\n".join([*lines, "", "Any name from TrainingArguments works too, such as --learning_rate."])
+
+
+def _typed(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    typed, problems = {}, []
+    for name, text in values.items():
+        try:
+            field = _field(name)
+            if text is not None:
+                value = convert(name, text, field.type)
+                _check_minimum(name, value, field.metadata.get("minimum", 0))
+                typed[name] = value
+        except UserError as problem:
+            problems.append(str(problem))
+    return typed, problems
+
+
+def _field(name: str) -> Field:
+    if name in OWN_FIELDS:
+        return OWN_FIELDS[name]
+    for reason, names in REFUSED_ARGUMENTS.items():
+        if name in names:
+            raise UserError(f"{name} cannot be set: {reason}.")
+    from transformers import TrainingArguments
+
+    known = OWN_FIELDS | {field.name: field for field in fields(TrainingArguments) if field.init}
+    if name in known:
+        return known[name]
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+    hint = f"Did you mean {nearest[0]}?" if nearest else "See docs/settings.md."
+    raise UserError(f"There is no setting named {name}. {hint}")
+
+
+def _check_minimum(name: str, value: Any, minimum: float | None) -> None:
+    is_unset = name == "max_steps" and value == -1
+    if minimum is not None and isinstance(value, int | float) and value < minimum and not is_unset:
+        raise UserError(f"{name} must be at least {minimum}, not {value}.")
+
+
+def _raise_all(problems: list[str]) -> None:
+    if problems:
+        raise UserError("\n".join(problems))

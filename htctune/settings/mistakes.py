@@ -1,0 +1,54 @@
+"""Finds the mistakes that a setting's type does not show."""
+
+import codecs
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from htctune.settings.declarations import Settings
+
+
+def conflicts(
+    settings: Settings, trainer: dict[str, Any], tasks: Mapping[str, Any], names_in_script: Collection[str] = ()
+) -> Iterator[str]:
+    """`trainer` holds the TrainingArguments given."""
+    if settings.train_file and settings.dataset_name:
+        yield "Give train_file or dataset_name, not both."
+    if settings.validation_file and not (settings.train_file or settings.dataset_name):
+        yield "validation_file needs train_file or dataset_name."
+    if settings.validation_share >= 1:
+        yield "validation_share must be below 1."
+    try:
+        codecs.lookup(settings.encoding)
+    except LookupError:
+        yield f"There is no encoding named {settings.encoding}. Try utf-8, cp1252 or utf-16."
+    for name in sorted({name for task in tasks.values() for name in task.own_settings}):
+        readers = [task for task in tasks if name in tasks[task].own_settings]
+        if getattr(settings, name) and settings.task not in readers:
+            yield f"{name} needs --task {' or '.join(readers)}."
+    if not settings.lora_rank and (settings.lora_alpha or settings.lora_modules or settings.merge_lora):
+        yield "lora_alpha, lora_modules and merge_lora need lora_rank."
+
+    if set(trainer.get("report_to", [])) - {"tensorboard", "none"}:
+        yield "report_to takes only tensorboard or none. For W&B, use --use_wandb."
+    if trainer.get("eval_strategy") == "no" and needs_evaluations(settings, trainer):
+        yield "Early stopping and the best model need evaluations: set eval_strategy to epoch or steps."
+    metric = trainer.get("metric_for_best_model", "loss").removeprefix("eval_")
+    metrics = tasks[settings.task].higher_is_better
+    if metric not in metrics and not {"compute_metrics", metric, f"eval_{metric}"} & set(names_in_script):
+        yield f"metric_for_best_model must be one of {', '.join(metrics)}."
+    if trainer.get("bf16") and trainer.get("fp16"):
+        yield "Set bf16 or fp16, not both."
+    for name in ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"):
+        if trainer.get(name) == 0:
+            yield f"{name} must be above 0."
+    for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
+        if trainer.get(name, 0) > 1 and trainer[name] % 1:
+            yield f"{name} must be a whole number, or a share of the run below 1."
+    for name in ("adam_beta1", "adam_beta2", "label_smoothing_factor"):
+        if trainer.get(name, 0) >= 1:
+            yield f"{name} must be below 1."
+
+
+def needs_evaluations(settings: Settings, trainer: dict[str, Any]) -> bool:
+    follows_metric = trainer.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+    return bool(settings.early_stopping_patience or trainer.get("load_best_model_at_end") or follows_metric)

@@ -1,0 +1,125 @@
+"""Where a run's checkpoints live: on staging, or else in results/RUN, which HTCondor spools."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from htctune.errors import UserError
+from htctune.log import log
+from htctune.storage.archive import Damaged, Writer, extract_archive, files_in, peek, write_archive
+from htctune.storage.claim import Claim
+from htctune.storage.record import RECORD_FILE, Record
+
+MAX_ITEMS = 8  # two checkpoints, a damaged one, run.json, prepared data, a writer's folder and two drafts
+START_OVER = "add --start_over to discard its checkpoints and begin again"
+LOGS = "logs"  # inside a run's folder: a copy of each start's log
+REPLACED = ".replaced"  # inside results/: models that had to make room
+
+
+def run_folder(run: str, staging: str | Path | None = None) -> Path:
+    return Path(staging or "", "results", run)
+
+
+def earlier_log(run: str) -> Path:
+    """The output of a run's earlier jobs, and of its starts outside a pool."""
+    return Path("logs", f"{run}.earlier")
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("checkpoint-"))
+
+
+@dataclass
+class Store:
+    folder: Path
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        archives = self.folder.glob("checkpoint-*.tar")
+        ours = [path for path in archives if re.fullmatch(r"checkpoint-\d+", path.stem)]
+        return sorted(ours, key=step_of, reverse=True)
+
+    def read_record(self) -> Record | None:
+        """The run's record. Each checkpoint holds a copy, which serves when run.json is lost."""
+        path = self.folder / RECORD_FILE
+        if path.is_file() and (record := Record.from_json(path.read_bytes())):
+            return record
+        copies = (Record.from_json(peek(archive, RECORD_FILE)) for archive in self.checkpoints())
+        return next(filter(None, copies), None)
+
+    def has_work(self, record: Record | None) -> bool:
+        """Whether starting from step 0 would lose anything."""
+        return bool(self.checkpoints() or (record and record.checkpoint_step))
+
+    def refuse_changes(self, record: Record, identity: dict[str, Any]) -> None:
+        before = record.identity
+        changes = [
+            f"  {name}: was {before.get(name, 'the default')}, is now {identity.get(name, 'the default')}"
+            for name in sorted(before | identity)
+            if before.get(name) != identity.get(name)
+        ]
+        if changes:
+            raise UserError(
+                f"The run {record.run} in {self.folder} was started with other settings or data:\n"
+                + "\n".join(changes)
+                + f"\nChoose a new run name, or undo the change to continue this run, or {START_OVER}."
+            )
+
+    def publish(self, claim: Claim, source: Path, step: int, in_memory: dict[str, Writer] | None = None) -> Path:
+        """Archive the folder, and what is still in memory, as a checkpoint. Older ones go only once it is whole."""
+        archive = self.folder / f"checkpoint-{step}.tar"
+        with claim.replacing(archive) as file:
+            write_archive(files_in(source) | (in_memory or {}), file)
+        self.prune(claim, keep=2)
+        return archive
+
+    def prune(self, claim: Claim, keep: int) -> None:
+        for old in self.checkpoints()[keep:]:
+            claim.remove(old)
+
+    def restore(self, claim: Claim, run_id: str, target: Path, equal_ids: Collection[str] = ()) -> int:
+        """Extract the run's newest sound checkpoint, and return its step. 0 means that there was none."""
+        self.set_others_aside(claim, {run_id, *equal_ids})
+        damaged, step = [], 0
+        for archive in self.checkpoints():
+            try:
+                extract_archive(archive, target)
+            except Damaged as cause:
+                log.warning(f"Skipping {archive}: {cause}.")
+                damaged.append(archive)
+            else:
+                step = step_of(archive)
+                break
+        if damaged and not step:
+            raise UserError(
+                f"No sound checkpoint is left in {self.folder}: {', '.join(path.name for path in damaged)} "
+                f"failed verification. Nothing was deleted. Put back a good copy, or {START_OVER}."
+            )
+        for archive in damaged:
+            self._set_aside(claim, archive)
+        self.prune(claim, keep=2)  # a kill may have come between publishing and pruning
+        return step
+
+    def set_others_aside(self, claim: Claim, own_ids: Collection[str]) -> None:
+        """Another run's checkpoint is not ours to resume from, to overwrite or to prune."""
+        for archive in self.checkpoints():
+            record = Record.from_json(peek(archive, RECORD_FILE))
+            if record and record.id not in own_ids:
+                kept = archive.with_name(f"other-{int(record.updated)}-{archive.name}")
+                log.warning(f"{archive} is of a run with other settings or data. It is kept as {kept.name}.")
+                self._rename(claim, archive, kept)
+
+    def clear(self, claim: Claim, *patterns: str) -> None:
+        for pattern in patterns:
+            for path in self.folder.glob(pattern):
+                claim.remove(path)
+
+    def _set_aside(self, claim: Claim, archive: Path) -> None:
+        """Keep one damaged archive for inspection, under a name that no resume or pruning looks at."""
+        self.clear(claim, "*.damaged")
+        self._rename(claim, archive, archive.with_suffix(".damaged"))
+
+    def _rename(self, claim: Claim, path: Path, target: Path) -> None:
+        path.replace(claim.private(self.folder) / path.name).replace(target)

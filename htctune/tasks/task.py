@@ -1,0 +1,146 @@
+"""What a task has to say, and what most tasks share.
+
+`htctune check` imports the tasks on the access point, which has no torch, and `train.py` imports them before it
+has set up its process. So a task's file imports torch, and what needs torch, only inside a method.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from htctune.data.columns import Layout
+from htctune.data.examples import Example
+from htctune.data.rows import Encoded, Row
+from htctune.settings import Settings
+
+Tensor = Any  # torch's
+Backward = Callable[[Tensor], None]
+
+
+class Task:
+    """The class says how to read the data and load the model. The trainer makes an instance to compute with."""
+
+    summary: ClassVar[str]  # for --help
+    default_model: ClassVar[str]
+    sample: ClassVar[str | None] = None  # the data file to use if none is named
+    own_settings: ClassVar[tuple[str, ...]] = ()  # those that are refused with a task that does not list them
+    column_advice: ClassVar[str] = "Name yours with the settings that end in _column."
+    has_classes: ClassVar[bool] = False  # whether labels are collected from the data
+    # All that `encode` may give. What it leaves out is stored as None.
+    encoded_types: ClassVar[dict[str, str]] = {
+        "input_ids": "list of int32",
+        "token_type_ids": "list of int8",
+        "label": "string",
+        "trained": "list of bool",
+    }
+
+    model_class: ClassVar[str]  # its name in transformers
+    lora_type: ClassVar[str]  # its name in peft
+    always_merges: ClassVar[bool] = False  # whether an adapter alone would be of no use to `pipeline`
+    higher_is_better: ClassVar[dict[str, bool]] = {"loss": False}  # for each metric
+
+    # From a file's row to tokens
+
+    @staticmethod
+    def layouts(settings: Settings) -> list[Layout]:
+        """The sets of columns that would do, best first."""
+        raise NotImplementedError
+
+    @staticmethod
+    def example(row: Row, encoding: str) -> Example | None:
+        """None drops the row, because something in it is empty."""
+        raise NotImplementedError
+
+    @staticmethod
+    def set_up_tokenizer(tokenizer: Any, model_name: str) -> None:
+        tokenizer.padding_side = "right"  # as in training, so that the saved model predicts alike
+
+    @staticmethod
+    def encode(examples: list[Example], encoder: Any) -> list[tuple[Encoded, bool]]:
+        """For each example, its tokens and whether they were truncated."""
+        raise NotImplementedError
+
+    @staticmethod
+    def show(row: Encoded, tokenizer: Any) -> str:
+        """The row as `htctune check` prints it."""
+        return repr(tokenizer.decode(row["input_ids"]))
+
+    @staticmethod
+    def targets(rows: list[Encoded]) -> int:
+        """What the summed loss is divided by."""
+        return len(rows)
+
+    @staticmethod
+    def has_targets(row: Encoded) -> bool:
+        """False for a row that `encode` did not make, such as one without a label for `trainer.predict`."""
+        return isinstance(row.get("label"), str)
+
+    # The model
+
+    @staticmethod
+    def model_options(labels: list[str]) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        return {}
+
+    @staticmethod
+    def set_up_model(model: Any, tokenizer: Any) -> None:
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # how a decoder finds a row's end
+
+    # Loss, metrics and prediction
+
+    def __init__(self, model: Any, pad_id: int, smoothing: float, autocast: Callable[[], AbstractContextManager]):
+        self.model, self.pad_id, self.smoothing, self.autocast = model, pad_id, smoothing, autocast
+        self.start_evaluation()
+
+    def labels(self, row: Encoded) -> Any:
+        """The row's `labels`, as the model's own loss takes them."""
+        raise NotImplementedError
+
+    def inputs(self, row: Encoded) -> dict[str, Any]:
+        return {name: row[name] for name in ("input_ids", "token_type_ids") if row.get(name)}
+
+    def logits(self, micro_batch: list[Encoded]) -> Tensor:
+        with self.autocast():
+            return self.model(**self._as_tensors([self.inputs(row) for row in micro_batch])).logits
+
+    def loss(self, micro_batch: list[Encoded], backward: Backward | None = None) -> Tensor:
+        """The summed loss. In training it goes to `backward`, and in an evaluation the rows are counted."""
+        logits = self.logits(micro_batch)
+        labels = self._as_tensors([{"labels": self.labels(row)} for row in micro_batch])["labels"]
+        loss = self.summed_loss(logits, labels)
+        if backward:
+            backward(loss)
+        else:
+            self.count(logits, labels)
+        return loss.detach()
+
+    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """A sum and not a mean, so that micro-batches of any size add up to the whole batch."""
+        from torch.nn.functional import cross_entropy
+
+        smoothing = self.smoothing if self.model.training else 0.0
+        return cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing)
+
+    def start_evaluation(self) -> None:
+        """`tally` holds sums over an evaluation, so that no logits need to be kept."""
+        self.tally = self._zeros(1)
+
+    def count(self, logits: Tensor, labels: Tensor) -> None:
+        """Add a micro-batch to `tally`."""
+
+    def metrics(self, loss: float) -> dict[str, float]:
+        return {"loss": loss}
+
+    def predict(self, rows: list[Encoded], tokenizer: Any) -> list[dict[str, Any]]:
+        """For each row, a `prediction` as the data would spell it."""
+        raise NotImplementedError
+
+    def _as_tensors(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+        from htctune.worker.micro_batches import collate
+
+        return {name: tensor.to(self.model.device) for name, tensor in collate(rows, self.pad_id).items()}
+
+    def _zeros(self, *shape: int) -> Tensor:
+        import torch
+
+        return torch.zeros(shape, device=self.model.device)

@@ -1,0 +1,80 @@
+"""Keeps micro-batches within the GPU's memory, and finds a way on when it runs out all the same."""
+
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from htctune.data.rows import Encoded
+from htctune.errors import is_out_of_gpu_memory
+from htctune.log import log
+from htctune.worker import gpu
+from htctune.worker.micro_batches import Budget, budget_for, length, split_into_micro_batches
+
+T = TypeVar("T")
+
+
+class Memory:
+    def __init__(self, model: Any, args: Any, token_budget: int | None) -> None:
+        self.model, self.args, self.token_budget = model, args, token_budget
+        self.checkpoints_activations = False
+        self.budget = self._full_budget()
+        self.micro_batch: list[Encoded] = []  # the one under way
+
+    def micro_batches(self, rows: list[Encoded]) -> Iterator[list[Encoded]]:
+        for micro_batch in split_into_micro_batches(rows, self.budget):
+            self.micro_batch = micro_batch
+            yield micro_batch
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Do the work, and do it again with more room for as long as memory runs out."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not is_out_of_gpu_memory(error):
+                    raise
+            # Out here, the exception no longer holds on to the tensors.
+            self.model.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._make_room()
+
+    def state(self) -> list[Any]:
+        return [self.budget.tokens, self.checkpoints_activations]
+
+    def restore(self, state: list[Any]) -> None:
+        self.budget.tokens, checkpoints_activations = state
+        if checkpoints_activations:
+            self._checkpoint_activations()
+
+    def _full_budget(self) -> Budget:
+        args = self.args
+        # Newer versions of transformers have renamed this argument.
+        is_asked_for = any(vars(args).get(f"{name}_checkpointing") for name in ("activation", "gradient"))
+        budget = budget_for(
+            self.model, args.device, args.bf16 or args.fp16, self.checkpoints_activations or is_asked_for
+        )
+        budget.tokens = self.token_budget or budget.tokens
+        return budget
+
+    def _make_room(self) -> None:
+        rows, longest = len(self.micro_batch), length(self.micro_batch[0])
+        if rows > 1:
+            self.budget.tokens = rows * longest // 2
+            log.info(f"Out of GPU memory. Redoing the step in micro-batches of {self.budget.tokens} tokens.")
+        elif self.model.supports_gradient_checkpointing and not self.checkpoints_activations:
+            self._checkpoint_activations()
+            self.budget = self._full_budget()  # many more rows fit now
+            log.info("Out of GPU memory. Redoing the step with activation checkpointing, which is slower.")
+        else:
+            raise gpu.too_small_for(f"A single row of {longest} tokens", self.model, self.args.device, longest)
+
+    def _checkpoint_activations(self) -> None:
+        # Newer versions of transformers have renamed this method.
+        enable = (
+            getattr(self.model, "activation_checkpointing_enable", None) or self.model.gradient_checkpointing_enable
+        )
+        enable({"use_reentrant": False})
+        self.checkpoints_activations = True

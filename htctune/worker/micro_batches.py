@@ -1,0 +1,74 @@
+"""Splits a step's rows into micro-batches that hold little padding and fit the device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from htctune.data.rows import Encoded
+from htctune.sizes import CUDA_OVERHEAD, activation_bytes_per_token, training_state_bytes
+
+CPU_TOKENS, MAX_GPU_TOKENS = 1024, 32_768
+# Another micro-batch has a fixed cost, which is about that of this many tokens of padding.
+CPU_PADDING, GPU_PADDING = 64, 2048
+# On a GPU that cost is launching kernels, which takes as long for any width, while a token's grows with its square.
+WIDTH_AT_GPU_PADDING = 1024
+NO_LABEL = -100  # which torch's losses skip
+
+
+@dataclass
+class Budget:
+    """What one micro-batch may hold."""
+
+    tokens: int  # its rows times the length of the longest
+    padding: int
+
+
+def budget_for(model: Any, device: torch.device, half_precision: bool, checkpoints_activations: bool = False) -> Budget:
+    """Follows from the kind of device and the model, never from what happens to be free."""
+    if device.type != "cuda":
+        return Budget(CPU_TOKENS, CPU_PADDING)
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    frozen = sum(p.numel() for p in model.parameters()) - trained
+    total = torch.cuda.get_device_properties(device).total_memory
+    spare = 0.9 * total - CUDA_OVERHEAD - training_state_bytes(frozen, trained, half_precision)
+    per_token = activation_bytes_per_token(model.config, checkpoints_activations) * (1 if half_precision else 2)
+    tokens = int(spare / per_token)
+    width = getattr(model.config.get_text_config(), "hidden_size", WIDTH_AT_GPU_PADDING)
+    return Budget(min(max(tokens, 1), MAX_GPU_TOKENS), GPU_PADDING * WIDTH_AT_GPU_PADDING**2 // width**2)
+
+
+def length(row: Encoded) -> int:
+    return len(row["input_ids"])
+
+
+def split_into_micro_batches(rows: list[Encoded], budget: Budget) -> list[list[Encoded]]:
+    """Longest rows first. A micro-batch ends when it is full, or when its padding would cost more than a new one."""
+    micro_batches: list[list[Encoded]] = []
+    width = padding = 0
+    for row in sorted(rows, key=length, reverse=True):
+        padding += width - length(row)
+        has_room = micro_batches and (len(micro_batches[-1]) + 1) * width <= budget.tokens
+        if has_room and padding <= budget.padding:
+            micro_batches[-1].append(row)
+        else:
+            micro_batches.append([row])
+            width, padding = length(row), 0
+    return micro_batches
+
+
+def collate(rows: list[dict[str, Any]], pad_id: int) -> dict[str, torch.Tensor]:
+    """One tensor for each column, padded on the right, and the attention mask that goes with the tokens."""
+    fillers = {"input_ids": pad_id, "labels": NO_LABEL}
+    batch = {name: padded(rows, name, fillers.get(name, 0)) for name in rows[0]}
+    if "input_ids" in batch and "attention_mask" not in batch:
+        lengths = torch.tensor([length(row) for row in rows])
+        batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < lengths[:, None]).long()
+    return batch
+
+
+def padded(rows: list[dict[str, Any]], column: str, filler: int, device: torch.device | None = None) -> torch.Tensor:
+    cells = [torch.as_tensor(row[column]) for row in rows]
+    tensor = pad_sequence(cells, batch_first=True, padding_value=filler) if cells[0].dim() else torch.stack(cells)
+    return tensor.to(device)

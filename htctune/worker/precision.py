@@ -1,0 +1,40 @@
+"""Picks the arithmetic that suits the device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from htctune.job.device import has_bf16, keep_ranks_on_the_cpu, usable_gpu
+from htctune.log import log
+
+
+@dataclass
+class Hardware:
+    has_gpu: bool
+    precision: str  # "bf16", "fp16" or "fp32"
+    tf32: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.precision]
+
+
+def detect_hardware(arguments: dict[str, Any]) -> Hardware:
+    """`arguments` are the user's TrainingArguments. They can lower the speed, but not ask for the impossible."""
+    if arguments.get("use_cpu") or not usable_gpu():
+        keep_ranks_on_the_cpu()
+        # Emulated bf16 is many times slower than fp32.
+        is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        has_gpu, is_recent, offered = False, False, ["bf16"] if is_native else []
+    else:
+        is_recent = has_bf16()
+        has_gpu, offered = True, ["bf16", "fp16"] if is_recent else ["fp16"]
+
+    precision = offered[0] if offered and arguments.get(offered[0]) is not False else "fp32"
+    for name in ("bf16", "fp16"):
+        if arguments.get(name) and name in offered:
+            precision = name
+        elif arguments.get(name):
+            log.warning(f"This device has no native {name}, so that setting is ignored.")
+    return Hardware(has_gpu, precision, tf32=is_recent and arguments.get("tf32", True))

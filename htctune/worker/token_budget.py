@@ -1,0 +1,244 @@
+"""A Trainer that takes the same rows per step on any hardware, and spends next to nothing on padding."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer
+from transformers.trainer_utils import EvalLoopOutput
+
+from htctune.data.rows import Encoded
+from htctune.errors import UserError, is_out_of_gpu_memory
+from htctune.job import ranks
+from htctune.log import log
+from htctune.worker import cpu, gpu, plain
+from htctune.worker.memory import Memory
+from htctune.worker.micro_batches import collate, length
+
+EVALUATION_ROWS = 128  # sorted together; a signal is heeded after each such batch
+
+
+class TokenBudgetTrainer(Trainer):
+    """Draws a step's rows at random, and runs them in sorted micro-batches. The gradient is that of the plain batch.
+
+    It takes all of Trainer's hooks. plain.py says which of them rule out micro-batches.
+    """
+
+    model: Any
+    eval_dataset: Any
+
+    def __init__(self, *, task: Any, token_budget: int | None = None, **kwargs: Any) -> None:
+        pad_id = kwargs["processing_class"].pad_token_id
+        self.default_collator = partial(collate, pad_id=pad_id)
+        kwargs["data_collator"] = kwargs.get("data_collator") or self.default_collator
+        with gpu.explaining_out_of_memory(kwargs["model"], kwargs["args"].device):
+            super().__init__(**kwargs)
+        args = self.args
+        self.task = task(self.model, pad_id, args.label_smoothing_factor, self.accelerator.autocast)
+        self.memory = Memory(self.model, args, token_budget)
+        if args.device.type == "cpu":
+            cpu.tune_allocators()
+        if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
+            scaler.scale(torch.zeros((), device=args.device))
+        if ranks.count() > 1:  # NCCL takes its memory at the first use, when torch might hold all that the card has
+            torch.distributed.all_reduce(torch.zeros(1, device=args.device))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if reason := self._why_plain():
+            plain.refuse_what_it_ignores(self, reason)
+            log.info(f"Training on plain padded batches, which is slower, because {reason} rules out micro-batches.")
+        with gpu.explaining_out_of_memory(self.model, self.args.device):
+            return super().train(*args, **kwargs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        with _blaming("--optim"):
+            return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        with _blaming("--lr_scheduler_type and --lr_scheduler_kwargs"):
+            return super().create_scheduler(*args, **kwargs)
+
+    # What was learnt about the card shapes later steps, so `job.train` keeps it for a start on the same kind of card.
+
+    def device_state(self) -> list[Any]:
+        return self.memory.state()
+
+    def restore_device_state(self, state: list[Any]) -> None:
+        self.memory.restore(state)
+
+    # Training
+
+    def get_train_dataloader(self) -> DataLoader:
+        if self._why_plain():
+            return super().get_train_dataloader()
+        return self._row_loader(self.train_dataset, self._train_batch_size, self._get_train_sampler())
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        if "rows" not in inputs:
+            return self._plain_step(model, inputs, num_items_in_batch)
+        rows = inputs["rows"]
+        targets = self.task.targets(rows)
+        self._set_mode("train")
+
+        def backward(loss: torch.Tensor) -> None:
+            self.accelerator.backward(loss / targets)
+
+        on_cpu = self.args.device.type == "cpu"
+        with self._quick_kernels(), cpu.sparse_embeddings(self.model) if on_cpu else nullcontext():
+            loss = self.memory.retrying(lambda: self._summed_loss(rows, backward))
+        if ranks.count() > 1:
+            _add_up_gradients(self.model)
+        return loss / targets * ranks.count()  # Trainer averages this over the processes
+
+    def _plain_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
+        try:
+            with self._quick_kernels() if self.args.device.type == "cuda" else nullcontext():
+                return super().training_step(model, inputs, num_items_in_batch)
+        except RuntimeError as error:
+            if not is_out_of_gpu_memory(error):
+                raise
+            raise UserError(
+                "A plain batch does not fit this GPU. Submit again with a larger gpu_memory= or with "
+                "--gradient_checkpointing, or start a run with a lower --batch_size or --max_length."
+            ) from None
+
+    def _why_plain(self) -> str | None:
+        if hook := plain.own_loss_or_collator(self):
+            return f"your {hook}"
+        if self.args.optim in ("lomo", "adalomo"):  # which steps during the backward pass
+            return "that optimizer"
+        return None if self._is_encoded_by_task(self.train_dataset) else "the form of your train_dataset"
+
+    def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
+        """Any wrapper keeps Trainer from adding DDP, whose buffers would hold a second copy of the gradients."""
+        return torch.nn.Sequential(model) if training and ranks.count() > 1 and not self._why_plain() else model
+
+    # Evaluation
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(dataset, str):
+            dataset = self.eval_dataset[dataset]
+        has_hook = self.compute_metrics or plain.own_loss_or_collator(self) or plain.overrides(self, "prediction_step")
+        if has_hook or dataset is None or not self._is_encoded_by_task(dataset):
+            return super().get_eval_dataloader(dataset)
+        return self._row_loader(dataset, EVALUATION_ROWS, None)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """The task's metrics. For `predict` and for the user's hooks, Trainer's own loop runs too."""
+        if not isinstance(dataloader.dataset, plain.PlainRows):
+            metrics = self._task_metrics(dataloader, metric_key_prefix)
+            return EvalLoopOutput(np.empty(0), None, metrics, num_samples=len(dataloader.dataset))
+
+        with self._quick_kernels() if self.args.device.type == "cuda" else nullcontext():
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        rows, users = dataloader.dataset.rows, dict(output.metrics or {})
+        if not self._is_encoded_by_task(rows):
+            return output
+        if not plain.own_loss_or_collator(self):
+            users.pop(f"{metric_key_prefix}_loss", None)  # ours weighs all targets alike, and Trainer's all batches
+        ours = self._task_metrics(self._row_loader(rows, EVALUATION_ROWS, None), metric_key_prefix)
+        return EvalLoopOutput(output.predictions, output.label_ids, ours | users, output.num_samples)
+
+    def _task_metrics(self, dataloader: DataLoader, prefix: str) -> dict[str, float]:
+        def measure(rows: list[Encoded], tally: torch.Tensor) -> torch.Tensor:
+            self.task.tally = tally.clone()  # a second try must not count rows twice
+            return self._summed_loss(rows, None)
+
+        self._set_mode("eval")
+        self.task.start_evaluation()
+        loss, targets = torch.zeros((), device=self.args.device), 0
+        for batch in dataloader:
+            with torch.no_grad(), self._quick_kernels():
+                loss += self.memory.retrying(partial(measure, batch["rows"], self.task.tally))
+            targets += self.task.targets(batch["rows"])
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        self.task.tally = self.accelerator.reduce(self.task.tally, "sum")
+        metrics = self.task.metrics(self.accelerator.reduce(loss, "sum").item() / targets)
+        return {f"{prefix}_{name}": value for name, value in metrics.items()}
+
+    # What both share
+
+    def _summed_loss(self, rows: list[Encoded], backward: Any) -> torch.Tensor:
+        total = torch.zeros((), device=self.args.device)
+        trains_in_cpu_bf16 = backward and self.args.use_cpu and self.args.bf16
+        for micro_batch in self.memory.micro_batches(_own_share(rows)):
+            with cpu.attention_for(length(micro_batch[0])) if trains_in_cpu_bf16 else nullcontext():
+                total += self.task.loss(micro_batch, backward)
+        return total
+
+    def _row_loader(self, dataset: Any, rows: int, sampler: Any) -> DataLoader:
+        """Its batches are lists of rows, which only the step splits and pads."""
+        return DataLoader(
+            dataset,
+            rows,
+            sampler=sampler,
+            collate_fn=_as_batch,
+            drop_last=sampler is not None and self.args.dataloader_drop_last,
+            num_workers=self.args.dataloader_num_workers,
+            prefetch_factor=self.args.dataloader_prefetch_factor,
+            multiprocessing_context=self.args.dataloader_multiprocessing_context,
+        )
+
+    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> DataLoader:
+        """Trainer makes all its loaders of plain batches here."""
+        if kwargs.get("is_training"):
+            batch_size //= ranks.count()  # --batch_size counts the rows of all GPUs
+        return super()._get_dataloader(plain.PlainRows(dataset, self.task), description, batch_size, *args, **kwargs)
+
+    def _is_encoded_by_task(self, dataset: Any) -> bool:
+        return dataset is None or self.task.has_targets(next(iter(dataset)))
+
+    def _quick_kernels(self) -> AbstractContextManager:
+        args = self.args
+        if args.device.type == "cuda":
+            return gpu.quick_attention(torch.cuda.get_device_capability(args.device), args.bf16 or args.fp16)
+        return cpu.quick_kernels()
+
+    def _set_mode(self, mode: str) -> None:
+        """Some optimizers, such as the schedule-free ones, have the model's two modes too."""
+        getattr(self.model, mode)()
+        if hasattr(self.optimizer, mode):
+            getattr(self.optimizer, mode)()
+
+
+@contextmanager
+def _blaming(flags: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, TypeError, ValueError) as error:
+        raise UserError(f"Check {flags}: {error}") from None
+
+
+def _as_batch(rows: list[Encoded]) -> dict[str, list[Encoded]]:
+    return {"rows": rows}
+
+
+def _own_share(rows: list[Encoded]) -> list[Encoded]:
+    """Every process sees the whole step. Dealing it out by length gives each about the same work."""
+    return sorted(rows, key=length, reverse=True)[ranks.rank() :: ranks.count()]
+
+
+def _add_up_gradients(model: torch.nn.Module) -> None:
+    """Once a step, and not by DDP's hooks: processes run different numbers of micro-batches, and may redo them."""
+    pending = []
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            if parameter.grad is None:  # the last step of an epoch may have fewer rows than there are GPUs
+                parameter.grad = torch.zeros_like(parameter)
+            pending.append(torch.distributed.all_reduce(parameter.grad, async_op=True))
+    for transfer in pending:
+        transfer.wait()

@@ -1,0 +1,158 @@
+"""The same rows, however they were saved."""
+
+import csv
+import gzip
+import io
+import json
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from htctune.data.files import read_file
+from htctune.data.rows import MAX_LINE_CHARACTERS
+from htctune.errors import UserError
+from htctune.settings import Settings
+from htctune.tasks import TASKS
+
+ROWS = [("NA", "None"), ("007", "1"), ('Süß, "gut"; a\tb\nzweite Zeile', "-1"), ("null", "01"), ("1.50", "true")]
+RECORDS = [{"text": text, "label": label} for text, label in ROWS]
+
+
+def table(header=("text", "label"), rows=ROWS, **dialect):
+    output = io.StringIO()
+    csv.writer(output, **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
+    return output.getvalue()
+
+
+def workbook():
+    book, output = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["Notes come first"])
+    sheet = book.create_sheet()
+    for row in [["Survey"], [], ["Text", "Label", "Note"], *ROWS[:1], ("007", 1.0), [], *ROWS[2:]]:
+        sheet.append(row)
+    book.save(output)
+    return output.getvalue()
+
+
+def parquet():
+    output = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row | {"extra": [{"a": 1}]} for row in RECORDS]), output)
+    return output.getvalue()
+
+
+def read(folder, name, content, **settings):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    settings = Settings("run", **settings)
+    task = TASKS[settings.task]
+    rows = read_file(folder / name, task.layouts(settings), settings.encoding)
+    return [task.example(row, settings.encoding) for row in rows]
+
+
+FORMS = {
+    "plain.csv": table(),
+    "semicolons.csv": table(delimiter=";"),
+    "tabs.csv": table(delimiter="\t"),
+    "tabs.tsv": table(delimiter="\t"),
+    "excel.CSV": "\ufeffsep=,\r\n" + table().replace("\n", "\r\n"),
+    "old-mac.csv": table().replace("\n", "\r"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "header.csv": table((" TEXT", "Label ")),
+    "title.csv": 'My "survey, 2025\n\n' + table(),
+    "empty-rows.csv": table(rows=[(), ROWS[0], ("", ""), *ROWS[1:], (" ",)]),
+    "unused.csv": table(("", "label", "x", "x", "text"), [("", b, "@", "", a) for a, b in ROWS])
+    .encode()
+    .replace(b"@", b"\xff"),
+    "twice-the-header.csv": table(rows=[*ROWS[:2], ("text", "label"), *ROWS[2:]]),
+    "zipped.csv.gz": gzip.compress(table().encode(), mtime=0),
+    "lines.jsonl": "\ufeff" + "\r\n\r\n".join(json.dumps(row | {"x": [n, {}][n % 2]}) for n, row in enumerate(RECORDS)),
+    "numbers.json": json.dumps(RECORDS, indent=2)
+    .replace('"1.50"', "1.50")
+    .replace('"true"', "true")
+    .replace('"-1"', "-1"),
+    "lines.json": "\n".join(json.dumps({"Label": b, "Text": a}) for a, b in ROWS),
+    "book.xlsx": workbook(),
+    "columns.parquet": parquet(),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_same_rows_in_every_form(tmp_path, name):
+    assert [(example.text, example.label) for example in read(tmp_path, name, FORMS[name])] == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_other_encodings_are_refused_until_named(tmp_path, name, encoding):
+    content = (table() if name == "a.csv" else json.dumps(RECORDS, ensure_ascii=False)).encode(encoding)
+    with pytest.raises(UserError, match=rf"{name}, line \d.*not UTF-8.*--encoding"):
+        read(tmp_path, name, content)
+    assert [example.text for example in read(tmp_path, name, content, encoding=encoding)] == [text for text, _ in ROWS]
+
+
+def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
+    examples = read(tmp_path, "a.tsv", 'text\tlabel\n"Great" film\tgood\n"unclosed\tbad\n')
+    assert [example.text for example in examples] == ['"Great" film', '"unclosed']
+
+
+def test_json_rows_may_straddle_the_buffer(tmp_path):
+    records = [{"text": "é\\" * (n % 700) + "x", "label": n, "flag": None} for n in range(3000)]
+    examples = read(tmp_path, "a.json", json.dumps(records, indent=1))
+    assert [(e.text, e.label) for e in examples] == [(row["text"], str(row["label"])) for row in records]
+    assert examples[-1].place.endswith(f"line {2 + 5 * 2999}")
+
+
+def test_empty_cells_drop_their_row(tmp_path):
+    assert read(tmp_path, "a.csv", "text,label\n,a\nb,\n") == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "but found none"),
+        ("a.csv", "review;stars\nx;1\n", "but found 'review', 'stars'. Name yours with --text_column"),
+        ("a.csv", "text,label\nx,1\nx, y,2\n", "a.csv, line 3: found 3 cells where the header has 2"),
+        ("a.csv", 'text,label\nx,1\n"open,2\nx,3\n', "a.csv, line 3: a quoted cell does not end"),
+        ("a.csv", "text,label,label\nx,1,2\n", "more than one column is named 'label'"),
+        ("a.csv", b"text,label\nx,1\n\xe9,2\n", "a.csv, line 3, column 'text': the text is not UTF-8"),
+        ("a.csv", "text,label\n" + "x" * 1_000_001 + ",1", "line 2: the text is over the limit"),
+        ("a.csv", "text,label\n" + "x" * MAX_LINE_CHARACTERS, "line 2: the row is over the limit"),
+        ("a.jsonl", '{"text": "x", "label": 1}\n{"text": x}\n', "a.jsonl, line 2: the row that starts here"),
+        ("a.jsonl", '{"text": "x", "label": 1}\n{"text": "y"}\n', "a.jsonl, line 2: expected the columns"),
+        ("a.jsonl", '{"text": "x", "label": [1]}', "line 1, column 'label': expected a single text"),
+        ("a.jsonl", '{"a": ' * 100_000, "nested too deeply"),
+        ("a.json", '[{"text": "x", "label": 1},', "not valid JSON"),
+        ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], "Cannot read"),
+        ("a.xlsx", "text,label", "Cannot read"),
+        ("a.parquet", "text,label", "Cannot read"),
+        ("a.txt", "words", "plain text has no labels"),
+        ("a.xls", "", "unknown kind of file"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_file_is_named_with_its_place(tmp_path, name, content, message):
+    with pytest.raises(UserError) as caught:
+        read(tmp_path, name, content)
+    assert message in str(caught.value)
+
+
+CHAT = [{"role": "user", "content": "Add\n\n1 and 2"}, {"role": "assistant", "content": "3"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": CHAT},
+        {"messages": json.dumps(CHAT)},
+        {"conversations": [{"from": "human", "value": CHAT[0]["content"]}, {"from": "gpt", "value": 3}]},
+        {"instruction": "Add", "input": "1 and 2", "output": "3"},
+        {"instruction": CHAT[0]["content"], "output": "3", "text": "a rendered copy"},
+        {"prompt": CHAT[0]["content"], "completion": "3"},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+    ],
+    ids=lambda row: ",".join(row),
+)
+def test_the_same_conversation_in_every_layout(tmp_path, row):
+    (example,) = read(tmp_path, "a.jsonl", json.dumps(row), task="causal")
+    assert [{"role": m["role"], "content": m["content"]} for m in example.messages] == CHAT

@@ -1,0 +1,71 @@
+"""Builds the trainer as train.py does, in this process, and holds it to a plain padded batch."""
+
+import shlex
+
+import torch
+
+from htctune.data.encoder import Encoder
+from htctune.data.prepare import load_data, prepare
+from htctune.data.sources import find_data, find_model
+from htctune.tasks import TASKS, read_settings
+from htctune.worker.loading import load_model
+from htctune.worker.precision import Hardware
+from htctune.worker.token_budget import TokenBudgetTrainer
+from htctune.worker.training_arguments import training_arguments
+
+FP32 = Hardware(has_gpu=False, precision="fp32")
+
+
+def seeded_mask():
+    return torch.empty(64).bernoulli_(0.5, generator=torch.Generator().manual_seed(0))
+
+
+TORCHS_MASK = seeded_mask()
+
+
+def build(folder, model, flags, trainer_class=TokenBudgetTrainer, **hooks):
+    """The trainer that train.py builds, without dropout, and the rows of one step."""
+    settings = read_settings(["run", "--model_name_or_path", str(model), *shlex.split(flags)])
+    source, task = find_model(settings, {}), TASKS[settings.task]
+    encoder = Encoder(source, settings, task)
+    prepare(settings, find_data(settings, {}), encoder, folder)
+    data = load_data(folder, settings, encoder)
+    model = load_model(source, settings, data.labels, encoder.tokenizer, FP32, task)
+    for module in model.modules():
+        for name in ("p", "attention_dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+    args = training_arguments(settings, FP32, has_validation=True, task=task)
+    options = {"processing_class": encoder.tokenizer, "task": task, "token_budget": settings.token_budget}
+    datasets = {"train_dataset": data.train, "eval_dataset": data.train}
+    return trainer_class(model=model, args=args, **datasets, **options, **hooks), list(data.train)[:24]
+
+
+def plain_batch(trainer, rows):
+    """One padded batch through the model's own loss."""
+    batch = trainer.processing_class.pad([{"input_ids": row["input_ids"]} for row in rows], return_tensors="pt")
+    if rows[0]["label"] is not None:
+        return trainer.model(**batch, labels=torch.tensor([trainer.model.config.label2id[r["label"]] for r in rows]))
+    trained = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["trained"]) for row in rows], batch_first=True)
+    return trainer.model(**batch, labels=batch["input_ids"].masked_fill(~trained, -100))
+
+
+def uses_torchs_kernels():
+    """Our dropout draws other masks from a seed than torch's, and our softmax lasts as long as our dropout."""
+    return torch.equal(seeded_mask(), TORCHS_MASK)
+
+
+def take_gradients(model):
+    gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return gradients
+
+
+def assert_is_the_plain_batch(trainer, rows):
+    loss, gradients = trainer.training_step(trainer.model, {"rows": rows}), take_gradients(trainer.model)
+    assert uses_torchs_kernels()  # or a fault of ours would be on both sides
+    expected = plain_batch(trainer, rows).loss
+    expected.backward()
+    torch.testing.assert_close(loss, expected.detach())
+    torch.testing.assert_close(gradients, take_gradients(trainer.model), atol=1e-6, rtol=1e-4)
+    assert any(gradient.abs().max() > 1e-4 for gradient in gradients.values())
