@@ -36,10 +36,10 @@ def classifier(name: str, train: Dataset, test: Dataset, common: dict, is_expert
     model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)
     # 32 long rows of a 12-layer model take over 24 GB on a CPU, and would not fit a small GPU.
     has_room = torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory > 14e9
-    pieces = 2 if model.config.num_hidden_layers > 6 and not has_room else 1
+    micro_batches = 2 if model.config.num_hidden_layers > 6 and not has_room else 1
     tuned = {
-        "per_device_train_batch_size": 32 // pieces,
-        "gradient_accumulation_steps": pieces,
+        "per_device_train_batch_size": 32 // micro_batches,
+        "gradient_accumulation_steps": micro_batches,
         "per_device_eval_batch_size": 32,
         "train_sampling_strategy": "group_by_length",
         "learning_rate": 1e-4,

@@ -19,7 +19,9 @@ OLD_NAMES: dict[str, Any] = {
     "access.check_run": "access.check.run",
     "access.findings": "access.check.findings",
     "access.preview": "access.check.preview",
+    "access.quota": "access.check.quota",
     "access.report:Row": "access.report:Line",
+    "account": "storage.account",
     "archive": "storage.archive",
     "claim": "storage.claim",
     "data.columns:layouts_for": lambda: lambda settings: _task_of(settings).layouts(settings),
@@ -32,6 +34,7 @@ OLD_NAMES: dict[str, Any] = {
     "flags:read_settings": "tasks:read_settings",
     "flags:usage": lambda: partial(_get("settings.flags:usage"), tasks=_tasks()),
     "flags:valid_settings": lambda: partial(_get("settings.flags:valid_settings"), tasks=_tasks()),
+    "hub": "data.hub",
     "job.run:Run.has_work": "account.has_work",
     "job.run:Run.previous": "account.record",
     "record": "storage.record",
@@ -63,8 +66,10 @@ OLD_NAMES: dict[str, Any] = {
     "worker.batching:padded": lambda: _renaming(_get("worker.micro_batches:padded"), piece="rows"),
     "worker.cpu:speed_up_cpu": lambda: _for_good("worker.cpu:quick_kernels"),
     "worker.cpu:touch_only_used_embeddings": lambda: _for_good("worker.cpu:sparse_embeddings"),
+    "worker.delivery": "job.delivery",
     "worker.gpu:holding": "worker.gpu:explaining_out_of_memory",
     "worker.gpu:speed_up_gpu": lambda: _for_good("worker.gpu:quick_attention"),
+    "worker.guard": "resume.guard",
     "worker.hardware": "worker.precision job.device",
     "worker.hardware:detect_hardware": lambda: _renaming(_get("worker.precision:detect_hardware"), wishes="arguments"),
     "worker.hardware:tune": lambda: _for_good("job.device:tuned_for_slot"),
@@ -72,6 +77,7 @@ OLD_NAMES: dict[str, Any] = {
     "worker.identity": "resume.identity",
     "worker.job": "resume.job",
     "worker.job:Job": "resume.job:TrainingJob",
+    "worker.job_log": "job.job_log",
     "worker.micro_batches:Budget.piece_cost": "padding",
     "worker.model": "worker.loading worker.export",
     "worker.model:export_model": lambda: _supplying_task(_get("worker.export:export_model")),
@@ -81,10 +87,12 @@ OLD_NAMES: dict[str, Any] = {
     "worker.publisher": "job.publisher",
     "worker.randomness": "resume.randomness",
     "worker.ranks": "job.ranks",
+    "worker.recovery": "job.recovery",
     "worker.resumable": "resume.resumable",
     "worker.run": "job.run job.prepared job.software",
     "worker.saving": "resume.saving",
     "worker.slot": "job.slot",
+    "worker.software": "job.software",
     "worker.tasks": "tasks.task worker.output_head",
     "worker.tasks:Causal": lambda: _with_old_methods("tasks.causal:Causal"),
     "worker.tasks:Classification": lambda: _with_old_methods("tasks.classification:Classification"),
@@ -133,26 +141,25 @@ class _MovedLoader(SourceFileLoader):
         return _MovedModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        _add_old_names(module)
-        renamed = [old.partition(":")[2] for old in OLD_NAMES if old.startswith(f"{_short_name(module)}:")]
-        kept = [name for home in _homes(module) for name in vars(home) if not name.startswith("_")]
-        vars(module)["__all__"] = [*kept, *renamed]
+        for home in reversed(_homes(module)):
+            vars(module).update({name: value for name, value in vars(home).items() if not name.startswith("__")})
+        for old in OLD_NAMES:
+            home_name, _, name = old.partition(":")
+            if name and home_name == _short_name(module):
+                vars(module)[name] = _resolve(OLD_NAMES[old])
 
 
 class _MovedModule(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         """A constant that a program changes has to change where the kit reads it."""
-        if name.startswith("__"):
-            return super().__setattr__(name, value)
+        super().__setattr__(name, value)
         target = OLD_NAMES.get(f"{_short_name(self)}:{name}")
         homes = [home for home in _homes(self) if name in vars(home)]
         if isinstance(target, str):
             home, _, new_name = target.partition(":")
             setattr(_get(home), new_name, value)
-        elif homes and not target:
+        elif homes and not target and not name.startswith("__"):
             setattr(homes[0], name, value)
-        else:
-            super().__setattr__(name, value)
 
 
 def _add_old_names(module: ModuleType) -> None:
@@ -165,11 +172,8 @@ def _add_old_names(module: ModuleType) -> None:
 
 
 def _look_up(module: ModuleType, name: str) -> Any:
-    target = OLD_NAMES.get(f"{_short_name(module)}:{name}")
-    if isinstance(target, str):
-        return _get(target)
-    if target:
-        return vars(module).setdefault(name, target())
+    if target := OLD_NAMES.get(f"{_short_name(module)}:{name}"):
+        return vars(module).setdefault(name, _resolve(target))
     if f"{_short_name(module)}.{name}".lstrip(".") in {*MODULES, "worker"}:  # which `import htctune` once loaded
         return importlib.import_module(f"{module.__name__}.{name}")
     is_submodule = PathFinder.find_spec(name, vars(module).get("__path__", []))
@@ -178,6 +182,10 @@ def _look_up(module: ModuleType, name: str) -> Any:
             if name in vars(home):
                 return vars(home)[name]
     raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+
+def _resolve(target: Any) -> Any:
+    return _get(target) if isinstance(target, str) else target()
 
 
 def _short_name(module: ModuleType) -> str:

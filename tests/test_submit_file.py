@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from htctune.access.request import parse_request
 from tests.pool import copy_kit, htcondor_folder
 
 classad2 = pytest.importorskip("classad2")
@@ -30,7 +32,7 @@ def dry_run(request, tmp_path):
             assert done.returncode and refusal in done.stderr, done.stderr
             return None
         assert done.returncode == 0, done.stderr
-        assert warning in done.stderr if warning else not done.stderr.strip(), done.stderr
+        assert not done.stderr.strip() if warning is None else warning in done.stderr, done.stderr
         return classad2.parseOne((tmp_path / "ad").read_text())
 
     dry_run.is_current = request.param == "current"
@@ -60,6 +62,16 @@ def matches(ad, slot, **facts):
     job = classad2.ClassAd(str(ad))
     job.update(facts | {"Requirements": classad2.ExprTree(own)})
     return classad2.ClassAd({"Machine": "new", **slot}).matches(job)
+
+
+@pytest.mark.parametrize("usual", ["staging", "absent"])
+def test_the_command_assumes_the_staging_that_train_sub_chooses(dry_run, tmp_path, staging, monkeypatch, usual):
+    monkeypatch.setenv("STAGING", str(tmp_path / usual))
+    choices = [[], ["staging="], [f"staging={tmp_path}"], ["want_ospool=true"], ["want_campus_pools=true"]]
+    for pool, choice in itertools.product([[], ["pool=ospool"], ["pool=local"]], choices):
+        ad = dry_run(IMAGE, *pool, *choice, warning="")
+        chosen = re.search(r"STAGING_DIR=(\S*)", ad["Environment"])[1].strip("'")
+        assert parse_request([*pool, *choice]).staging == chosen, (pool, choice)
 
 
 def test_chtc_with_staging(dry_run, tmp_path, staging):

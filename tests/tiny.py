@@ -27,7 +27,7 @@ def byte_pairs(special):
     return tokenizer
 
 
-def make_bert(folder):
+def make_bert(folder, **changes):
     """With dropout, and with the weight names of bert-base-cased, which stock Trainer loses on resume."""
     pairs = byte_pairs(["[PAD]", "[CLS]", "[SEP]"])
     pairs.post_processor = processors.TemplateProcessing(
@@ -39,7 +39,7 @@ def make_bert(folder):
     )
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
-    config = transformers.BertConfig(vocab_size=len(tokenizer), max_position_embeddings=128, **SIZE)
+    config = transformers.BertConfig(vocab_size=len(tokenizer), max_position_embeddings=128, **SIZE, **changes)
     transformers.BertForMaskedLM(config).save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
     renamed = {

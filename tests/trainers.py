@@ -1,6 +1,8 @@
 """Builds the trainer as train.py does, in this process, and holds it to a plain padded batch."""
 
 import shlex
+import tempfile
+from pathlib import Path
 
 import torch
 
@@ -25,6 +27,7 @@ TORCHS_MASK = seeded_mask()
 
 def build(folder, model, flags, trainer_class=TokenBudgetTrainer, **hooks):
     """The trainer that train.py builds, without dropout, and the rows of one step."""
+    folder = Path(tempfile.mkdtemp(dir=folder))
     settings = read_settings(["run", "--model_name_or_path", str(model), *shlex.split(flags)])
     source, task = find_model(settings, {}), TASKS[settings.task]
     encoder = Encoder(source, settings, task)
@@ -36,6 +39,7 @@ def build(folder, model, flags, trainer_class=TokenBudgetTrainer, **hooks):
             if isinstance(getattr(module, name, None), float):
                 setattr(module, name, 0.0)
     args = training_arguments(settings, FP32, has_validation=True, task=task)
+    args.output_dir = str(folder)
     options = {"processing_class": encoder.tokenizer, "task": task, "token_budget": settings.token_budget}
     datasets = {"train_dataset": data.train, "eval_dataset": data.train}
     return trainer_class(model=model, args=args, **datasets, **options, **hooks), list(data.train)[:24]

@@ -1,4 +1,4 @@
-"""The few defaults of train.sub that the command has to know too. A test holds the two to each other.
+"""The few defaults of train.sub that the command has to know too. A test compares the staging of the two.
 
 It cannot ask HTCondor for them: `--local` and a check on a laptop work without HTCondor's bindings.
 """

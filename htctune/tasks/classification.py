@@ -66,7 +66,7 @@ class Classification(Task):
 
     def start_evaluation(self) -> None:
         """For each label: how often it is the truth, the guess, and both."""
-        self.tally = self._zeros(3, self.model.config.num_labels).long()
+        self.tally = self.zeros(3, self.model.config.num_labels).long()
 
     def count(self, logits: Tensor, labels: Tensor) -> None:
         guesses = logits.argmax(-1)

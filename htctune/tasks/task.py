@@ -123,7 +123,7 @@ class Task:
 
     def start_evaluation(self) -> None:
         """`tally` holds sums over an evaluation, so that no logits need to be kept."""
-        self.tally = self._zeros(1)
+        self.tally = self.zeros(1)
 
     def count(self, logits: Tensor, labels: Tensor) -> None:
         """Add a micro-batch to `tally`."""
@@ -140,7 +140,7 @@ class Task:
 
         return {name: tensor.to(self.model.device) for name, tensor in collate(rows, self.pad_id).items()}
 
-    def _zeros(self, *shape: int) -> Tensor:
+    def zeros(self, *shape: int) -> Tensor:
         import torch
 
         return torch.zeros(shape, device=self.model.device)

@@ -300,6 +300,7 @@ def test_upgrade_replaces_only_what_the_user_left_alone(tmp_path):
         as_written[name] = as_written["LICENSE"]
     (tmp_path / "dropped-and-edited").write_text("mine")
     (tmp_path / init.AS_WRITTEN).write_text(json.dumps(as_written))
-    assert "Updated 0 file(s) and removed 1" in htctune(tmp_path, "init", "--upgrade", PYTHONSAFEPATH="1")
+    output = htctune(tmp_path, "init", "--upgrade", PYTHONSAFEPATH="1")
+    assert "Updated 0 file(s) and removed 1" in output and "dropped-and-edited NO LONGER APPLY" in output
     assert [path.name for path in tmp_path.glob("dropped*")] == ["dropped-and-edited"]
     assert htctune(tmp_path, "--version") == f"htctune {init.version()}\n"

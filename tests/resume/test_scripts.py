@@ -1,16 +1,16 @@
 """Users' own Trainer scripts, and several processes."""
 
+import json
 import signal
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.harness import KIT, STEP, At, Job, events
+from tests.harness import KIT, STEP, TWO, At, Job, events
 from tests.tiny import make_decoder
 
 IMAGES = KIT / "examples/image_classification.py"
-TWO = {"HTCTUNE_GPUS": "2", "HTCTUNE_ALLOW_CPU": "1", "through_run_sh": True}
 
 
 def test_trl_resumes_exactly_and_refuses_other_data(tmp_path, decoder):
@@ -74,6 +74,38 @@ runpy.run_path("{IMAGES}", run_name="__main__")
     job = Job(tmp_path / "job", script=tmp_path / "script.py")
     assert "Saving at the rate" in job.evict_at(3).output
     assert job.items() == ["checkpoint-3.tar", "run.json"]
+
+
+def test_the_result_is_like_trainers_and_what_a_script_saves_comes_home(tmp_path):
+    ending = """
+    result = job.train(trainer)
+    trainer.save_metrics("train", result.metrics)
+    (job.results / "mine.txt").write_text(f"{result['eval_accuracy']} {result.global_step} {result.training_loss}")
+"""
+    (tmp_path / "script.py").write_text(IMAGES.read_text().replace("    print(job.train(trainer))\n", ending))
+    job = Job(tmp_path / "job", script=tmp_path / "script.py")
+    job.evict_at(5)
+    process = job.finish()
+    accuracy, steps, loss = map(float, (process.results / "mine.txt").read_text().split())
+    assert (accuracy, steps) == (process.record["metrics"]["eval_accuracy"], 32)
+    losses = [event["loss"] for event in events(process.results) if "loss" in event]
+    assert loss == pytest.approx(sum(losses) / len(losses))  # of both starts
+    saved = json.loads((process.results / "train_results.json").read_text())
+    assert (saved["train_loss"], saved["eval_accuracy"]) == (loss, accuracy)
+
+
+def test_torch_is_left_as_it_was_found(tmp_path, classify):
+    before = """
+import torch
+def state():
+    mask = torch.empty(64).bernoulli_(0.5, generator=torch.Generator().manual_seed(0)).tolist()
+    rounds = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    return mask, rounds, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+torch.set_num_threads(3)
+found = state()
+"""
+    (tmp_path / "script.py").write_text(f"{before}{(KIT / 'train.py').read_text()}print('As found:', state() == found)")
+    assert "As found: True" in Job(tmp_path, classify, script=tmp_path / "script.py").finish("--deterministic").output
 
 
 def test_preparing_twice_is_refused(tmp_path):

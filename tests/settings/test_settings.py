@@ -3,7 +3,7 @@ import pytest
 from htctune.errors import UserError
 from htctune.secrets import read_env_file
 from htctune.tasks import read_settings
-from tests.harness import KIT
+from tests.harness import KIT, Job
 
 
 def from_recipe(folder, text, *flags):
@@ -117,3 +117,16 @@ def test_bad_input_is_exit_2_before_the_model_loads(job, flags, environment, mes
 
 def test_a_schedule_that_lacks_its_arguments_is_the_users_to_fix(job):
     assert "--lr_scheduler_kwargs" in job.start("--lr_scheduler_type cosine_with_min_lr").wait(2).output
+
+
+@pytest.mark.parametrize("flag", ["do_predict", "dataloader_pin_memory", "eval_accumulation_steps 2"])
+def test_a_flag_that_would_do_nothing_is_refused(job, flag):
+    assert f"{flag.split()[0]} would do nothing" in job.start(f"--{flag}").wait(2).output
+
+
+def test_such_a_flag_is_accepted_if_it_asks_for_the_usual_or_the_script_reads_it(tmp_path, classify):
+    (tmp_path / "script.py").write_text(
+        (KIT / "train.py").read_text().replace("    job.train(", "    args.do_predict\n    job.train(")
+    )
+    job = Job(tmp_path, f"{classify} --max_steps 1 --do_train --do_eval --do_predict", script=tmp_path / "script.py")
+    assert job.finish().record["step"] == 1
