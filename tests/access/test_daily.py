@@ -44,7 +44,8 @@ def slow_down(desk):
     pause = f"lambda *_, **__: __import__('time').sleep(0.1 * os.path.exists('{brake}'))"
     callback = f"type('Brake', (TrainerCallback,), {{'on_step_end': {pause}}})()"
     script = desk.folder / "train.py"
-    script.write_text(script.read_text().replace("callbacks=callbacks", f"callbacks=[{callback}]"))
+    assert "task=task," in script.read_text()
+    script.write_text(script.read_text().replace("task=task,", f"task=task, callbacks=[{callback}],"))
     return brake
 
 

@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from htctune.data.files import read_file
+from htctune.data.prepare import advice_on_columns
 from htctune.data.rows import MAX_LINE_CHARACTERS
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -47,7 +48,8 @@ def read(folder, name, content, **settings):
     settings = Settings("run", **settings)
     task = TASKS[settings.task]
     rows = read_file(folder / name, task.layouts(settings), settings.encoding)
-    return [task.example(row, settings.encoding) for row in rows]
+    with advice_on_columns(task):
+        return [task.example(row, settings.encoding) for row in rows]
 
 
 FORMS = {
@@ -126,7 +128,7 @@ def test_empty_cells_drop_their_row(tmp_path):
         ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], "Cannot read"),
         ("a.xlsx", "text,label", "Cannot read"),
         ("a.parquet", "text,label", "Cannot read"),
-        ("a.txt", "words", "plain text has no labels"),
+        ("a.txt", "words", "plain text has no columns 'text' and 'label'"),
         ("a.xls", "", "unknown kind of file"),
     ],
     ids=lambda value: str(value)[:24],

@@ -108,9 +108,9 @@ def test_a_changed_script_or_library_is_named_and_recorded(job, tmp_path):
 @pytest.mark.parametrize("optimizer", ["SGD(model.parameters())", "AdamW(model.classifier.parameters())"])
 def test_another_optimizer_is_refused_by_name(job, tmp_path, optimizer):
     job.evict_at(2)
-    edit = f"callbacks=callbacks, optimizers=(__import__('torch').optim.{optimizer}, None),"
+    edit = f"task=task, optimizers=(__import__('torch').optim.{optimizer}, None),"
     job.script = tmp_path / "train.py"
-    job.script.write_text((KIT / "train.py").read_text().replace("callbacks=callbacks,", edit))
+    job.script.write_text((KIT / "train.py").read_text().replace("task=task,", edit))
     output = job.start().wait(2).output
     assert "optimizer is not the one that the script now makes" in output and "Traceback" not in output
 
@@ -154,8 +154,8 @@ def test_a_run_that_never_gets_through_its_evaluation_says_so(home):
     assert "before one evaluation does" in outputs[-1]
 
 
-def delete_the_store(progress, *_):
-    shutil.rmtree(progress.run.store.folder)
+def delete_the_store(reporter, *_):
+    shutil.rmtree(reporter.job.run.store.folder)
 
 
 def test_a_deleted_staging_folder_is_made_again(job, unbroken):

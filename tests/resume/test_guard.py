@@ -21,7 +21,7 @@ from tests.harness import KIT, At, Job
 
 def test_every_private_name_that_the_kit_uses_is_guarded():
     overrides = {name for kind in (Resumable, Saving, TokenBudgetTrainer) for name in vars(kind)}
-    source = "".join((KIT / f"htctune/worker/{name}.py").read_text() for name in ("resumable", "saving", "trainer"))
+    source = "".join(map(inspect.getsource, (Resumable, Saving, TokenBudgetTrainer)))
     used = overrides | set(re.findall(r"self\.(_\w+)", source))
     trainers_own = set(re.findall(r"(?:self\.|def )(_[a-z]\w+)", inspect.getsource(transformers.trainer)))
     guarded = {*guard.METHODS, *(name.removeprefix("self.") for name in guard.ATTRIBUTES["trainer"])}

@@ -7,7 +7,7 @@ import torch
 from datasets import Dataset
 from transformers import pipeline
 
-from tests.harness import KIT, Job, events
+from tests.harness import KIT, Job, ask_pipeline, events
 from tests.trainers import build
 
 
@@ -41,3 +41,14 @@ def test_full_adapter_and_merged_language_models_load_in_pipeline(tmp_path, deco
     assert answers["adapter"] == answers["merged"]
     config = json.loads((process.results / "model/adapter/adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"]) == (8, 16)
+
+
+def test_its_predictions_are_the_pipelines(tmp_path, decoder):
+    trainer, rows = build(tmp_path, decoder, "--task causal --validation_share 0 --learning_rate 0.02 --max_steps 40")
+    trainer.train()
+    trainer.save_model(str(tmp_path / "model"))
+    questions = [json.loads(line)["messages"][:1] for line in (KIT / "data/chat.jsonl").read_text().splitlines()[:4]]
+    answers = ask_pipeline("text-generation", tmp_path / "model", questions, max_new_tokens=8, do_sample=False)
+    expected = [{"prediction": answer[0]["generated_text"][-1]["content"]} for answer in answers]
+    assert trainer.task.predict(rows[:4], trainer.processing_class, max_new_tokens=8) == expected
+    assert all(answer["prediction"].strip() for answer in expected)

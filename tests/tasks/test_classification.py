@@ -6,7 +6,7 @@ import pytest
 from datasets import Dataset
 from transformers import pipeline
 
-from tests.harness import KIT, Job
+from tests.harness import KIT, Job, ask_pipeline
 from tests.trainers import build, plain_batch
 
 
@@ -38,3 +38,14 @@ def test_pipeline_loads_a_classifier_and_scores_as_the_run_did(tmp_path, request
     loss = -sum(math.log(s["score"]) for scores, label in scored for s in scores if s["label"] == label) / len(rows)
     assert accuracy == pytest.approx(process.record["metrics"]["eval_accuracy"])
     assert process.record["metrics"]["eval_loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_its_predictions_are_the_pipelines(tmp_path, bert):
+    trainer, rows = build(tmp_path, bert, "--validation_share 0")
+    trainer.model.eval().classifier.weight.data *= 300
+    trainer.save_model(str(tmp_path / "model"))
+    texts = [trainer.processing_class.decode(row["input_ids"], skip_special_tokens=True) for row in rows]
+    expected = ask_pipeline("text-classification", tmp_path / "model", texts)
+    assert trainer.task.predict(rows, trainer.processing_class) == [
+        {"prediction": answer["label"], "score": pytest.approx(answer["score"], abs=1e-5)} for answer in expected
+    ]
