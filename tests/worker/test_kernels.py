@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.integrations import sdpa_attention
 
@@ -12,7 +13,7 @@ from htctune.worker.cpu import quick_kernels
 from htctune.worker.gpu import quick_attention
 from htctune.worker.micro_batches import length
 from tests import tiny
-from tests.trainers import build, uses_torchs_kernels
+from tests.trainers import assert_is_the_plain_batch, build, uses_torchs_kernels
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,12 @@ def test_the_quick_softmax_gives_zeros_for_a_masked_row_and_hides_no_nan():
     scores = torch.tensor([[-math.inf, 0.0, 0.0], [-math.inf] * 3, [0.0, math.nan, 0.0]])
     expected = torch.tensor([[0.0, 0.5, 0.5], [0.0] * 3, [math.nan] * 3])
     torch.testing.assert_close(torch._safe_softmax(scores, -1), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(("model", "flags"), [("bert", ""), ("decoder", "--task causal")])
+def test_attention_through_the_quick_softmax_gives_the_plain_batch(tmp_path, request, model, flags):
+    with sdpa_kernel(SDPBackend.MATH):  # which dropout would choose; the fused kernel has its own softmax
+        assert_is_the_plain_batch(*build(tmp_path, request.getfixturevalue(model), flags))
 
 
 def test_a_micro_batch_makes_a_gradient_only_for_its_own_tokens(tmp_path, bert):
