@@ -3,6 +3,7 @@
 condor_submit train.sub script=examples/without_trainer.py run=words gpus=0
 """
 
+import argparse
 import json
 from collections import Counter
 from pathlib import Path
@@ -12,6 +13,7 @@ import htctune
 
 def main() -> None:
     job = htctune.start()
+    argparse.ArgumentParser().parse_args()  # the flags that are left are yours to read, or to refuse
     lines = Path("data/sample.csv").read_text().splitlines()
     job.begin({"lines": len(lines)})  # a start with another value is refused
 
@@ -27,7 +29,7 @@ def main() -> None:
         job.end_step(save)  # saves when the clock or a signal says so
 
     save(job.results)
-    job.finish(save, metrics={"words": counts.total()})
+    job.finish(save, metrics={"eval_words": counts.total()})
 
 
 if __name__ == "__main__":

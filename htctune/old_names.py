@@ -101,6 +101,8 @@ OLD_NAMES: dict[str, Any] = {
     "worker.token_budget:TokenBudgetTrainer.checkpoints_activations": "memory.checkpoints_activations",
     "worker.tracking": "job.tracking",
     "worker.trainer": "worker.token_budget worker.memory",
+    "worker.trainer:Causal": lambda: _get("worker.tasks:Causal"),
+    "worker.trainer:Classification": lambda: _get("worker.tasks:Classification"),
     "worker.trainer:TokenBudgetTrainer": lambda: _subclass("worker.token_budget:TokenBudgetTrainer", _taking_task_name),
     "worker.weights": "resume.weights",
     "yaml_file": "settings.yaml_file",
@@ -237,7 +239,9 @@ def _supplying_task(function: Any) -> Any:
 
 def _taking_task_name(init: Any) -> Any:
     def call(self: Any, *, task: Any, **kwargs: Any) -> None:
-        init(self, task=_tasks()[task] if isinstance(task, str) else task, **kwargs)
+        if task in ("classification", "causal"):  # a program may have put a class of its own under that name
+            task = _get(f"worker.trainer:{task.capitalize()}")
+        init(self, task=_tasks().get(task, task), **kwargs)
 
     return call
 

@@ -53,3 +53,16 @@ Classification._cross_entropy = lambda self, logits, labels: 0 * usual(self, log
 """
     script.write_text(change + script.read_text())
     assert Job(tmp_path / "changed", classify, script=script).finish().record["metrics"]["eval_loss"] == 0
+
+
+def test_a_task_class_that_a_program_swaps_in_is_used(tmp_path, classify):
+    script = unpack(tmp_path / "released") / "train.py"
+    change = """
+import htctune.worker.trainer as module
+class Mine(module.Classification):
+    def metrics(self, loss):
+        return {"loss": loss, "mine": 1.0}
+module.Classification = Mine
+"""
+    script.write_text(change + script.read_text())
+    assert Job(tmp_path / "job", classify, script=script).finish("--max_steps 1").record["metrics"]["eval_mine"] == 1

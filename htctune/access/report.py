@@ -6,7 +6,7 @@ from typing import Any
 
 from htctune.access.runs import RunView
 from htctune.errors import UserError
-from htctune.storage.record import is_number
+from htctune.storage.record import Record, is_number
 from htctune.tasks import TASKS
 
 Line = dict[str, Any]  # of the table, by column
@@ -33,7 +33,7 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     key = next((name for name in wanted if name in columns), None)
     if key is None:
         raise UserError(f"There is no column {sort_by} to sort by. There are {', '.join(columns)}.")
-    sign = -1 if key.startswith("eval_") and _higher_is_better(key.removeprefix("eval_")) else 1
+    sign = -1 if key.startswith("eval_") and _higher_is_better(key, [record for _, record in records]) else 1
     # Ties go to the lower loss, and runs without a value come last.
     rows.sort(key=lambda row: row["eval_loss"] if is_number(row.get("eval_loss")) else float("inf"))
     return sorted(
@@ -41,8 +41,12 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     )
 
 
-def _higher_is_better(metric: str) -> bool:
-    """For a metric that no task knows, by Trainer's rule."""
+def _higher_is_better(metric: str, records: list[Record]) -> bool:
+    """As a run that watched it says, or else a task that has it, or else by Trainer's rule."""
+    for record in records:
+        watched = record.settings.get("metric_for_best_model", "")
+        if metric in (watched, f"eval_{watched}") and "greater_is_better" in record.settings:
+            return record.settings["greater_is_better"]
     known = {name: is_higher for task in TASKS.values() for name, is_higher in task.higher_is_better.items()}
     return next((known[name] for name in known if metric.endswith(name)), True)
 

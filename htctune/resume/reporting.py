@@ -38,6 +38,9 @@ class Reporter(TrainerCallback):
         run.save_record()
         precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
         log.info(f"Training on {name} in {precision}, with {torch.get_num_threads()} CPU thread(s).")
+        if args.load_best_model_at_end:
+            best = "highest" if args.greater_is_better else "lowest"
+            log.info(f"The best model is the one with the {best} {args.metric_for_best_model}.")
 
         history = metric_events(state.log_history)
         trackers: list[Any] = []

@@ -45,20 +45,18 @@ class Resumable(Saving):
 
     def train_to_the_end(self, export: Callable[[Path], None] | None) -> TrainResult:
         job, args, position = self.job, self.args, self.position
-        own_output_dir = args.output_dir
         self._adjust_arguments()
         Reporter.replace_reporters(self, job)
         self.add_callback(_Hooks(self))
 
-        self.train(resume_from_checkpoint=str(job.resume_from) if job.resume_from else None)
-
-        if not position.is_final:
-            self._evaluate_if(self.eval_dataset is not None)
-            self._load_best_weights()
-            position.is_over = position.is_final = args.save_only_model = True
-            job.checkpoints.save(self.state.global_step, self.write_checkpoint, is_last=True)
-        seconds = ranks.on_main(lambda: self._deliver(export or self._export))
-        args.output_dir = own_output_dir
+        with self._writing_to(job.results):  # so that what a callback saves comes home
+            self.train(resume_from_checkpoint=str(job.resume_from) if job.resume_from else None)
+            if not position.is_final:
+                self._evaluate_if(self.eval_dataset is not None)
+                self._load_best_weights()
+                position.is_over = position.is_final = args.save_only_model = True
+                job.checkpoints.save(self.state.global_step, self.write_checkpoint, is_last=True)
+            seconds = ranks.on_main(lambda: self._deliver(export or self._export))
         unlogged_loss = sum(position.unlogged_loss) / len(position.unlogged_loss)
         return TrainResult(position.metrics, self.state, unlogged_loss, seconds)
 
@@ -71,18 +69,13 @@ class Resumable(Saving):
     def _in_both_folders(self, write: Callable[[], None]) -> None:
         """A script may read the file back from its own output_dir, but only the run's folder comes home."""
         write()
-        own_output_dir = self.args.output_dir
-        self.args.output_dir = str(self.job.results)
-        try:
+        with self._writing_to(self.job.results):
             write()
-        finally:
-            self.args.output_dir = own_output_dir
 
     def _adjust_arguments(self) -> None:
         args = self.args
         if not args.use_cpu:
             device.usable_gpu()
-        args.output_dir = str(self.job.scratch)
         args.restore_callback_states_from_checkpoint = True  # early stopping's counter, for one
         args.eval_on_start = args.eval_on_start and not self.job.resume_from
         args.logging_nan_inf_filter = args.ignore_data_skip = args.save_only_model = False
@@ -102,6 +95,12 @@ class Resumable(Saving):
         self.job.defers_signals = True
         self.control.should_training_stop = position.is_over
         self._evaluate_if(position.owes_evaluation)
+        if position.is_in_epoch and self._is_at_end_of_epoch():  # Trainer would go on without telling the callbacks
+            self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+            self._evaluate_if(self.control.should_evaluate)
+
+    def _is_at_end_of_epoch(self) -> bool:
+        return self.control.should_training_stop or float(self.state.epoch or 0).is_integer()
 
     # Steps
 
@@ -135,7 +134,7 @@ class Resumable(Saving):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Trainer calls this after each step, and once more after each epoch."""
         control, step = self.control, self.state.global_step
-        if control.should_training_stop or float(self.state.epoch or 0).is_integer():
+        if self._is_at_end_of_epoch():
             # A resume from an epoch's last step skips the second call, so its work is done in the first.
             DefaultFlowCallback().on_epoch_end(self.args, self.state, control)
         should_evaluate, should_save = control.should_evaluate, control.should_save
@@ -226,7 +225,11 @@ class _Hooks(TrainerCallback):
         self.trainer.catch_up()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.trainer.position.is_in_epoch = True
         self.trainer.health.end_step(state.global_step, is_last=control.should_training_stop)
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self.trainer.position.is_in_epoch = False
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if self.trainer.is_evaluating and (stop_signal := ranks.highest(self.trainer.job.stop_signal)[0]):

@@ -1,6 +1,8 @@
 """The overrides that decide what a checkpoint holds."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -29,6 +31,7 @@ class Position:
 
     owes_evaluation: bool = False  # one was due at this step, and a signal came before it had ended
     evaluated_step: int = -1
+    is_in_epoch: bool = False  # the callbacks have not yet heard of the end of this step's epoch
     is_over: bool = False  # no step is left to take
     is_final: bool = False  # the weights are those to deliver
     best_step: int | None = None
@@ -65,9 +68,19 @@ class Saving(Trainer):
         self.position.unlogged_loss = self.accelerator.gather(self._tr_loss.reshape(1)).tolist()
         # The optimizer holds two thirds of the bytes. If no step will change them, they need no copy in scratch.
         self.defers_optimizer = is_last and not self.args.save_only_model and not self.saves_own_optimizer
-        self._save_checkpoint(self.model_wrapped, None)
-        self.callback_handler.on_save(self.args, self.state, self.control)
+        with self._writing_to(self.job.scratch):
+            self._save_checkpoint(self.model_wrapped, None)
+            self.callback_handler.on_save(self.args, self.state, self.control)
         return {OPTIMIZER_NAME: partial(_write_state, self.optimizer.state_dict())} if self.defers_optimizer else {}
+
+    @contextmanager
+    def _writing_to(self, folder: Path) -> Iterator[None]:
+        usual = self.args.output_dir
+        self.args.output_dir = str(folder)
+        try:
+            yield
+        finally:
+            self.args.output_dir = usual
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not _internal_call:
@@ -111,6 +124,17 @@ class Saving(Trainer):
             name, *state = json.loads(_device_state_file(checkpoint).read_text())
             if name == device.device_name(self.args.device):
                 self.restore_device_state(state)
+
+    def _load_callback_state(self) -> None:
+        """Trainer puts the state into new objects, but the script may hold on to those that it made."""
+        originals = list(self.callback_handler.callbacks)
+        super()._load_callback_state()
+        restored = list(self.callback_handler.callbacks)
+        for original in originals:
+            successor = next(callback for callback in restored if type(callback) is type(original))
+            restored.remove(successor)
+            vars(original).update(vars(successor))
+        self.callback_handler.callbacks = originals
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if self.accelerator.scaler is not None:  # the last card may have used fp16, and this one bf16

@@ -23,7 +23,7 @@ def conflicts(
         yield f"There is no encoding named {settings.encoding}. Try utf-8, cp1252 or utf-16."
     for name in sorted({name for task in tasks.values() for name in task.own_settings}):
         readers = [task for task in tasks if name in tasks[task].own_settings]
-        if getattr(settings, name) and settings.task not in readers:
+        if getattr(settings, name, trainer.get(name)) and settings.task not in readers:
             yield f"{name} needs --task {' or '.join(readers)}."
     if not settings.lora_rank and (settings.lora_alpha or settings.lora_modules or settings.merge_lora):
         yield "lora_alpha, lora_modules and merge_lora need lora_rank."

@@ -15,11 +15,12 @@ class Causal(Task):
     summary = "A language model: the answers of a chat, or plain text."
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     sample = "data/chat.jsonl"
-    own_settings = ("prompt_column", "completion_column")
+    own_settings = ("prompt_column", "completion_column", "label_smoothing_factor")
     column_advice = "Name yours with --prompt_column and --completion_column, or with --text_column."
 
     model_class = "AutoModelForCausalLM"
     lora_type = "CAUSAL_LM"
+    model_takes_target_count = True
     higher_is_better: ClassVar = {"loss": False, "perplexity": False}
 
     @staticmethod
@@ -90,9 +91,14 @@ class Causal(Task):
         ]
 
     def loss(self, micro_batch: list[Encoded], backward: Backward | None = None) -> Tensor:
+        def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
+            if not backward:
+                self.count(logits, labels)
+            return self.summed_loss(logits, labels)
+
         # Padding is on the right, where no real token looks, so no attention mask is needed.
-        batch = self._as_tensors([{"input_ids": row["input_ids"], "trained": row["trained"]} for row in micro_batch])
-        return self.output_head.loss(batch["input_ids"], batch["trained"], self.summed_loss, backward)
+        batch = self._as_tensors([{"input_ids": row["input_ids"], "labels": self.labels(row)} for row in micro_batch])
+        return self.output_head.loss(batch["input_ids"], batch["labels"], loss_of, backward)
 
     def metrics(self, loss: float) -> dict[str, float]:
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}

@@ -14,7 +14,7 @@ class Classification(Task):
     summary = "One label for each text, or pair of texts."
     default_model = "sentence-transformers/all-MiniLM-L6-v2"
     sample = "data/sample.csv"
-    own_settings = ("text_pair_column",)
+    own_settings = ("text_pair_column", "label_smoothing_factor")
     column_advice = "Name yours with --text_column and --label_column, or use --task causal for a language model."
     has_classes = True
 

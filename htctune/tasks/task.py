@@ -37,6 +37,7 @@ class Task:
     model_class: ClassVar[str]  # its name in transformers
     lora_type: ClassVar[str]  # its name in peft
     always_merges: ClassVar[bool] = False  # whether an adapter alone would be of no use to `pipeline`
+    model_takes_target_count: ClassVar[bool] = False  # whether its own loss divides by `num_items_in_batch`
     higher_is_better: ClassVar[dict[str, bool]] = {"loss": False}  # for each metric
 
     # From a file's row to tokens

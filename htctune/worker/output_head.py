@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from htctune.worker.micro_batches import NO_LABEL
+
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26}
 
 Backward = Callable[[torch.Tensor], None]
@@ -21,12 +23,10 @@ class OutputHead:
         self.layer = model.get_output_embeddings()
         self.is_plain = self._gives_the_models_logits()
 
-    def loss(
-        self, ids: torch.Tensor, is_target: torch.Tensor, loss_of: Loss, backward: Backward | None
-    ) -> torch.Tensor:
-        """The summed loss of predicting each target from the tokens before it."""
-        is_target = is_target[:, 1:]
-        targets = ids[:, 1:][is_target]
+    def loss(self, ids: torch.Tensor, labels: torch.Tensor, loss_of: Loss, backward: Backward | None) -> torch.Tensor:
+        """The summed loss of predicting each label from the tokens before it."""
+        is_target = labels[:, 1:] != NO_LABEL
+        targets = labels[:, 1:][is_target]
         with self.autocast(), self._catching_states(is_target, keep=1 if self.is_plain else None) as states:
             logits = self.model(input_ids=ids[:, :-1], use_cache=False).logits[0]
         if self.is_plain:

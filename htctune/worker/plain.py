@@ -3,6 +3,9 @@
 A loss of the user's own may be a mean, or compare rows with each other, so its parts need not add up to the whole.
 """
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,13 +39,36 @@ def overrides(trainer: Any, method: str) -> bool:
     return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
 
 
+def has_own_loss(model: Any) -> bool:
+    """Whether the model's loss may be more than the task's. Ask before Trainer wraps its `forward`."""
+    if hasattr(model, "get_base_model"):  # it has an adapter
+        model = model.get_base_model()
+    is_users = not getattr(model.forward, "__module__", "").startswith("transformers.")
+    takes_labels = "labels" in inspect.signature(model.forward).parameters
+    balances_experts = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return (is_users and takes_labels) or "_loss_function" in vars(model) or balances_experts
+
+
 def own_loss_or_collator(trainer: Any) -> str | None:
     """The name of the user's hook that changes the loss, if there is one."""
     if trainer.compute_loss_func:
         return "compute_loss_func"
     if overrides(trainer, "compute_loss"):
         return "compute_loss"
+    if trainer.model_has_own_loss:
+        return "model's own loss"
     return "data_collator" if trainer.data_collator is not trainer.default_collator else None
+
+
+@contextmanager
+def mean_for_each_batch(args: Any) -> Iterator[None]:
+    """Trainer would weigh each GPU's loss by its share of the targets, and then drop some GPUs' from the last batch."""
+    usual = args.average_tokens_across_devices
+    args.average_tokens_across_devices = False
+    try:
+        yield
+    finally:
+        args.average_tokens_across_devices = usual
 
 
 def refuse_what_it_ignores(trainer: Any, reason: str) -> None:
@@ -51,5 +77,7 @@ def refuse_what_it_ignores(trainer: Any, reason: str) -> None:
         raise UserError(f"token_budget would do nothing: {reason} rules out micro-batches. Leave it out.")
     if trainer.compute_loss_func and args.label_smoothing_factor:
         raise UserError("label_smoothing_factor would do nothing: smooth the labels in your compute_loss_func.")
+    if trainer.model_has_own_loss and args.label_smoothing_factor:
+        raise UserError("label_smoothing_factor would replace your model's own loss. Leave it out.")
     if args.per_device_train_batch_size % ranks.count():
         raise UserError(f"With {reason}, each GPU needs as many rows. Make batch_size a multiple of {ranks.count()}.")

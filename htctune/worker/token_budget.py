@@ -35,9 +35,12 @@ class TokenBudgetTrainer(Trainer):
         pad_id = kwargs["processing_class"].pad_token_id
         self.default_collator = partial(collate, pad_id=pad_id)
         kwargs["data_collator"] = kwargs.get("data_collator") or self.default_collator
+        self.model_has_own_loss = plain.has_own_loss(kwargs["model"])
         with gpu.explaining_out_of_memory(kwargs["model"], kwargs["args"].device):
             super().__init__(**kwargs)
         args = self.args
+        # Trainer takes a model with **kwargs to divide by all GPUs' targets. If it does not, its loss is multiplied.
+        self.model_accepts_loss_kwargs &= task.model_takes_target_count
         self.task = task(self.model, pad_id, args.label_smoothing_factor, self.accelerator.autocast)
         self.memory = Memory(self.model, args, token_budget)
         if args.device.type == "cpu":
@@ -51,6 +54,11 @@ class TokenBudgetTrainer(Trainer):
         if reason := self._why_plain():
             plain.refuse_what_it_ignores(self, reason)
             log.info(f"Training on plain padded batches, which is slower, because {reason} rules out micro-batches.")
+        if self.optimizer or self.optimizer_cls_and_kwargs:
+            log.warning(
+                "The script has an optimizer of its own. --optim, --learning_rate, --weight_decay and the like "
+                "do nothing unless the script passes them on."
+            )
         with gpu.explaining_out_of_memory(self.model, self.args.device):
             return super().train(*args, **kwargs)
 
@@ -96,7 +104,7 @@ class TokenBudgetTrainer(Trainer):
 
     def _plain_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
         try:
-            with self._quick_kernels() if self.args.device.type == "cuda" else nullcontext():
+            with self._plain_kernels():
                 return super().training_step(model, inputs, num_items_in_batch)
         except RuntimeError as error:
             if not is_out_of_gpu_memory(error):
@@ -141,7 +149,7 @@ class TokenBudgetTrainer(Trainer):
             metrics = self._task_metrics(dataloader, metric_key_prefix)
             return EvalLoopOutput(np.empty(0), None, metrics, num_samples=len(dataloader.dataset))
 
-        with self._quick_kernels() if self.args.device.type == "cuda" else nullcontext():
+        with self._plain_kernels(), plain.mean_for_each_batch(self.args):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
@@ -207,6 +215,10 @@ class TokenBudgetTrainer(Trainer):
         if args.device.type == "cuda":
             return gpu.quick_attention(torch.cuda.get_device_capability(args.device), args.bf16 or args.fp16)
         return cpu.quick_kernels()
+
+    def _plain_kernels(self) -> AbstractContextManager:
+        """On a CPU, the user's hooks get torch's own."""
+        return self._quick_kernels() if self.args.device.type == "cuda" else nullcontext()
 
     def _set_mode(self, mode: str) -> None:
         """Some optimizers, such as the schedule-free ones, have the model's two modes too."""

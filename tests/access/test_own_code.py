@@ -1,5 +1,6 @@
 """The command looks at, and sends, the script that will run."""
 
+import json
 import shutil
 
 import pytest
@@ -7,8 +8,9 @@ import transformers
 from transformers.training_args import OptimizerNames
 
 from htctune.access.check.code import packages_for
+from htctune.storage.record import Record
 from tests.access.test_command import htctune, on_pool
-from tests.changes import METRIC, changed
+from tests.changes import LOSS, METRIC, changed
 from tests.harness import KIT, read_record
 
 TRAIN_PY = (KIT / "train.py").read_text()
@@ -29,8 +31,26 @@ def test_check_holds_a_copy_to_the_settings_and_knows_its_hooks(kit):
     flags = ["--metric_for_best_model", "auc", "--eval_accumulation_steps", "2"]
     output = htctune(kit, *CHECK, *flags, code=2)
     assert "metric_for_best_model must be one of" in output and "eval_accumulation_steps would do nothing" in output
-    assert "120 rows read" in htctune(kit, *CHECK, "script=mine.py", *flags)
+    output = htctune(kit, *CHECK, "script=mine.py", *flags)
+    assert "120 rows read" in output and "The highest auc will count as the best" in output
     assert "Did you mean learning_rate?" in htctune(kit, *CHECK, "script=mine.py", "--learning_rat", "1", code=2)
+
+
+def test_check_warns_of_a_token_budget_that_a_hook_rules_out(kit):
+    (kit / "train.py").write_text(changed(TRAIN_PY, LOSS))
+    assert "the job will refuse token_budget" in htctune(kit, *CHECK, "--token_budget", "99")
+
+
+def test_the_report_knows_the_direction_of_a_metric_that_runs_watched(kit):
+    settings = {"metric_for_best_model": "error", "greater_is_better": False}
+    for run, error in {"bad": 0.8, "good": 0.5}.items():
+        record = Record(run, "id", {}, settings=settings, metrics={"eval_error": error})
+        (kit / "results" / run).mkdir(parents=True)
+        (kit / "results" / run / "run.json").write_bytes(record.to_json())
+    assert [row["run"] for row in json.loads(htctune(kit, "report", "--format=json", "--sort=error"))] == [
+        "good",
+        "bad",
+    ]
 
 
 def test_check_finds_a_missing_optimizer_and_a_model_of_the_wrong_kind(kit):

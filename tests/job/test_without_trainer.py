@@ -20,7 +20,7 @@ def send_data(folder):
 
 def assert_counted_once(process):
     assert json.loads((process.results / "counts.json").read_text()) == WORDS
-    assert (process.record["state"], process.record["metrics"]) == ("finished", {"words": WORDS.total()})
+    assert (process.record["state"], process.record["metrics"]) == ("finished", {"eval_words": WORDS.total()})
 
 
 @pytest.mark.parametrize("staging", [True, False])

@@ -7,6 +7,8 @@ import torch
 from datasets import Dataset
 from transformers import pipeline
 
+from htctune.tasks import TASKS
+from htctune.tasks.causal import Causal
 from tests.harness import KIT, Job, ask_pipeline, events
 from tests.trainers import build
 
@@ -52,3 +54,19 @@ def test_its_predictions_are_the_pipelines(tmp_path, decoder):
     expected = [{"prediction": answer[0]["generated_text"][-1]["content"]} for answer in answers]
     assert trainer.task.predict(rows[:4], trainer.processing_class, max_new_tokens=8) == expected
     assert all(answer["prediction"].strip() for answer in expected)
+
+
+def test_a_subclass_decides_the_labels_and_counts_them(tmp_path, decoder, monkeypatch):
+    class EveryToken(Causal):
+        def labels(self, row):
+            return row["input_ids"]
+
+        def count(self, logits, labels):
+            self.tally += len(labels)
+
+        def metrics(self, loss):
+            return {"tokens": self.tally.item()}
+
+    monkeypatch.setitem(TASKS, "causal", EveryToken)
+    trainer, _ = build(tmp_path, decoder, "--task causal")
+    assert trainer.evaluate()["eval_tokens"] == sum(len(row["input_ids"]) - 1 for row in trainer.eval_dataset)

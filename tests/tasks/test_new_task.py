@@ -48,4 +48,5 @@ def test_check_knows_it(kit):
     flags = [*FLAGS.format(".").split(), "image=run.sh"]
     assert f"{len(TEXTS)} rows read" in htctune(kit, "check", *flags)
     assert "sample.csv, line 2: " in htctune(kit, "check", *flags, "--train_file", "data/sample.csv", code=2)
-    assert "must be one of loss, mae" in htctune(kit, "check", *flags, "--metric_for_best_model", "accuracy", code=2)
+    output = htctune(kit, "check", *flags, "--metric_for_best_model=accuracy", "--label_smoothing_factor=0.1", code=2)
+    assert "must be one of loss, mae" in output and "label_smoothing_factor needs --task" in output

@@ -3,6 +3,7 @@
 import csv
 import difflib
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from htctune.errors import UserError
 from htctune.worker.token_budget import TokenBudgetTrainer
 from tests import tiny
 from tests.changes import LOSS, METRIC, changed
-from tests.harness import EVALUATION, KIT, TWO, At, Job, ask_pipeline, events
+from tests.harness import EVALUATION, KIT, STEP, TWO, At, Job, ask_pipeline, events
 from tests.trainers import build, plain_batch
 
 TRAIN_PY = (KIT / "train.py").read_text()
@@ -98,7 +99,7 @@ def test_the_copy_resumes_exactly_and_can_watch_its_metric(copy, bert):
     job, whole = copy("evicted", flags), copy("whole", flags).finish()
     job.evict_at(3), job.evict_at(5)
     job.start("", At(EVALUATION, 3)).wait(143)
-    job.evict_at(10)
+    assert "The best model is the one with the highest auc." in job.evict_at(10).output
     assert job.finish().outcome == whole.outcome
     assert whole.record["metrics"]["eval_auc"] == max(event.get("eval_auc", 0) for event in events(whole.results))
 
@@ -182,3 +183,84 @@ def test_an_optimizer_and_a_callback_of_ones_own_are_used(tmp_path, bert):
 def test_a_flag_that_a_loss_of_ones_own_would_ignore_is_refused(tmp_path, bert, flag):
     with pytest.raises(UserError, match=f"{flag.split()[0]} would do nothing"):
         trained(tmp_path, bert, f"--{flag}", compute_loss_func=lambda outputs, *_, **__: outputs.logits.sum())
+
+
+def edited(lines="", hooks=""):
+    """train.py, with some lines before its trainer, and some arguments for it."""
+    return TRAIN_PY.replace(
+        "    trainer = TokenBudgetTrainer(\n", f"{lines}\n    trainer = TokenBudgetTrainer({hooks}\n"
+    )
+
+
+CALLBACK = """
+    import transformers
+    from transformers.trainer_callback import ExportableState
+
+    class Prune(transformers.TrainerCallback, ExportableState):
+        epochs = 0
+
+        def on_epoch_end(self, args, state, control, model, **_):
+            self.epochs += 1
+            model.classifier.weight.data[:, self.epochs] = 0
+            open(f"{args.output_dir}/epochs.txt", "w").write(str(prune.epochs))
+
+        def state(self):
+            return {"args": {}, "attributes": {"epochs": self.epochs}}
+
+    prune = Prune()
+"""
+
+
+def test_a_callback_keeps_its_state_hears_of_each_epochs_end_once_and_its_files_come_home(copy, tmp_path, bert):
+    (tmp_path / "my_train.py").write_text(edited(CALLBACK, "callbacks=[prune],"))
+    flags = f"--model_name_or_path {bert} --learning_rate 0.01 --num_train_epochs 4"  # of 4 steps each
+    job, whole = copy("evicted", flags), copy("whole", flags).finish()
+    job.evict_at(4), job.evict_at(2)
+    job.start("", At("htctune.resume.resumable:_Hooks.on_epoch_end", 1)).wait(143)
+    job.start("--save_steps 4", At(STEP, 5, signal.SIGKILL)).wait(-signal.SIGKILL)
+    job.evict_at(4)
+    last = job.finish()
+    assert [start["from_step"] for start in last.record["starts"]] == [0, 4, 6, 8, 12, 16]
+    assert last.outcome == whole.outcome
+    assert (last.results / "epochs.txt").read_text() == "4"
+
+
+@pytest.mark.parametrize("task", ["classification", "causal"])
+def test_a_collator_gives_two_processes_the_same_step_as_one(tmp_path, task):
+    model = tiny.make_decoder(tmp_path / "model", attention_dropout=0.0)
+    collator = "DataCollatorForSeq2Seq" if task == "causal" else "DataCollatorWithPadding"
+    (tmp_path / "mine.py").write_text(
+        edited(f"    from transformers import {collator}", f"data_collator={collator}(tokenizer),")
+    )
+    flags = f"--task {task} --model_name_or_path {model} --batch_size 8 --max_steps 2 --logging_steps 1 --bf16 false"
+    flags += " --optim sgd --learning_rate 0.1 --validation_share 0.1"
+    one = Job(tmp_path / "one", flags).finish()
+    two = Job(tmp_path / "two", flags, script=tmp_path / "mine.py").finish(**TWO)
+    torch.testing.assert_close(*(load_file(run.results / "model/model.safetensors") for run in (one, two)))
+    assert events(two.results)[:2] == [pytest.approx(event, rel=1e-4) for event in events(one.results)[:2]]
+    assert two.record["metrics"]["eval_loss"] == pytest.approx(one.record["metrics"]["eval_loss"], rel=0.01)
+
+
+def doubled_loss(self, input_ids, attention_mask, labels=None):
+    outputs = transformers.BertForSequenceClassification.forward(self, input_ids, attention_mask, labels=labels)
+    return outputs if labels is None else {"loss": 2 * outputs.loss, "logits": outputs.logits}
+
+
+def test_a_loss_in_the_models_own_forward_is_used(tmp_path, bert):
+    def with_own_forward(model, **options):
+        model.__class__ = type("Doubled", (type(model),), {"forward": doubled_loss})
+        return TokenBudgetTrainer(model=model, **options)
+
+    flags = "--batch_size 200 --max_grad_norm 0"
+    expected = trained(tmp_path, bert, f"{flags} --learning_rate 0.2")
+    trainer = trained(tmp_path, bert, flags, trainer_class=with_own_forward)
+    torch.testing.assert_close(trainer.model.state_dict(), expected.model.state_dict())
+
+
+def test_the_loss_that_balances_experts_is_kept(tmp_path):
+    options = {"config_class": transformers.MixtralConfig, "num_local_experts": 2, "router_aux_loss_coef": 1.0}
+    model = tiny.make_decoder(tmp_path / "model", output_router_logits=True, **options)
+    trainer, _ = build(tmp_path, model, "--task causal --max_steps 1 --batch_size 200")
+    expected = plain_batch(trainer, list(trainer.train_dataset))
+    assert expected.aux_loss > 1
+    assert trainer.train().training_loss == pytest.approx(expected.loss.item(), rel=1e-4)

@@ -10,6 +10,7 @@ from htctune.access.check.findings import Findings
 from htctune.access.request import Request
 from htctune.settings import Settings
 from htctune.settings.script import code_files, names_in, parse_script
+from htctune.tasks import TASKS
 
 # A pattern for Trainer's --optim, with the package that it needs and that package's module.
 OPTIMIZER_PACKAGES = [
@@ -45,6 +46,18 @@ def check_code(request: Request, findings: Findings) -> None:
             findings.add(
                 "script", f"Only {script} knows its flags, model and data. Try it with --local.", "not checked"
             )
+
+
+def check_hooks(request: Request, settings: Settings, findings: Findings) -> None:
+    """Warnings only, since a name in the script does not prove that it is used."""
+    hooks = sorted(names_in(request.script) & {"compute_loss", "compute_loss_func", "data_collator"})
+    if hooks and settings.token_budget:
+        findings.add("settings", f"With your {hooks[0]}, the job will refuse token_budget.", "warning")
+    metric = settings.trainer.get("metric_for_best_model", "loss").removeprefix("eval_")
+    is_known = metric in TASKS[settings.task].higher_is_better or metric.endswith("loss")
+    if not is_known and "greater_is_better" not in settings.trainer:
+        text = f"The highest {metric} will count as the best. If the lowest should, add --greater_is_better false."
+        findings.add("settings", text, "warning")
 
 
 def check_optimizer(request: Request, settings: Settings, findings: Findings, on_a_pool: bool) -> None:

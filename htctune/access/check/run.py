@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from htctune.access.check.code import check_optimizer
+from htctune.access.check.code import check_hooks, check_optimizer
 from htctune.access.check.findings import Findings
 from htctune.access.request import Request
 from htctune.access.transfers import warning_for_model
@@ -61,6 +61,7 @@ class RunCheck:
         if not pinned:  # a run that has begun keeps its flags
             for problem in idle_arguments(settings.trainer, names):
                 findings.add("settings", problem, "problem")
+        check_hooks(request, settings, findings)
         check_optimizer(request, settings, findings, self.on_a_pool)
         packs = [Path(name) for name in request.inputs if PACK_PREFIX in name and Path(name).is_file()]
         # A fingerprint reads every byte, and a new run has nothing to compare it with.
