@@ -67,10 +67,8 @@ def main() -> None:
         trainer.add_callback(EarlyStoppingCallback(settings.early_stopping_patience))
 
     # In place of trainer.train(): this resumes, saves on the clock and on SIGTERM, and writes results/RUN.
-    job.train(
-        trainer,
-        export=lambda folder: export_model(folder, model, model_source, settings, data.labels, tokenizer, task),
-    )
+    what_to_save = (model, model_source, settings, data.labels, tokenizer, task, data.train)
+    job.train(trainer, export=lambda folder: export_model(folder, *what_to_save))
 
 
 if __name__ == "__main__":

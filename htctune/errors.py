@@ -52,7 +52,7 @@ def explain(error: BaseException, subject: str | None = None) -> Failure | None:
         return error
     # datasets hides the Hub's answer behind errors of its own, so look further when something is being fetched.
     causes = list(_causes(error, hidden_too=subject is not None))
-    detail = str(causes[-1]).strip().partition("\n")[0]
+    detail = first_line(causes[-1])
 
     if DISK_FAULTS & {getattr(cause, "errno", None) for cause in causes} or any(mark in detail for mark in FULL_DISK):
         return MachineError(f"The disk failed: {detail}. If it was full, submit with a larger disk=.")
@@ -65,6 +65,10 @@ def explain(error: BaseException, subject: str | None = None) -> Failure | None:
     if subject or any(map(_came_from_the_hub, causes)):
         return _explain_download(causes, subject or "a model or data set", detail)
     return None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def kinds_of(error: BaseException) -> set[str]:

@@ -14,7 +14,7 @@ log = logging.getLogger("htctune")
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        return redact(f"{self.formatTime(record, '%H:%M:%S')}  {prefix}{record.getMessage()}")
+        return printable(redact(f"{self.formatTime(record, '%H:%M:%S')}  {prefix}{record.getMessage()}"))
 
 
 class _Copy(logging.Handler):

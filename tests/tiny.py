@@ -1,5 +1,6 @@
 """Tiny models that train in milliseconds, made from the bundled samples with no download."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -13,7 +14,19 @@ CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
+CASES = Path(__file__).parent / "cases"
 SIZE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def trl_templates():
+    """Published chat templates, by name."""
+    return {
+        path.stem: path for path in sorted((Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
+    }
+
+
+def trained_text(row, tokenizer):
+    return tokenizer.decode([token for token, is_on in zip(row["input_ids"], row["trained"], strict=True) if is_on])
 
 
 def byte_pairs(special):
@@ -50,9 +63,9 @@ def make_bert(folder, **changes):
     return folder
 
 
-def make_decoder(folder, template=CHATML, config_class=transformers.LlamaConfig, **changes):
+def make_decoder(folder, template=CHATML, config_class=transformers.LlamaConfig, special=(), **changes):
     """With dropout and tied weights, and without a padding token."""
-    pairs = byte_pairs(["<|im_end|>", "<|im_start|>"])
+    pairs = byte_pairs(["<|im_end|>", "<|im_start|>", *special])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pairs, eos_token="<|im_end|>")
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)

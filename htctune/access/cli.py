@@ -297,7 +297,9 @@ def _check(requests: list[Request], on_a_pool: bool = True) -> None:
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for finding in findings:
-        table.add_row(Text(finding.level, LEVEL_COLOURS[finding.level]), finding.topic, Text(redact(finding.text)))
+        table.add_row(
+            Text(finding.level, LEVEL_COLOURS[finding.level]), finding.topic, Text(printable(redact(finding.text)))
+        )
     console.print(table)
     if count := sum(finding.level == "problem" for finding in findings):
         raise UserError(f"Fix the {count} problem(s) above. Nothing was submitted.")

@@ -1,63 +1,184 @@
-"""Renders a conversation with the model's chat template, and finds the answers in the result."""
+"""Renders a conversation with the model's chat template, and finds the answers in the result.
 
-from datetime import date
+An answer is what the template adds to its own generation prompt when that answer is the last turn, since this is what
+the model will have to write. Many templates shorten earlier answers, by their reasoning above all. That is put back.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
-from jinja2 import TemplateError
-
 from htctune.data.examples import Example, Message, is_answer
+from htctune.data.template import INLINE_REASONING, MARK, REFUSALS, Template
 from htctune.errors import UserError
 
-DEFAULT_TEMPLATE = (
-    "{{ bos_token or '' }}"
-    "{% for message in messages %}"
-    "{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
-)
-MARK = "\ue000answer\ue001"  # private-use characters, which no template adds
+BEFORE, INSIDE = "Zq7beforeZq7", "Zq7insideZq7"  # marks in the turn before an answer, and in the answer
+HALF_A_TAG = re.compile(r"[<\[][^>\]\s]{0,30}\Z")
+LACKS_OPENING = "when the model is used, its template will open the answer with {!r}, which this one lacks."
+
+Spans = list[tuple[int, int]]  # ranges of characters
+
+
+@dataclass
+class _Answer:
+    start: int  # from here to `end`, the whole conversation's text gives way to `opening`
+    end: int
+    opening: str
+    context: int  # how much of `opening` is not the model's to write
+    written: str
 
 
 class ChatRenderer:
-    """Needs no generation markers: an answer is whatever changes when it is swapped for a mark."""
+    """Needs no generation markers in the template."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
-        # What the template puts after an answer, such as "<|im_end|>\n". It is trained with the answer.
-        self.closing = self._render(exchange).partition(MARK)[2]
-        special = [tokenizer.eos_token, *map(str, tokenizer.added_tokens_decoder.values())]
-        self.lacks_end_token = not any(token and token.strip() and token in self.closing for token in special)
+        self.template = Template(tokenizer)
+        self.closing = self.template.closing
+        self.lacks_end_token = not self.template.own_end_token
+        self._left_out: dict[int, list[str]] = {}  # for each shape of conversation
 
-    def render(self, example: Example) -> tuple[str, list[tuple[int, int]]]:
+    def render(self, example: Example) -> tuple[str, Spans]:
         """The text, and the range of characters that each answer takes in it."""
-        messages = example.messages or []
-        answers = [index for index, message in enumerate(messages) if is_answer(message)]
-        messages = messages[: answers[-1] + 1]
+        messages = list(example.messages or [])
+        while not is_answer(messages[-1]):
+            messages.pop()
+            example.remarks.append("the turns after the last answer are left out, since nothing is learnt from them.")
         try:
-            text = self._render(messages)
-            spans = [self._span(text, messages, index) for index in answers]
-        except TemplateError as error:
+            self._refuse_what_is_left_out(replace(example, messages=messages))
+            text, spans = self._stitch(messages, example.options, example.remarks)
+        except REFUSALS as error:
             raise UserError(f"{example.place}: the model's chat template refuses this row: {error}") from None
-        if self.lacks_end_token:
-            text += self.tokenizer.eos_token
-            spans[-1] = (spans[-1][0], len(text))
+        if any(reasoning.strip() not in text for reasoning in map(_reasoning_of, messages)):
+            example.remarks.append("the model's chat template leaves reasoning out, so the model does not see it.")
         return text, spans
 
-    def _span(self, text: str, messages: list[Message], index: int) -> tuple[int, int]:
-        marked = [*messages[:index], {"role": "assistant", "content": MARK}, *messages[index + 1 :]]
-        before, _, after = self._render(marked).partition(MARK)
-        start = len(commonprefix([before, text]))
-        end = len(text) - len(commonprefix([after[::-1], text[::-1]]))
-        return start, end + len(commonprefix([self.closing, text[end:]]))
+    def _stitch(self, messages: list[Message], options: dict[str, Any], remarks: list[str]) -> tuple[str, Spans]:
+        turns = list(map(self.template.as_turn, messages))
+        whole = self.template.render(turns, **options)
+        text, copied, answers = "", 0, []
+        for index in (index for index, message in enumerate(messages) if is_answer(message)):
+            answer = self._as_last_turn(whole, turns, index, options, remarks) or self._in_place(
+                whole, turns, index, options
+            )
+            text += whole[copied : answer.start]
+            answers.append((len(text) + answer.context, answer.written, index))
+            text, copied = text + answer.opening, answer.end
+        text += whole[copied:]
 
-    def _render(self, messages: list[Message]) -> str:
-        turns = [{"role": message["role"], "content": message["content"]} for message in messages]
-        # Some templates print today's date, and a resumed run must see the same text.
-        return self.tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=_fixed_date)
+        spans = []
+        for start, written, index in answers:
+            if self.template.next_token:
+                written += self.template.token_after(turns[: index + 1]) or self.template.next_token
+            elif self.lacks_end_token:
+                written += self.tokenizer.eos_token
+            if index == len(turns) - 1:
+                text = text[:start] + written
+            shared = commonprefix([written, text[start : start + len(written)]])
+            spans.append((start, start + len(shared if shared == written else HALF_A_TAG.sub("", shared))))
+        return text, spans
+
+    def _as_last_turn(
+        self, whole: str, turns: list[Message], index: int, options: dict[str, Any], remarks: list[str]
+    ) -> _Answer | None:
+        """None if the template does not take the conversation up to here, or the marks change what it writes."""
+        marked = [
+            *turns[: index - 1],
+            _marked(turns[index - 1], BEFORE),
+            _marked(turns[index], INSIDE),
+            *turns[index + 1 :],
+        ]
+        with suppress(*REFUSALS):
+            if index:
+                prompt = self.template.render(marked[:index], add_generation_prompt=True, **options)
+                alone = self.template.render(marked[: index + 1], **options)
+                within = alone if index == len(turns) - 1 else self.template.render(marked, **options)
+                if _unmarked(within) == whole:
+                    asked, answered = (_unmarked(text[text.index(BEFORE) :]) for text in (prompt, alone))
+                    context = len(commonprefix([asked, answered]))
+                    if context < len(asked):
+                        context = len(HALF_A_TAG.sub("", asked[:context]))
+                        remarks.append(LACKS_OPENING.format(asked[context:][:60]))
+                    opening = _unmarked(alone[alone.index(BEFORE) : alone.index(INSIDE)])
+                    start, end = (len(_unmarked(within[: within.index(mark)])) for mark in (BEFORE, INSIDE))
+                    return _Answer(start, end, opening, context, answered[context:])
+        return None
+
+    def _in_place(self, whole: str, turns: list[Message], index: int, options: dict[str, Any]) -> _Answer:
+        """The answer is whatever changes when it is swapped for a mark."""
+        swapped = [*turns[:index], {"role": "assistant", "content": MARK}, *turns[index + 1 :]]
+        before, _, after = self.template.render(swapped, **options).partition(MARK)
+        start = len(commonprefix([before, whole]))
+        end = len(whole) - len(commonprefix([after[::-1], whole[::-1]]))
+        return _Answer(start, start, "", 0, whole[start:end] + self.closing)
+
+    def _refuse_what_is_left_out(self, example: Example) -> None:
+        """Many templates silently skip what they have no place for. Marks in place of the texts show what."""
+        messages, options, kinds = _skeleton(example)
+        shape = hash(repr((messages, bool(options.get("tools")), sorted(options))))
+        if shape not in self._left_out:
+            text, _ = self._stitch(messages, options, [])
+            self._left_out[shape] = [kind for mark, kind in kinds.items() if mark not in text]
+        for kind in self._left_out[shape]:
+            if kind != "name":
+                raise UserError(
+                    f"{example.place}: the model's chat template would leave out this row's {kind}. "
+                    "Choose a model whose template takes that, or write it into the text of another turn."
+                )
+            example.remarks.append("the model's chat template does not use the 'name' of a turn.")
 
 
-def _fixed_date(format: str) -> str:
-    return date(2025, 1, 1).strftime(format)
+def _skeleton(example: Example) -> tuple[list[Message], dict[str, Any], dict[str, str]]:
+    """The conversation and its options with a mark for each part, and what kind of part each mark is."""
+    kinds: dict[str, str] = {}
+
+    def mark(kind: str) -> str:
+        kinds[name := f"{MARK}{len(kinds)}x"] = kind
+        return name
+
+    messages = []
+    for message in example.messages or []:
+        role = message["role"]
+        kind = {"system": "system prompt", "tool": "tool result"}.get(role, f"{role} turn")
+        turn = {
+            "role": role,
+            "content": mark("text beside a tool call" if "tool_calls" in message else kind)
+            if message["content"].strip()
+            else "",
+        }
+        turn |= {"prompt": "yes"} if "prompt" in message else {}
+        turn |= {"name": mark("name")} if "name" in message and role != "tool" else {}
+        turn |= {"tool_call_id": "call00000"} if role == "tool" else {}
+        if "tool_calls" in message:
+            functions = [{"name": mark("tool calls"), "arguments": {}} for _ in message["tool_calls"]]
+            turn["tool_calls"] = [{"id": "call00000", "type": "function", "function": each} for each in functions]
+        messages.append(turn)
+    options = dict(example.options)
+    if tools := options.get("tools"):
+        options["tools"] = [tools[0] | {"function": tools[0]["function"] | {"name": mark("tools")}}]
+    return messages, options, kinds
+
+
+def _marked(turn: Message, mark: str) -> Message:
+    """The mark goes where no template trims or looks for a tag: before the first space, or after the first letter."""
+
+    def insert(text: str) -> str:
+        found = re.search(r"\S(?=\s+\S)", text) or re.search(r"\S", text)
+        return text[: found.end()] + mark + text[found.end() :] if found else text
+
+    if "tool_calls" not in turn:
+        return turn | {"content": insert(turn["content"])}
+    first, *others = turn["tool_calls"]
+    function = first["function"] | {"name": insert(first["function"]["name"])}
+    return turn | {"tool_calls": [first | {"function": function}, *others]}
+
+
+def _unmarked(text: str) -> str:
+    return text.replace(BEFORE, "").replace(INSIDE, "")
+
+
+def _reasoning_of(message: Message) -> str:
+    inline = message["role"] == "assistant" and INLINE_REASONING.fullmatch(message["content"])
+    return message.get("reasoning") or (inline[1] if inline else "")

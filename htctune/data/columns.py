@@ -1,21 +1,48 @@
 """Finds the columns that a task reads in a header."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from htctune.errors import UserError
 
 Layout = dict[str, str]  # a role, such as "label", and the name of its column
 
+# Columns that change what a conversation means, whichever layout it has. conversations.py reads or refuses them.
+SIDE_COLUMNS = {
+    "system prompt": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "instruction": ("instruction",),
+    "input": ("input",),
+    "passage": ("context", "passage", "documents"),
+    "tools": ("tools", "functions"),
+    "options": ("chat_template_kwargs",),
+    "preference": (
+        "chosen",
+        "rejected",
+        "chosen_response",
+        "rejected_response",
+        "response_chosen",
+        "response_rejected",
+    ),
+    "verdict": ("kto_tag", "label"),
+    "media": ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios"),
+}
+
 
 class MissingColumns(UserError):
     """Only the task knows what to advise, so `prepare` adds that."""
 
+    def __init__(self, message: str, found: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.found = found
+        self.has_header: bool | None = True  # None if the line that was found may be a row
+
 
 def match_header(header: Sequence[str], layouts: list[Layout], place: str) -> dict[str, int] | None:
     """Each role's position in the header, whatever its case and spacing."""
-    folded = [_fold(name) for name in header]
+    folded = [fold(name) for name in header]
     for layout in layouts:
-        if all(_fold(name) in folded for name in layout.values()):
+        if all(fold(name) in folded for name in layout.values()):
             return {role: _position(name, header, place) for role, name in layout.items()}
     return None
 
@@ -27,19 +54,25 @@ def find_columns(names: list[str], layouts: list[Layout], place: str) -> Layout:
     return {role: names[position] for role, position in positions.items()}
 
 
-def missing_columns(place: str, header: Sequence[str], layouts: list[Layout]) -> UserError:
+def is_side_column(name: str, *kinds: str) -> bool:
+    """Of one of these kinds, or else of any."""
+    return any(fold(name) == fold(known) for kind in kinds or SIDE_COLUMNS for known in SIDE_COLUMNS[kind])
+
+
+def missing_columns(place: str, header: Sequence[str], layouts: list[Layout]) -> MissingColumns:
     wanted = "; or ".join(" and ".join(map(repr, layout.values())) for layout in layouts)
     found = ", ".join(repr(name[:40]) for name in header[:20]) or "none"
-    return MissingColumns(f"{place}: expected the columns {wanted}, but found {found}.")
+    return MissingColumns(f"{place}: expected the columns {wanted}, but found {found}.", header)
 
 
 def _position(name: str, header: Sequence[str], place: str) -> int:
-    alike = [index for index, cell in enumerate(header) if _fold(cell) == _fold(name)]
+    alike = [index for index, cell in enumerate(header) if fold(cell) == fold(name)]
     positions = [index for index in alike if header[index] == name] or alike
     if len(positions) > 1:
         raise UserError(f"{place}: more than one column is named {name!r}. Rename all but one.")
     return positions[0]
 
 
-def _fold(name: str) -> str:
+@lru_cache(4096)
+def fold(name: str) -> str:
     return "".join(name.replace("_", " ").casefold().split())

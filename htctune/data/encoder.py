@@ -1,41 +1,41 @@
 """Loads the tokenizer, with which a task turns examples into tokens."""
 
-import importlib
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
-from htctune.data.chat import DEFAULT_TEMPLATE, ChatRenderer
+from htctune.data.chat import ChatRenderer
 from htctune.data.examples import Example
+from htctune.data.model_facts import length_limit, stop_tokens
 from htctune.data.rows import Encoded
 from htctune.data.sources import ModelSource
-from htctune.errors import UserError
+from htctune.data.template import DEFAULT_TEMPLATE, REFUSALS, with_default_system_prompt
+from htctune.errors import UserError, first_line
 from htctune.log import log
 from htctune.settings import Settings
 
 
 class Encoder:
     def __init__(self, model: ModelSource, settings: Settings, task: Any) -> None:
-        self.task = task
+        self.model, self.task, self.system_prompt = model, task, settings.system_prompt
+        self.end_token: str | None = None  # that of an answer, once a chat has been tokenized
         try:
             self.config = AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
             self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
-        except (ImportError, OSError, ValueError) as error:
-            raise UserError(f"Cannot load {model.name}: {str(error).strip().splitlines()[0]}") from None
+        except Exception as error:  # for a damaged file, the tokenizers library raises just that
+            raise UserError(f"Cannot load {model.name}: {first_line(error)}") from None
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise UserError(f"{model.name} has no tokenizer files. Save the tokenizer beside the model.")
-        if not _has_model(task.model_class, self.config):
-            raise UserError(
-                f"Cannot use {model.name} for --task {settings.task}: {task.model_class} has no model of "
-                f"the kind {self.config.model_type}. Choose another."
-            )
+        if reason := task.why_unfit(self.config):
+            raise UserError(f"Cannot use {model.name} for --task {settings.task}: {reason}. Choose another.")
         task.set_up_tokenizer(tokenizer, model.name)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
 
-        self.max_length = min(settings.max_length, _length_limit(self.config, tokenizer))
+        self.max_length = min(settings.max_length, length_limit(self.config, tokenizer))
         if self.max_length < settings.max_length:
             log.info(f"max_length is lowered from {settings.max_length} to {self.max_length}, the model's limit.")
 
@@ -61,13 +61,27 @@ class Encoder:
 
     def tokenize_chats(self, examples: list[Example]) -> list[tuple[list[int], list[bool]]]:
         """Each conversation's tokens, and which of them belong to an answer."""
-        rendered = [self._chat.render(example) for example in examples]
+        rendered = [self._chat.render(self._with_system_prompt(example)) for example in examples]
         texts = [text for text, _ in rendered]  # to which the template has added the special tokens
         encodings = self.tokenize(texts, add_special_tokens=False, return_offsets_mapping=True)
         return [
             (encoding["input_ids"], _lie_within(encoding["offset_mapping"], answers))
             for encoding, (_, answers) in zip(encodings, rendered, strict=True)
         ]
+
+    def stops_by_itself(self) -> bool:
+        token = self.tokenizer.convert_tokens_to_ids(self.end_token or self.tokenizer.eos_token)
+        return token in stop_tokens(self.model)
+
+    def _with_system_prompt(self, example: Example) -> Example:
+        if not self.system_prompt or not example.messages:
+            return example
+        if example.messages[0]["role"] == "system":
+            example.remarks.append(
+                "the row has a system prompt of its own, which it keeps in place of --system_prompt."
+            )
+            return example
+        return replace(example, messages=[{"role": "system", "content": self.system_prompt}, *example.messages])
 
     @cached_property
     def _chat(self) -> ChatRenderer:
@@ -76,7 +90,16 @@ class Encoder:
         if self.tokenizer.chat_template is None:
             log.info("The model has no chat template, so turns are headed '### User:' and '### Assistant:'.")
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
-        return ChatRenderer(self.tokenizer)
+        if self.system_prompt:  # so that it travels with the model
+            self.tokenizer.chat_template = with_default_system_prompt(self.tokenizer.chat_template, self.system_prompt)
+        try:
+            chat = ChatRenderer(self.tokenizer)
+        except REFUSALS as error:
+            raise UserError(
+                f"The chat template of {self.model.name} fails on a question and its answer: {error}"
+            ) from None
+        self.end_token = chat.template.end_token
+        return chat
 
 
 def _lie_within(tokens: list[tuple[int, int]], spans: list[tuple[int, int]]) -> list[bool]:
@@ -84,17 +107,3 @@ def _lie_within(tokens: list[tuple[int, int]], spans: list[tuple[int, int]]) -> 
     starts, ends = np.array(tokens).T
     ends = np.maximum(ends, starts + 1)  # some tokenizers give a lone space no width
     return np.any([(ends > start) & (starts < end) for start, end in spans], axis=0).tolist()
-
-
-def _has_model(model_class: str, config: Any) -> bool:
-    # By its full path, since without torch, as in `check`, transformers exports only stand-ins.
-    classes = importlib.import_module("transformers.models.auto.modeling_auto")
-    return type(config) in getattr(classes, model_class)._model_mapping
-
-
-def _length_limit(config: Any, tokenizer: Any) -> int:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
-    if any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
-        positions -= 2  # these count positions from 2
-    limit = int(tokenizer.model_max_length)
-    return min(positions, limit) if positions > 0 else limit

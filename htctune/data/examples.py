@@ -1,17 +1,15 @@
-"""Turns the cells of a row into checked texts and conversations, from which a task makes its example."""
+"""A row that has been checked, and the cells that go into it."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from htctune.data.rows import NOT_DECODED, Row, wrong_encoding
 from htctune.errors import UserError
 
 MAX_CHARACTERS = 1_000_000
-ROLES = {"system": "system", "tool": "tool", "user": "user", "human": "user"}
-ROLES |= dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot"], "assistant")
 
-Message = dict[str, str]
+# A turn's role and content, and perhaps its reasoning, tool_calls, tool_call_id and name. With "prompt", it is context.
+Message = dict[str, Any]
 
 
 @dataclass
@@ -23,17 +21,25 @@ class Example:
     pair: str | None = None
     label: str | None = None
     messages: list[Message] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for the chat template, such as the tools
+    remarks: list[str] = field(default_factory=list)  # what was left out or changed, to be told to the user
 
     def characters(self) -> int:
-        return len(self.text) + len(self.pair or "") + sum(len(m["content"]) for m in self.messages or [])
+        turns = sum(len(message["content"]) + len(_beyond_content(message)) for message in self.messages or [])
+        return len(self.text) + len(self.pair or "") + turns + len(str(self.options or ""))
+
+    def question(self) -> str:
+        """What the model is given."""
+        turns = [message["content"] for message in self.messages or [] if not is_answer(message)]
+        return "\0".join([self.text, self.pair or "", *turns])
+
+    def answer(self) -> str:
+        """What it is to write."""
+        return "\0".join(m["content"] + _beyond_content(m) for m in self.messages or [] if is_answer(m))
 
 
 def text_of(row: Row, role: str, encoding: str) -> str:
-    return _as_text(row.cells[role], _place(row, role), encoding)
-
-
-def messages_of(row: Row, role: str, encoding: str) -> list[Message]:
-    return _as_messages(row.cells[role], _place(row, role), encoding)
+    return cell_text(row.cells[role], column_place(row, row.columns[role]), encoding)
 
 
 def within_limit(example: Example) -> Example:
@@ -43,15 +49,16 @@ def within_limit(example: Example) -> Example:
 
 
 def is_answer(message: Message) -> bool:
-    """Assistant turns inside a prompt column are context, not something to learn."""
-    return message["role"] == "assistant" and "prompt" not in message and bool(message["content"].strip())
+    """Assistant turns inside a prompt column, or with a weight of 0, are context and not something to learn."""
+    says_something = message["content"].strip() or message.get("tool_calls")
+    return message["role"] == "assistant" and "prompt" not in message and bool(says_something)
 
 
-def _place(row: Row, role: str) -> str:
-    return f"{row.place}, column {row.columns[role]!r}"
+def column_place(row: Row, column: str) -> str:
+    return f"{row.place}, column {column!r}"
 
 
-def _as_text(cell: Any, place: str, encoding: str) -> str:
+def cell_text(cell: Any, place: str, encoding: str) -> str:
     if isinstance(cell, list | dict):
         raise UserError(f"{place}: expected a single text or label, but found a list or an object.")
     if cell is None or cell != cell:  # NaN is how pandas writes an empty cell
@@ -66,19 +73,5 @@ def _as_text(cell: Any, place: str, encoding: str) -> str:
     return text.replace("\r\n", "\n")
 
 
-def _as_messages(cell: Any, place: str, encoding: str) -> list[Message]:
-    """Reads OpenAI's `role` and `content` and ShareGPT's `from` and `value`, also as JSON in a table's cell."""
-    messages = []
-    try:
-        for turn in (json.loads(cell) if cell and isinstance(cell, str) else cell) or []:
-            speaker, content = (turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"])
-            if turn.get("tool_calls"):
-                raise UserError(f"{place}: tool calls are not supported. Write them into the message's content.")
-            if (role := ROLES.get(speaker.strip().lower())) is None:
-                raise UserError(f"{place}: unknown role {speaker!r}. Use system, user or assistant.")
-            if isinstance(content, list):
-                content = "".join(part["text"] for part in content)
-            messages.append({"role": role, "content": _as_text(content, place, encoding)})
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise UserError(f'{place}: expected a list such as [{{"role": "user", "content": "..."}}].') from None
-    return messages
+def _beyond_content(message: Message) -> str:
+    return message.get("reasoning", "") + str(message.get("tool_calls", ""))

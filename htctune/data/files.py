@@ -1,43 +1,69 @@
-"""Reads data files one row at a time, and only the columns that are used."""
+"""Reads data files one row at a time."""
 
 import gzip
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from htctune.data.columns import Layout, MissingColumns
+from htctune.data.delimited import read_delimited
 from htctune.data.json_rows import read_json
-from htctune.data.rows import Row, as_text, read_lines, wrong_encoding
-from htctune.data.tables import read_delimited, read_parquet, read_workbook
+from htctune.data.parquet import read_parquet
+from htctune.data.rows import USUAL_TABLE, Row, Table, as_text, read_lines, wrong_encoding
+from htctune.data.workbooks import read_workbook
 from htctune.errors import UserError
+from htctune.settings import Settings
 
 
-def read_file(path: Path, layouts: list[Layout], encoding: str) -> Iterator[Row]:
-    name = path.name.lower()
-    reader = READERS.get(Path(name.removesuffix(".gz")).suffix)
-    if reader is None:
-        raise UserError(f"{path}: unknown kind of file. Use {', '.join(READERS)}, with or without .gz.")
+def table_of(settings: Settings, paths: list[Path]) -> Table:
+    """Refuses a setting that would do nothing for these files."""
+    table = Table(settings.columns, *settings.table_characters(), doubts=settings.old_run is None)
+    readers = {_reader_for(path, table) for path in paths}
+    if (settings.separator or settings.quote) and read_delimited not in readers:
+        raise UserError("--separator and --quote are for text tables, such as .csv and .tsv. Leave them out.")
+    if settings.columns and not readers & {read_delimited, read_workbook}:
+        raise UserError(
+            "--columns is for tables with no header. Choose among this data's with --text_column and the like."
+        )
+    return table
+
+
+def read_file(path: Path, layouts: list[Layout], encoding: str, table: Table = USUAL_TABLE) -> Iterator[Row]:
+    reader = _reader_for(path, table)
+    form = [table] if reader in (read_delimited, read_workbook) else []
     try:
-        with gzip.open(path) if name.endswith(".gz") else path.open("rb") as file:
-            yield from reader(file, str(path), layouts, encoding)
+        with gzip.open(path) if path.name.lower().endswith(".gz") else path.open("rb") as file:
+            yield from reader(file, str(path), layouts, encoding, *form)
     except UnicodeError:
         raise wrong_encoding(str(path), encoding) from None
-    except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, RuntimeError, OverflowError, zlib.error, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path}: {error}. Is it whole, and of the kind its name says?") from None
+
+
+def _reader_for(path: Path, table: Table) -> Callable[..., Iterator[Row]]:
+    reader = READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    if reader in (None, _read_text) and (table.columns or table.separator):
+        return read_delimited
+    if reader is None:
+        raise UserError(
+            f"{path}: unknown kind of file. Use {', '.join(READERS)}, with or without .gz. "
+            "For a text table by another name, give --separator."
+        )
+    return reader
 
 
 def _read_text(file: IO[bytes], name: str, layouts: list[Layout], encoding: str) -> Iterator[Row]:
     if not any(layout.keys() == {"text"} for layout in layouts):
         wanted = " and ".join(map(repr, layouts[0].values()))
-        raise MissingColumns(f"{name}: plain text has no columns {wanted}. If it is a table, name it .csv or .tsv.")
+        raise MissingColumns(f"{name}: plain text has no columns {wanted}. If it is a table, give --separator.")
     for number, line in enumerate(read_lines(as_text(file, encoding), name), 1):
         if line.strip():
             yield Row(f"{name}, line {number}", {"text": line.removesuffix("\n")}, {"text": "text"})
 
 
-READERS: dict[str, Callable[[Any, str, list[Layout], str], Iterator[Row]]] = {
+READERS: dict[str, Callable[..., Iterator[Row]]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
     ".jsonl": read_json,

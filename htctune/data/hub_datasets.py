@@ -1,13 +1,14 @@
 """Reads the rows of a Hugging Face data set."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import datasets
 
-from htctune.data.columns import Layout, find_columns
+from htctune.data.columns import Layout, find_columns, is_side_column
 from htctune.data.hub import downloading
-from htctune.data.rows import Row
+from htctune.data.rows import Row, without_nulls
 from htctune.data.sources import DataSource
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -48,14 +49,22 @@ def class_names(split: Any, layouts: list[Layout], name: str) -> list[str] | Non
     if not split.features:
         return None
     column = find_columns(list(split.features), layouts, name).get("label")
-    return getattr(split.features.get(column), "names", None)
+    names = getattr(split.features.get(column), "names", None)
+    return names and [name.strip() for name in names]  # as a label in a cell is
 
 
 def read_split(split: Any, layouts: list[Layout], name: str) -> Iterator[Row]:
-    columns = find_columns(split.column_names or list(next(iter(split))), layouts, name)
+    header = split.column_names or list(next(iter(split)))
+    columns = find_columns(header, layouts, name)
     names = class_names(split, layouts, name)
-    for number, row in enumerate(split.select_columns(list(set(columns.values()))), 1):
-        cells = {role: row[column] for role, column in columns.items()}
-        if names and cells["label"] is not None:
-            cells["label"] = names[cells["label"]] if cells["label"] >= 0 else None  # -1 means unlabelled
-        yield Row(f"{name}, row {number}", cells, columns)
+    # That a row has an image is all there is to know of it, and to decode it would take other libraries.
+    features = (split.features or {}).items()
+    media = {column: "media" for column, kind in features if re.search(r"\b(Image|Audio|Video|Pdf)\(", repr(kind))}
+    needed = [
+        column for column in header if column in columns.values() or (is_side_column(column) and column not in media)
+    ]
+    for number, record in enumerate(split.select_columns(needed), 1):
+        row = Row.of(f"{name}, row {number}", dict.fromkeys(header) | media | without_nulls(record), columns)
+        if names and (index := row.cells["label"]) is not None:
+            row.cells["label"] = names[index] if index >= 0 else None  # -1 means unlabelled
+        yield row

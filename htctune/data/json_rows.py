@@ -10,6 +10,19 @@ from htctune.data.rows import MAX_LINE_CHARACTERS, NOT_DECODED, Row, as_text, to
 from htctune.errors import UserError
 
 
+class Number(str):
+    """A number as it was typed, so that the label 1.50 stays so."""
+
+
+def with_numbers(value: Any) -> Any:
+    """For what goes to the model as JSON, where 20 is not "20"."""
+    if isinstance(value, list):
+        return [with_numbers(item) for item in value]
+    if isinstance(value, dict):
+        return {name: with_numbers(item) for name, item in value.items()}
+    return json.loads(value) if isinstance(value, Number) else value
+
+
 def read_json(file: IO[bytes], name: str, layouts: list[Layout], encoding: str) -> Iterator[Row]:
     names: list[str] | None = None
     for line, value in _json_values(as_text(file, encoding), name, encoding):
@@ -19,12 +32,12 @@ def read_json(file: IO[bytes], name: str, layouts: list[Layout], encoding: str) 
         if list(value) != names:
             names = list(value)
             columns = find_columns(names, layouts, place)
-        yield Row(place, {role: value[column] for role, column in columns.items()}, columns)
+        yield Row.of(place, value, columns)
 
 
 def _json_values(text: IO[str], name: str, encoding: str) -> Iterator[tuple[int, Any]]:
     """The rows of JSON Lines or of one JSON array, with their line, without holding the whole file."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)  # numbers stay as typed
+    decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
     between_rows = re.compile(r"[\s,\[\]\ufeff]*")
     buffer, start, line, open_arrays = "", 0, 1, 0
     while True:

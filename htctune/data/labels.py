@@ -1,14 +1,41 @@
 """Collects and checks the labels of a task that has classes."""
 
 import re
+import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from htctune.data.examples import Example
+from htctune.data.examples import Example, cell_text, column_place
+from htctune.data.rows import Row
 from htctune.errors import UserError
-from htctune.log import log
 
 MAX_LABELS = 10_000
 MAX_LABEL_CHARACTERS = 200
+MAX_SCORES = 10  # as many as half stars have; more fractions than that are no classes
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?)")
+SEVERAL = (
+    "Several labels for one text call for the task multi_label, and classification would make each combination a "
+    "class. Keep one label in each row, or see docs/changing.md on adding a task."
+)
+SCORES = (
+    "Scores call for the task regression, and classification would not know that 3.4 is near 3.5. "
+    "If they are codes, put a letter before each. Otherwise round them, or see docs/changing.md on adding a task."
+)
+
+
+def label_of(row: Row, encoding: str) -> str:
+    cell, place = row.cells["label"], column_place(row, row.columns["label"])
+    if (column := row.find("answer")) and row.others[column] in ("reject", "ignore"):  # as Prodigy writes it
+        raise UserError(
+            f"{place}: the column {column!r} says that this label was not accepted. Remove such rows, "
+            "or give --label_column answer if that is what the model is to learn."
+        )
+    if isinstance(cell, list):  # as labelling tools such as doccano write it
+        if len(cell) > 1:
+            raise UserError(f"{place}: the row has {len(cell)} labels. {SEVERAL}")
+        cell = cell[0] if cell else None
+    return cell_text(cell, place, encoding).strip()
 
 
 @dataclass
@@ -16,19 +43,30 @@ class Labels:
     """Collects the labels of the training data, and holds the validation data to them."""
 
     seen: dict[str, str | None] = field(default_factory=dict)  # with the place of a label that has only one row
+    as_typed: bool = False  # whether each spelling is a class, and any label will do
+    spellings: dict[str, str] = field(default_factory=dict)  # the first of each label
+    places: dict[str, str] = field(default_factory=dict)  # where each was first seen
+    doubts: list[str] = field(default_factory=list)  # what `check` has found odd
 
     def learn(self, example: Example) -> None:
         if example.label is None:
             return
+        self._respell(example)
         self.seen[example.label] = None if example.label in self.seen else example.place
+        if example.label not in self.places:
+            self.places[example.label] = example.place
+            self.spellings.setdefault(_plain(example.label), example.label)
         if len(self.seen) > MAX_LABELS or len(example.label) > MAX_LABEL_CHARACTERS:
+            self.refuse_other_tasks()
             raise UserError(
                 f"{example.place}: the limit is {MAX_LABELS:,} labels of up to {MAX_LABEL_CHARACTERS} "
                 "characters. Is --label_column the right column?"
             )
 
     def require(self, example: Example) -> None:
+        self._respell(example)
         if example.label is not None and example.label not in self.seen:
+            self.refuse_other_tasks()
             raise UserError(
                 f"{example.place}: the label {example.label!r} is in the validation data but not in the "
                 "training data. Correct it, or add training rows for it."
@@ -37,13 +75,67 @@ class Labels:
     def check(self) -> None:
         if len(self.seen) < 2:
             raise UserError(f"Every row has the label {next(iter(self.seen))!r}. Is --label_column the right column?")
-        spellings: dict[str, str] = {}
-        for label in self.seen:
-            if (first := spellings.setdefault(label.casefold(), label)) != label:
-                log.warning(f"The labels {first!r} and {label!r} differ only in case, and count as two classes.")
-        if lone := [(label, place) for label, place in self.seen.items() if place]:
-            log.warning(f"{len(lone)} label(s) have a single row, such as {lone[0][0]!r} ({lone[0][1]}). Is that data?")
+        self.refuse_other_tasks()
+        self.doubts = list(self._doubts())
+
+    def refuse_other_tasks(self) -> None:
+        if self.as_typed:
+            return
+        fractions = self._fractions()
+        if fractions and len(self.places) > MAX_SCORES:
+            raise UserError(f"{self.places[fractions[0]]}: labels such as {fractions[0]!r} look like scores. {SCORES}")
+        known = {_plain(part) for label in self.places if len(parts := _parts(label)) == 1 for part in parts}
+        for label, place in self.places.items():
+            parts = _parts(label)
+            if len(parts) > 1 and (label.startswith("[") or known >= set(map(_plain, parts))):
+                raise UserError(f"{place}: the label {label!r} looks like a list. {SEVERAL}")
 
     def in_order(self) -> list[str]:
         are_numbers = all(re.fullmatch(r"[-+]?\d+", label) for label in self.seen)
         return sorted(self.seen, key=lambda label: (int(label) if are_numbers else 0, label))
+
+    def _respell(self, example: Example) -> None:
+        if self.as_typed or example.label is None or example.label in self.seen:
+            return
+        if first := self.spellings.get(_plain(example.label)):
+            example.remarks.append(f"the label {example.label!r} is read as {first!r}.")
+            example.label = first
+
+    def _fractions(self) -> list[str]:
+        """The labels that are no whole numbers, if nearly all are numbers."""
+        numbers = [
+            label
+            for label in self.places
+            if NUMBER.fullmatch(label) and not set(_parts(label)[1:]) & self.places.keys()
+        ]
+        fractions = [label for label in numbers if not _plain(label).lstrip("-").isdigit()]
+        return fractions if len(numbers) >= 0.9 * len(self.places) else []
+
+    def _doubts(self) -> Iterator[str]:
+        if lone := [(label, place) for label, place in self.seen.items() if place]:
+            yield f"{len(lone)} label(s) have a single row, such as {lone[0][0]!r} ({lone[0][1]}). Is that data?"
+        are_numbers = all(map(NUMBER.fullmatch, self.seen))
+        if self._fractions() or (are_numbers and len(lone) > max(MAX_SCORES, len(self.seen) / 4)):
+            yield "The labels look like scores, which call for the task regression. Here they are just classes."
+        alike: dict[str, str] = {}
+        for label, place in self.places.items():
+            key = (
+                str(float(label.replace(",", ".")))
+                if NUMBER.fullmatch(label)
+                else re.sub(r"[\s_.'\"-]", "", _plain(label))
+            )
+            if key and (first := alike.setdefault(key, label)) != label:
+                yield f"{place}: the labels {first!r} and {label!r} look alike, but count as two classes."
+            if SPREADSHEET_ERROR.fullmatch(label):
+                yield f"{place}: the label {label!r} is a spreadsheet's error, and counts as a class."
+
+
+def _plain(label: str) -> str:
+    """The same for labels that differ only in how they were typed."""
+    visible = "".join(letter for letter in label if unicodedata.category(letter) != "Cf")
+    plain = " ".join(unicodedata.normalize("NFC", visible).casefold().split()).replace("\u2019", "'")
+    return re.sub(r"^\+?(-?\d+)(\.0+)?$", r"\1", plain)
+
+
+def _parts(label: str) -> list[str]:
+    return [part.strip(" '\"") for part in re.split("[,;|]", label.strip("[]"))]

@@ -4,22 +4,20 @@ import itertools
 import json
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset
 
-from htctune.data.columns import MissingColumns
+from htctune.data import split
 from htctune.data.encoder import Encoder
 from htctune.data.examples import Example
-from htctune.data.files import read_file
-from htctune.data.hub_datasets import class_names, load_splits, read_split
-from htctune.data.labels import Labels
-from htctune.data.rows import Row
+from htctune.data.reader import Reader
+from htctune.data.remarks import Counts, Remarks, describe_columns
 from htctune.data.sources import DataSource
 from htctune.errors import UserError
 from htctune.log import log
@@ -32,25 +30,6 @@ SAMPLE_SECONDS = 30  # a sample is taken on the access point, which allows only 
 
 
 @dataclass
-class Counts:
-    rows: int = 0  # kept
-    tokens: int = 0
-    longest: int = 0
-    truncated: int = 0
-    dropped_empty: int = 0
-    dropped_no_target: int = 0  # truncation left nothing to train on
-    first_dropped: str | None = None
-
-    def describe(self, max_length: int) -> str:
-        parts = [f"{self.rows:,} rows, {self.tokens:,} tokens", f"{self.truncated:,} truncated to {max_length}"]
-        if self.dropped_empty:
-            parts.append(f"{self.dropped_empty:,} dropped for an empty text, label or answer")
-        if self.dropped_no_target:
-            parts.append(f"{self.dropped_no_target:,} dropped with no answer left after truncation")
-        return "; ".join(parts) + (f" (first dropped: {self.first_dropped})" if self.first_dropped else "")
-
-
-@dataclass
 class Data:
     train: Dataset
     validation: Dataset | None
@@ -60,45 +39,28 @@ class Data:
 
 def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Path, sample: int | None = None) -> None:
     """Fill the folder for `load_data`. With `sample`, only that many rows of each kind are tokenized."""
-    task, name = encoder.task, f"the data set {settings.dataset_name}"
-    layouts = task.layouts(settings)
-    splits = load_splits(settings, source, streaming=bool(sample)) if settings.dataset_name else {}
-    with advice_on_columns(task):
-        declared = class_names(splits["train"], layouts, name) if splits else None
-    labels = Labels(dict.fromkeys(declared or []))
-    sees_all_labels = not (sample and splits)
-
-    def rows(role: str) -> Iterator[Row]:
-        if role not in source.files:
-            return itertools.islice(read_split(splits[role], layouts, f"{name}, {role}"), sample)
-        return (row for path in source.files[role] for row in read_file(path, layouts, settings.encoding))
-
-    def examples(role: str, counts: Counts) -> Iterator[Example]:
-        check_label = labels.require if role == "validation" and sees_all_labels else labels.learn
-        with advice_on_columns(task):
-            for row in rows(role):
-                if example := task.example(row, settings.encoding):
-                    if task.has_classes:
-                        check_label(example)
-                    yield example
-                else:
-                    counts.dropped_empty += 1
-                    counts.first_dropped = counts.first_dropped or row.place
-
+    reader = Reader(settings, source, encoder.task, sample)
     summary: dict[str, Any] = {}
-    for role in ("train", "validation"):
-        if role in source.files or role in splits:
-            counts = Counts()
-            stream = examples(role, counts)
-            _write(itertools.islice(stream, sample), encoder, folder / f"{role}.arrow", counts)
-            unsampled = sum(1 for _ in while_there_is_time(stream))
-            if next(stream, None):
-                summary["is_partly_read"], sees_all_labels = True, False
-            _require_rows(role, counts, encoder.max_length)
-            summary[role] = asdict(counts) | ({"unsampled": unsampled} if sample else {})
-    if task.has_classes and sees_all_labels:
-        labels.check()
-    summary |= {"labels": declared or labels.in_order(), "max_length": encoder.max_length}
+    for role in reader.roles:
+        counts = Counts()
+        stream = reader.examples(role, counts)
+        _write(itertools.islice(stream, sample), encoder, folder / f"{role}.arrow", counts, reader.remarks)
+        unsampled = 0
+        for example in while_there_is_time(stream):
+            reader.remarks.add(example.place, example.remarks)
+            unsampled += 1
+        if next(stream, None):
+            summary["is_partly_read"], reader.sees_all_labels = True, False
+        _require_rows(role, counts, encoder.max_length)
+        summary[role] = asdict(counts) | ({"unsampled": unsampled} if sample else {})
+    summary |= reader.summary() | {"max_length": encoder.max_length, "end_token": encoder.end_token}
+    if settings.system_prompt and not encoder.end_token:
+        raise UserError("--system_prompt would do nothing: plain text has no turns. Leave it out.")
+    if settings.lora_rank and not settings.merge_lora and encoder.task.writes_text and not encoder.stops_by_itself():
+        summary["remarks"].append(
+            f"{encoder.model.name} does not stop at the token that ends an answer, and an adapter alone cannot tell it "
+            "to. So the delivered model is merged, with the adapter in model/adapter."
+        )
     (folder / "summary.json").write_text(json.dumps(summary))
     (folder / "chat_template").write_text(json.dumps(encoder.tokenizer.chat_template))
 
@@ -106,30 +68,64 @@ def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Pa
 def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     """Map the prepared files into memory, and hold out validation rows if there are none."""
     summary = json.loads((folder / "summary.json").read_text())
+    remarks = summary.setdefault("remarks", [])
     encoder.tokenizer.chat_template = json.loads((folder / "chat_template").read_text())
+    if summary.get("end_token"):  # so that the delivered model stops where its answers do
+        encoder.tokenizer.eos_token = summary["end_token"]
+    if settings.old_run:
+        remarks += _compare_with_first_start(summary, settings.old_run)
     splits = {path.stem: Dataset.from_file(str(path)) for path in sorted(folder.glob("*.arrow"))}
+    keys = {path.stem: split.read_keys(path) for path in folder.glob("*.keys")}
     for role in splits:
         counts = Counts(**{name: value for name, value in summary[role].items() if name != "unsampled"})
         log.info(f"{role.capitalize()} data: {counts.describe(summary['max_length'])}.")
+    if "columns" in summary:
+        log.info(describe_columns(summary))
 
     train, validation = splits["train"], splits.get("validation")
+    if "validation" in keys and (overlap := split.count_overlap(keys["train"], keys["validation"])):
+        summary["overlap"] = overlap
+        remarks.append(f"{overlap:,} validation row(s) have a text that is also trained on, which flatters the scores.")
     if validation is None and settings.validation_share and len(train) > 1:
-        # The split follows --data_seed alone, so that runs with different --seed share their validation rows.
-        order = np.random.RandomState(settings.trainer.get("data_seed", 42)).permutation(len(train))
-        count = summary["held_out"] = min(max(1, round(len(train) * settings.validation_share)), len(train) - 1)
-        validation, train = (train.select(np.sort(part), keep_in_memory=True) for part in np.split(order, [count]))
-        log.info(f"Holding out {count:,} rows for validation.")
+        rows = _rows_to_hold_out(train, keys.get("train"), summary["labels"], settings)
+        summary["held_out"] = len(rows)
+        if len(rows):
+            others = np.setdiff1d(np.arange(len(train)), rows, assume_unique=True)
+            validation, train = (train.select(part, keep_in_memory=True) for part in (rows, others))
+            log.info(f"Holding out {len(rows):,} rows for validation.")
+        else:
+            remarks.append("No row can be held out without a copy of its text in training, or the last of its class.")
+    for remark in remarks:
+        log.warning(remark)
     if validation is None and needs_evaluations(settings, settings.trainer):
-        raise UserError("Early stopping and the best model need validation data. Set validation_share above 0.")
+        raise UserError(
+            "Early stopping and the best model need validation data. Give validation_file or validation_share."
+        )
     return Data(train, validation, summary["labels"], summary)
 
 
-@contextmanager
-def advice_on_columns(task: Any) -> Iterator[None]:
-    try:
-        yield
-    except MissingColumns as error:
-        raise UserError(f"{error} {task.column_advice}") from None
+def _rows_to_hold_out(train: Dataset, keys: np.ndarray | None, labels: list[str], settings: Settings) -> np.ndarray:
+    # The split follows --data_seed alone, so that runs with different --seed share their validation rows.
+    order = np.random.RandomState(settings.trainer.get("data_seed", 42)).permutation(len(train))
+    count = min(max(1, round(len(train) * settings.validation_share)), len(train) - 1)
+    if keys is None or settings.old_run is not None:
+        return np.sort(order[:count])
+    classes = pc.index_in(train.data["label"], pa.array(labels)).to_numpy() if labels else np.zeros(len(train), int)
+    return split.hold_out(keys, classes, order, count)
+
+
+def _compare_with_first_start(summary: dict[str, Any], first: dict[str, Any]) -> list[str]:
+    """For a run that an earlier release began. Its split is a choice of row numbers."""
+    then, now = first.get("train", summary["train"]), summary["train"]
+    if "unsampled" in now:  # a sample cannot tell
+        return []
+    if then["rows"] != now["rows"]:
+        raise UserError(
+            f"An earlier release began this run on {then['rows']:,} rows, and misread them: there are {now['rows']:,}. "
+            "Finish it with that release, or begin again under a new run name."
+        )
+    is_same = then["tokens"] == now["tokens"]
+    return [] if is_same else ["An earlier release began this run on other tokens. It goes on with the corrected ones."]
 
 
 def while_there_is_time(rows: Iterable[T]) -> Iterator[T]:
@@ -149,17 +145,19 @@ def arrow_schema(types: dict[str, str]) -> pa.Schema:
     return pa.schema(columns)
 
 
-def _write(examples: Iterable[Example], encoder: Encoder, path: Path, counts: Counts) -> None:
+def _write(examples: Iterable[Example], encoder: Encoder, path: Path, counts: Counts, remarks: Remarks) -> None:
     schema = arrow_schema(encoder.task.encoded_types)
-    with pa.ipc.new_stream(str(path), schema) as writer:
+    with pa.ipc.new_stream(str(path), schema) as writer, path.with_suffix(".keys").open("wb") as keys:
         for batch in _batches(examples):
             kept = []
             for example, (row, is_truncated) in zip(batch, encoder.encode(batch), strict=True):
+                remarks.add(example.place, example.remarks)
                 if not (row["input_ids"] and encoder.task.targets([row])):
                     counts.dropped_no_target += 1
                     counts.first_dropped = counts.first_dropped or example.place
                     continue
                 kept.append(row)
+                keys.write(split.keys_of(example))
                 counts.rows += 1
                 counts.tokens += len(row["input_ids"])
                 counts.longest = max(counts.longest, len(row["input_ids"]))

@@ -2,10 +2,12 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, Any, NamedTuple
 
-from htctune.data.columns import Layout
+from htctune.data.columns import Layout, fold
 from htctune.errors import UserError
 
 MAX_LINE_CHARACTERS = 16_000_000  # of a whole row, with its unused columns
@@ -14,12 +16,63 @@ NOT_DECODED = re.compile("[\0\ud800-\udfff]")  # what undecodable bytes, or UTF-
 Encoded = dict[str, Any]  # a row as tokens: its input_ids, and what the task adds
 
 
-class Row(NamedTuple):
-    """A row as it was read."""
-
+class _Row(NamedTuple):
     place: str  # the file and row, for messages
     cells: dict[str, Any]  # by role
     columns: Layout
+
+
+class Row(_Row):
+    """A row as it was read."""
+
+    @classmethod
+    def of(cls, place: str, record: Mapping[str, Any], columns: Layout) -> "Row":
+        row = cls(place, {role: record[name] for role, name in columns.items()}, columns)
+        row.others.update({name: cell for name, cell in record.items() if name not in columns.values()})
+        return row
+
+    @cached_property
+    def others(self) -> dict[str, Any]:
+        """The cells that no role asked for, by column. Those that the task leaves here are named as unused."""
+        return {}
+
+    @cached_property
+    def remarks(self) -> list[str]:
+        """What was skipped, changed or guessed, to be told to the user."""
+        return []
+
+    def find(self, *names: str) -> str | None:
+        """The first other column that has one of these names, and is not empty in this row."""
+        wanted = set(map(fold, names))
+        return next((name for name, cell in self.others.items() if fold(name) in wanted and has_content(cell)), None)
+
+
+@dataclass(frozen=True)
+class Table:
+    """What the user has said of a table's form. The rest is found from its header."""
+
+    columns: list[str] | None = None
+    separator: str | None = None
+    quote: str | None = None  # empty if a quote is just a character
+    doubts: bool = True  # whether a row that can be read in two ways is refused
+
+
+USUAL_TABLE = Table()
+
+
+def has_content(cell: Any) -> bool:
+    if isinstance(cell, list | dict):
+        return bool(cell)
+    return cell is not None and cell == cell and bool(str(cell).strip())  # NaN is how pandas writes an empty cell
+
+
+def without_nulls(cell: Any) -> Any:
+    """Arrow gives each object of a column the fields of all the others, as nulls."""
+    if isinstance(cell, list):
+        return [without_nulls(item) for item in cell]
+    if isinstance(cell, dict):
+        return {name: without_nulls(value) for name, value in cell.items() if value is not None}
+    return cell
 
 
 def wrong_encoding(place: str, encoding: str) -> UserError:

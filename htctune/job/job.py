@@ -41,13 +41,13 @@ class Job(Process):
     def begin(self, identity: dict[str, Any]) -> None:
         """Take the run over, unless `identity`, all that shapes the result, differs from that of its checkpoints."""
 
-        def begin_on_main() -> tuple[Path | None, Path, int]:
+        def begin_on_main() -> tuple[Path | None, Path, int, Any]:
             settings = asdict(self.settings)
             settings |= settings.pop("trainer", {})
             resume_from = self.run.begin(json.loads(to_json(identity)), settings)
-            return resume_from, self.run.scratch, self.run.start.from_step
+            return resume_from, self.run.scratch, self.run.start.from_step, self.run.old_run()
 
-        self.resume_from, self.scratch, self.step = ranks.on_main(begin_on_main)
+        self.resume_from, self.scratch, self.step, self.settings.old_run = ranks.on_main(begin_on_main)
         self.checkpoints = Checkpoints(self, self.scratch, self.step)
         self.has_begun = True
 

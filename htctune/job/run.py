@@ -12,12 +12,12 @@ from typing import Any
 import xxhash
 
 from htctune.errors import Failure
-from htctune.job import delivery, folders, job_log, prepared, recovery, slot, software
+from htctune.job import card, delivery, folders, job_log, prepared, recovery, slot, software
 from htctune.log import log
 from htctune.settings import JobSettings
 from htctune.storage.account import Account
 from htctune.storage.claim import Claim
-from htctune.storage.record import FORMAT, RECORD_FILE, Record, Start, why_stuck, without_timings
+from htctune.storage.record import FORMAT, RECORD_FILE, RULES, Record, Start, why_stuck, without_timings
 from htctune.storage.store import Store, run_folder
 
 RECORD_SECONDS = 30
@@ -56,6 +56,9 @@ class Run:
 
     def pinned(self) -> dict[str, Any]:
         return {} if self.starts_over else self.account.pinned
+
+    def old_run(self) -> dict[str, Any] | None:
+        return None if self.starts_over else self.account.old_run
 
     def begin(self, identity: dict[str, Any], settings: dict[str, Any]) -> Path | None:
         """Take the run over, and return the folder of the checkpoint to resume from, if there is one."""
@@ -105,9 +108,14 @@ class Run:
     def is_superseded(self) -> bool:
         return self.has_claim and self.claim.is_lost()
 
-    def deliver(self, export: Callable[[Path], None]) -> None:
+    def deliver(self, export: Callable[[Path], None], metrics: dict[str, Any] | None = None) -> None:
         """Make results/RUN/model appear whole or not at all."""
-        self.record.model_files = delivery.deliver(export, self.results, self.claim, as_archive=bool(self.model_url))
+
+        def export_with_card(folder: Path) -> None:
+            export(folder)
+            card.fill_in(folder, self.record, without_timings(metrics or {}))
+
+        self.record.model_files = delivery.deliver(export_with_card, self.results, self.claim, bool(self.model_url))
 
     # What happens to the run, as it enters the record
 
@@ -178,6 +186,7 @@ class Run:
             run_id = _new_id(self.settings.run)
             record = Record(self.settings.run, secrets.token_hex(4) if run_id in discarded else run_id, identity)
         record.discarded = discarded
+        record.rules = RULES if self.old_run() is None else record.rules
         return record
 
     def _take_folders(self) -> None:

@@ -204,7 +204,7 @@ class Resumable(Saving):
         """Returns how long the run has taken, in all its starts."""
         run, position, step = self.job.run, self.position, self.state.global_step
         write_metrics(run, self.state.log_history)  # whole, whatever a full disk did to it on the way
-        run.deliver(export)
+        run.deliver(export, position.metrics)
         run.note_best_step(position.best_step)
         why = "stopped early" if step < self.state.max_steps else f"all {self.state.epoch:.3g} epochs are done"
         if self.args.max_steps == step:

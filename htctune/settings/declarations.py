@@ -1,9 +1,13 @@
 """Every setting of a run, declared once. Flags, recipes, --help and docs/settings.md all follow this file."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, cast
 
 from htctune.settings.arguments import fixed_arguments
+
+# Names for characters that are awkward to type in a shell or a submit file.
+SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "bar": "|", "space": " "}
+QUOTES = {"none": "", "single": "'", "double": '"'}
 
 
 def setting(default: Any, help: str, *, may_change: bool = False, minimum: float | None = None) -> Any:
@@ -14,6 +18,9 @@ def setting(default: Any, help: str, *, may_change: bool = False, minimum: float
 @dataclass
 class JobSettings:
     """What any script that calls `htctune.start` understands."""
+
+    # No setting: if an earlier release began the run, `job.begin` puts here what that noted of the data.
+    old_run = cast(dict[str, Any] | None, None)
 
     run: str
     checkpoint_minutes: float | None = setting(
@@ -68,6 +75,16 @@ class Settings(JobSettings):
     )
 
     trainer: dict[str, Any] = field(default_factory=dict)  # passed on to TrainingArguments
+
+    columns: list[str] | None = setting(None, "The columns of a table that has no header, such as text,label,id.")
+    separator: str | None = setting(None, "What parts a table's cells: a character, or tab. Default: from the header.")
+    quote: str | None = setting(None, "What encloses a table's cell: double, single or none. Default: double.")
+    system_prompt: str | None = setting(None, "Opens each chat that has none, in training and in the delivered model.")
+
+    def table_characters(self) -> tuple[str | None, str | None]:
+        """The separator and the quote, which is empty if there is none."""
+        separator = self.separator and SEPARATORS.get(self.separator.lower(), self.separator)
+        return separator, self.quote and QUOTES.get(self.quote.lower(), self.quote)
 
     def identity(self) -> dict[str, Any]:
         """The settings that shape the result, and so must be the same at every start."""

@@ -1,10 +1,11 @@
 """Finds the mistakes that a setting's type does not show."""
 
 import codecs
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from htctune.settings.declarations import Settings
+from htctune.settings.declarations import QUOTES, SEPARATORS, Settings
 
 
 def conflicts(
@@ -21,6 +22,7 @@ def conflicts(
         codecs.lookup(settings.encoding)
     except LookupError:
         yield f"There is no encoding named {settings.encoding}. Try utf-8, cp1252 or utf-16."
+    yield from _mistakes_in_table(settings)
     for name in sorted({name for task in tasks.values() for name in task.own_settings}):
         readers = [task for task in tasks if name in tasks[task].own_settings]
         if getattr(settings, name, trainer.get(name)) and settings.task not in readers:
@@ -47,6 +49,14 @@ def conflicts(
     for name in ("adam_beta1", "adam_beta2", "label_smoothing_factor"):
         if trainer.get(name, 0) >= 1:
             yield f"{name} must be below 1."
+
+
+def _mistakes_in_table(settings: Settings) -> Iterator[str]:
+    separator, quote = settings.table_characters()
+    if separator is not None and not re.fullmatch(r"[^\w\n\r'\"]", separator):
+        yield f"separator must be one character that is no letter or quote, or one of {', '.join(SEPARATORS)}."
+    if quote and (quote == separator or not re.fullmatch(r"[^\w\s,;|]", quote)):
+        yield f"quote must be one character that is no letter or separator, or one of {', '.join(QUOTES)}."
 
 
 def needs_evaluations(settings: Settings, trainer: dict[str, Any]) -> bool:

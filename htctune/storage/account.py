@@ -11,7 +11,7 @@ from typing import Any
 
 from htctune.errors import UserError
 from htctune.storage.archive import peek
-from htctune.storage.record import RECORD_FILE, Record
+from htctune.storage.record import RECORD_FILE, RULES, Record
 from htctune.storage.store import START_OVER, Store, run_folder, step_of
 
 
@@ -69,6 +69,11 @@ class Account:
         """The settings, model and data that the run is tied to, once it has work to lose."""
         return self.record.identity if self.record and self.has_work else {}
 
+    @property
+    def old_run(self) -> dict[str, Any] | None:
+        """If the run was begun under earlier rules, what it noted of its data."""
+        return self.record.data if self.record and self.has_work and self.record.rules < RULES else None
+
     def all_ids(self) -> list[str]:
         records = [*self._records.values(), *(checkpoint.record for checkpoint in self._checkpoints)]
         return sorted(self.discarded | {record.id for record in records if record})
@@ -115,7 +120,11 @@ class Account:
     def _is_own(self, saved: Record | None) -> bool:
         if saved is None:
             return True  # so that its damage is reported
-        return saved.id not in self.discarded and self.record is not None and saved.identity == self.record.identity
+        is_alike = self.record is not None and (saved.identity, saved.rules) == (
+            self.record.identity,
+            self.record.rules,
+        )
+        return is_alike and saved.id not in self.discarded
 
     def _folder_of(self, record: Record) -> Path:
         return next((folder for folder, found in self._records.items() if found is record), self.folders[-1])

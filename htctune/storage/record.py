@@ -9,6 +9,8 @@ from typing import Any, Literal, get_args, get_origin
 from htctune.errors import UserError
 
 FORMAT = 2  # format 1 lacks only fields that have a default
+# How labels are merged, rows held out and adapters placed. A run keeps the rules that it began under.
+RULES = 2
 RECORD_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
 STUCK_STARTS = 3
@@ -59,6 +61,7 @@ class Record:
     evaluation: dict[str, Any] = field(default_factory=dict)  # the latest one
     model_files: dict[str, int] = field(default_factory=dict)  # what was delivered, with sizes
     exported_from: str | None = None  # the id of the run whose checkpoint this one only delivers
+    rules: int = 1
 
     def to_json(self) -> bytes:
         return to_json(asdict(self), indent=2).encode()

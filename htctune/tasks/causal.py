@@ -1,10 +1,14 @@
 """A language model that learns the answers of a chat, or all of a plain text."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from htctune.data.columns import Layout
-from htctune.data.examples import Example, Message, is_answer, messages_of, text_of, within_limit
+from htctune.data.conversations import PREFERENCES, has_preferences, read_conversation
+from htctune.data.examples import Example, text_of, within_limit
+from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -15,11 +19,12 @@ class Causal(Task):
     summary = "A language model: the answers of a chat, or plain text."
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     sample = "data/chat.jsonl"
-    own_settings = ("prompt_column", "completion_column", "label_smoothing_factor")
+    own_settings = ("prompt_column", "completion_column", "system_prompt", "label_smoothing_factor")
     column_advice = "Name yours with --prompt_column and --completion_column, or with --text_column."
 
     model_class = "AutoModelForCausalLM"
     lora_type = "CAUSAL_LM"
+    writes_text = True
     model_takes_target_count = True
     higher_is_better: ClassVar = {"loss": False, "perplexity": False}
 
@@ -34,16 +39,19 @@ class Causal(Task):
             return [text]
         alpaca = {"prompt": "instruction", "completion": "output"}
         chats = [{"messages": "messages"}, {"messages": "conversations"}]
-        return [*chats, alpaca | {"context": "input"}, alpaca, exchange, text]
+        dolly = {"prompt": "instruction", "completion": "response"}
+        return [*chats, alpaca | {"context": "input"}, alpaca, exchange, text, dolly]
+
+    @classmethod
+    def advice_for(cls, columns: Sequence[str]) -> str:
+        return PREFERENCES if has_preferences(columns) else cls.column_advice
 
     @staticmethod
     def example(row: Row, encoding: str) -> Example | None:
         if "text" in row.cells:
             example = within_limit(Example(row.place, text_of(row, "text", encoding)))
             return example if example.text.strip() else None
-        messages = messages_of(row, "messages", encoding) if "messages" in row.cells else _exchange(row, encoding)
-        example = within_limit(Example(row.place, messages=messages))
-        return example if any(map(is_answer, messages)) else None
+        return read_conversation(row, encoding)
 
     @staticmethod
     def set_up_tokenizer(tokenizer: Any, model_name: str) -> None:
@@ -54,18 +62,25 @@ class Causal(Task):
     def encode(examples: list[Example], encoder: Any) -> list[tuple[Encoded, bool]]:
         chats = iter(encoder.tokenize_chats([example for example in examples if example.messages]))
         texts = iter(encoder.tokenize([example.text for example in examples if not example.messages]))
-        end, limit = encoder.tokenizer.eos_token_id, encoder.max_length
+        tokenizer, limit = encoder.tokenizer, encoder.max_length
         rows = []
         for example in examples:
-            ids, trained = next(chats) if example.messages else _all_trained(next(texts)["input_ids"], end)
+            ids, trained = (
+                next(chats) if example.messages else _all_trained(next(texts)["input_ids"], example.text, tokenizer)
+            )
             trained[0] = False  # nothing comes before the first token to predict it from
             rows.append(({"input_ids": ids[:limit], "trained": trained[:limit]}, len(ids) > limit))
         return rows
 
     @staticmethod
     def show(row: Encoded, tokenizer: Any) -> str:
-        answer = [token for token, is_trained in zip(row["input_ids"], row["trained"], strict=True) if is_trained]
-        return f"{tokenizer.decode(row['input_ids'])!r}\ntrained on: {tokenizer.decode(answer)!r}"
+        parts = []
+        for is_trained, run in itertools.groupby(
+            zip(row["trained"], row["input_ids"], strict=True), lambda pair: pair[0]
+        ):
+            text = tokenizer.decode([token for _, token in run])
+            parts.append(f"⟦{text}⟧" if is_trained else text)
+        return f"{''.join(parts)!r}\ntrained on: what stands between ⟦ and ⟧"
 
     @staticmethod
     def targets(rows: list[Encoded]) -> int:
@@ -74,6 +89,33 @@ class Causal(Task):
     @staticmethod
     def has_targets(row: Encoded) -> bool:
         return row.get("trained") is not None
+
+    @classmethod
+    def model_class_for(cls, config: Any) -> str:
+        """Some models that also see images, such as Mistral 3, have no class for text alone."""
+        sees_images = not has_model(cls.model_class, config) and has_model(cls.model_class, config.get_text_config())
+        return "AutoModelForImageTextToText" if sees_images else cls.model_class
+
+    @classmethod
+    def usage(cls, tokenizer: Any) -> str:
+        question = (
+            '[{"role": "user", "content": "Your question"}]' if tokenizer.chat_template else '"Your opening words"'
+        )
+        return (
+            "from transformers import pipeline\n\n"
+            'write = pipeline("text-generation", model=folder)\n'
+            f"print(write({question}, return_full_text=False))"
+        )
+
+    @classmethod
+    def why_unfit(cls, config: Any) -> str | None:
+        if reason := super().why_unfit(config):
+            return reason
+        if config.is_encoder_decoder:
+            return "it has an encoder and a decoder, and only the decoder would be loaded"
+        if has_model("AutoModelForMaskedLM", config) and not getattr(config, "is_decoder", False):
+            return "it is an encoder, which sees the tokens that it should predict"
+        return None
 
     @staticmethod
     def set_up_model(model: Any, tokenizer: Any) -> None:
@@ -115,22 +157,13 @@ class Causal(Task):
         return answers
 
 
-def _exchange(row: Row, encoding: str) -> list[Message]:
-    """The conversation that a prompt and a completion make. Either may be a text, or a list of turns."""
-
-    def turns(role: str, speaker: str) -> list[Message]:
-        if isinstance(row.cells[role], list):
-            return messages_of(row, role, encoding)
-        return [{"role": speaker, "content": text_of(row, role, encoding)}]
-
-    prompt = turns("prompt", "user")
-    context = text_of(row, "context", encoding) if "context" in row.cells else ""
-    if prompt and context.strip():
-        prompt[-1]["content"] += "\n\n" + context
-    return [message | {"prompt": "yes"} for message in prompt] + turns("completion", "assistant")
-
-
-def _all_trained(ids: list[int], end_token: int) -> tuple[list[int], list[bool]]:
-    if ids[-1:] != [end_token]:
-        ids = [*ids, end_token]
+def _all_trained(ids: list[int], text: str, tokenizer: Any) -> tuple[list[int], list[bool]]:
+    """With one start token and one end token, also if the text was written with them."""
+    start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
+    if ids[:2] == [start, start]:
+        ids = ids[1:]
+    if not text.rstrip().endswith(tokenizer.eos_token):
+        ids = ids if ids[-1:] == [end] else [*ids, end]
+    elif ids.count(end) > text.count(tokenizer.eos_token) + (start == end):  # the tokenizer has added another
+        ids = ids[:-1]
     return ids, [True] * len(ids)

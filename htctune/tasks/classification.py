@@ -2,12 +2,15 @@
 
 from typing import Any, ClassVar
 
-from htctune.data.columns import Layout
+from htctune.data.columns import SIDE_COLUMNS, Layout
 from htctune.data.examples import Example, text_of, within_limit
+from htctune.data.labels import label_of
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.tasks.task import Task, Tensor
+
+SECOND_TEXTS = ("context", "passage", "question", "premise", "hypothesis", "sentence1", "sentence2", "text_pair")
 
 
 class Classification(Task):
@@ -32,7 +35,13 @@ class Classification(Task):
     def example(row: Row, encoding: str) -> Example | None:
         text = text_of(row, "text", encoding)
         pair = text_of(row, "pair", encoding) if "pair" in row.cells else None
-        label = text_of(row, "label", encoding).strip()
+        label = label_of(row, encoding)
+        if pair is None and (column := row.find(*SECOND_TEXTS)):
+            row.remarks.append(
+                f"the model does not see {column!r}. If the label depends on it, give --text_pair_column."
+            )
+        if column := row.find(*SIDE_COLUMNS["media"]):
+            row.remarks.append(f"the model does not see the image, sound or video in {column!r}, only the text.")
         example = within_limit(Example(row.place, text, pair, label))
         return example if text.strip() and label else None
 
@@ -56,8 +65,15 @@ class Classification(Task):
             "id2label": dict(enumerate(labels)),
             "label2id": {label: index for index, label in enumerate(labels)},
             "problem_type": "single_label_classification",
-            "ignore_mismatched_sizes": True,  # a model that has a head already gets a new one
         }
+
+    @classmethod
+    def usage(cls, tokenizer: Any) -> str:
+        return (
+            "from transformers import pipeline\n\n"
+            'classify = pipeline("text-classification", model=folder)\n'
+            'print(classify("Your text", truncation=True))  # for pairs: {"text": ..., "text_pair": ...}'
+        )
 
     def labels(self, row: Encoded) -> Any:
         if row["label"] not in self.model.config.label2id:

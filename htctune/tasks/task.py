@@ -4,12 +4,13 @@
 has set up its process. So a task's file imports torch, and what needs torch, only inside a method.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from htctune.data.columns import Layout
 from htctune.data.examples import Example
+from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
 from htctune.settings import Settings
 
@@ -37,6 +38,7 @@ class Task:
     model_class: ClassVar[str]  # its name in transformers
     lora_type: ClassVar[str]  # its name in peft
     always_merges: ClassVar[bool] = False  # whether an adapter alone would be of no use to `pipeline`
+    writes_text: ClassVar[bool] = False  # and so has to stop at the tokenizer's end token
     model_takes_target_count: ClassVar[bool] = False  # whether its own loss divides by `num_items_in_batch`
     higher_is_better: ClassVar[dict[str, bool]] = {"loss": False}  # for each metric
 
@@ -46,6 +48,11 @@ class Task:
     def layouts(settings: Settings) -> list[Layout]:
         """The sets of columns that would do, best first."""
         raise NotImplementedError
+
+    @classmethod
+    def advice_for(cls, columns: Sequence[str]) -> str:
+        """For a file with these columns, which fit no layout."""
+        return cls.column_advice
 
     @staticmethod
     def example(row: Row, encoding: str) -> Example | None:
@@ -77,6 +84,22 @@ class Task:
         return isinstance(row.get("label"), str)
 
     # The model
+
+    @classmethod
+    def model_class_for(cls, config: Any) -> str:
+        return cls.model_class
+
+    @classmethod
+    def why_unfit(cls, config: Any) -> str | None:
+        """Why a model with this config cannot learn the task, if it cannot."""
+        if not has_model(cls.model_class_for(config), config):
+            return f"{cls.model_class} has no model of the kind {config.model_type}"
+        return None
+
+    @classmethod
+    def usage(cls, tokenizer: Any) -> str:
+        """For the model card: the lines that use the model in `folder`."""
+        return f"from transformers import {cls.model_class}\n\nmodel = {cls.model_class}.from_pretrained(folder)"
 
     @staticmethod
     def model_options(labels: list[str]) -> dict[str, Any]:

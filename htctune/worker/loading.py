@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
-from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
+from htctune.data.model_facts import weight_sizes
 from htctune.data.sources import ModelSource
-from htctune.errors import UserError
+from htctune.errors import UserError, first_line
 from htctune.log import log
 from htctune.settings import Settings
+from htctune.worker import pretrained
+from htctune.worker.adapter import add_adapter
 from htctune.worker.precision import Hardware
+from htctune.worker.rehearsal import rehearse_saving
 
 
 def load_model(
@@ -24,8 +26,16 @@ def load_model(
     # Trained weights need fp32, or small updates round away. Frozen ones do not.
     dtype = hardware.dtype if settings.lora_rank else torch.float32
     model, new_layers = load_base(source, settings, labels, tokenizer, dtype, task)
+    if task.has_classes and (old_labels := _labels_of_head(source)):
+        fate = "kept" if pretrained.old_places(old_labels, labels) else "replaced, since the data has other labels"
+        log.info(f"The model's head, for {', '.join(old_labels[:8])}{', ...' * (len(old_labels) > 8)}, is {fate}.")
+    elif new_layers:
+        log.info(f"These layers have no pretrained weights, and start at random: {', '.join(new_layers)}.")
+    if task.writes_text:
+        pretrained.require_a_place_for(tokenizer.eos_token, model, source.name, tokenizer)
+    rehearse_saving(model, tokenizer, settings)
     if settings.lora_rank:
-        model = _add_adapter(model, source, settings, new_layers, task)
+        model = add_adapter(model, source, settings, tokenizer, new_layers, task)
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     total = sum(p.numel() for p in model.parameters())
     log.info(f"Model {source.name}: training {trained:,} of {total:,} parameters.")
@@ -36,20 +46,36 @@ def load_base(
     source: ModelSource, settings: Settings, labels: list[str], tokenizer: Any, dtype: Any, task: Any
 ) -> tuple[Any, list[str]]:
     """The model, and the names of its layers that had no pretrained weights."""
-    folder = source.with_weights()
-    options = task.model_options(labels) | _only_torchs_own_kernels(folder)
+    weight_sizes(source)  # which names a damaged file
     try:
-        model, report = getattr(transformers, task.model_class).from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
-        )
+        # A head of another size is made anew. Any other mismatch is refused below, with a plainer message.
+        options = {"dtype": dtype, "ignore_mismatched_sizes": True} | task.model_options(labels)
+        model, report = from_folder(source.with_weights(), task, **options)
     except (ImportError, ValueError) as error:
-        raise UserError(
-            f"Cannot use {source.name} for --task {settings.task}: {str(error).strip().splitlines()[0]}"
-        ) from None
+        raise UserError(f"Cannot use {source.name} for --task {settings.task}: {first_line(error)}") from None
     task.set_up_model(model, tokenizer)
     model.name_or_path = model.config.name_or_path = source.name  # not the folder in this slot
-    new = [*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])]
-    return model, sorted({name.rpartition(".")[0] for name in new})
+    new_layers = pretrained.untrained_layers(model, source.name, report)
+    if task.has_classes and len(old_labels := _labels_of_head(source)) == len(labels):
+        # peft trains and saves the layers of these two names by itself.
+        replaced = pretrained.fit_head_to_labels(model, old_labels, labels)
+        new_layers += [name for name in replaced if not name.startswith(("classifier", "score"))]
+    return model, new_layers
+
+
+def from_folder(folder: Path, task: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report on its weights."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model_class = getattr(transformers, task.model_class_for(config))
+    options |= _only_torchs_own_kernels(folder)
+    return model_class.from_pretrained(folder, trust_remote_code=False, output_loading_info=True, **options)
+
+
+def _labels_of_head(source: ModelSource) -> list[str]:
+    """Empty unless the model was saved as a classifier."""
+    config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    is_classifier = any(name.endswith("Classification") for name in config.architectures or [])
+    return [str(label) for _, label in sorted(config.id2label.items())] if is_classifier else []
 
 
 def _only_torchs_own_kernels(folder: Path) -> dict[str, Any]:
@@ -64,27 +90,3 @@ def _only_torchs_own_kernels(folder: Path) -> dict[str, Any]:
     elif method == "mxfp4":
         options["quantization_config"] = Mxfp4Config(dequantize=True)
     return options
-
-
-def _add_adapter(model: Any, source: ModelSource, settings: Settings, new_layers: list[str], task: Any) -> Any:
-    config = LoraConfig(
-        task_type=task.lora_type,
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
-        target_modules=settings.lora_modules or "all-linear",
-        modules_to_save=new_layers or None,
-        revision=source.revision,
-    )
-    try:
-        model = get_peft_model(model, config)
-    except ValueError as error:
-        raise UserError(f"lora_modules: {error}") from None
-    config.target_modules = sorted(config.target_modules or [])  # a set would be saved in a changing order
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
-    for module in model.modules():
-        if isinstance(module, BaseTunerLayer):
-            # peft would copy each input to fp32, only for autocast to copy it back.
-            module.cast_input_dtype_enabled = False  # type: ignore[attr-defined]
-    return model

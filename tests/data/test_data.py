@@ -1,20 +1,15 @@
 """From rows to tokens: what is trained, what is counted, and what is refused."""
 
-import json
-import shlex
 import shutil
 
 import datasets
 import pytest
 import transformers
 
-from htctune.data.encoder import Encoder
-from htctune.data.prepare import load_data, prepare
-from htctune.data.sources import find_data, find_model
 from htctune.errors import UserError
-from htctune.tasks import TASKS, read_settings
 from tests import tiny
 from tests.harness import KIT, Job
+from tests.tiny import trained_text
 
 SHARED = KIT.parent / "shared/data"
 CHAT = [
@@ -26,34 +21,19 @@ CHAT = [
 ]
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(model, rows=None, flags=""):
-        if rows is not None:
-            (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-            flags = f"--train_file {tmp_path}/rows.jsonl --validation_share 0 {flags}"
-        settings = read_settings(["run", "--model_name_or_path", str(model), *shlex.split(flags)])
-        encoder = Encoder(find_model(settings, {}), settings, TASKS[settings.task])
-        prepare(settings, find_data(settings, {}), encoder, tmp_path)
-        return load_data(tmp_path, settings, encoder), encoder.tokenizer
-
-    return load
-
-
-def trained_text(row, tokenizer):
-    return tokenizer.decode([token for token, is_on in zip(row["input_ids"], row["trained"], strict=True) if is_on])
-
-
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
         (tiny.CHATML, "yes<|im_end|>\nassistant<|im_end|>\n"),
         (None, "yes<|im_end|>assistant<|im_end|>"),
-        ("{% for m in messages %}{{ m.role + ':\n' + m.content + '\n' }}{% endfor %}", "yes\nassistant\n<|im_end|>"),
+        (
+            "{% for m in messages %}{{ m.role + ':\n' + m.content + '\n' }}{% endfor %}",
+            "assistant:\nyes\nassistant:\nassistant\n<|im_end|>",
+        ),
         # As reasoning models do, this one renders the last turn unlike the others.
         (
             tiny.CHATML.replace("m.content", "('<think></think>\n' if loop.last else '') + m.content | trim"),
-            "yes<|im_end|>\nassistant<|im_end|>\n",
+            "<think></think>\nyes<|im_end|>\n<think></think>\nassistant<|im_end|>\n",
         ),
     ],
     ids=["chatml", "no template", "no end token", "last turn differs"],
@@ -178,8 +158,6 @@ def test_a_tokenizer_that_is_written_in_python(load, bert, tmp_path):
     assert data.train[0]["input_ids"] == [100, 101, 102, 1]
 
 
-def test_a_line_of_totals_is_pointed_out(load, bert, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("htctune.log.log.warning", warnings.append)
-    load(bert, [{"text": "x", "label": label} for label in ["a", "a", "b", "b", "4"]])
-    assert len(warnings) == 1 and "such as '4'" in warnings[0] and "rows.jsonl, line 5" in warnings[0]
+def test_a_line_of_totals_is_pointed_out(load, bert):
+    (remark,) = load(bert, [{"text": "x", "label": label} for label in ["a", "a", "b", "b", "4"]])[0].summary["remarks"]
+    assert "such as '4'" in remark and "rows.jsonl, line 5" in remark

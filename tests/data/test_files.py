@@ -4,14 +4,15 @@ import csv
 import gzip
 import io
 import json
+import zipfile
 
 import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from htctune.data.files import read_file
-from htctune.data.prepare import advice_on_columns
+from htctune.data.files import read_file, table_of
+from htctune.data.reader import advice_on_columns
 from htctune.data.rows import MAX_LINE_CHARACTERS
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -37,6 +38,18 @@ def workbook():
     return output.getvalue()
 
 
+def zipped(parts):
+    with zipfile.ZipFile(output := io.BytesIO(), "w") as archive:
+        for name, content in parts.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return output.getvalue()
+
+
+def with_part(name, content):
+    book = zipfile.ZipFile(io.BytesIO(workbook()))
+    return zipped({part: book.read(part) for part in book.namelist()} | {name: content})
+
+
 def parquet():
     output = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row | {"extra": [{"a": 1}]} for row in RECORDS]), output)
@@ -47,7 +60,7 @@ def read(folder, name, content, **settings):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     settings = Settings("run", **settings)
     task = TASKS[settings.task]
-    rows = read_file(folder / name, task.layouts(settings), settings.encoding)
+    rows = read_file(folder / name, task.layouts(settings), settings.encoding, table_of(settings, [folder / name]))
     with advice_on_columns(task):
         return [task.example(row, settings.encoding) for row in rows]
 
@@ -98,6 +111,46 @@ def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
     assert [example.text for example in examples] == ['"Great" film', '"unclosed']
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "settings"),
+    [
+        ("a.csv", table(ROWS[0], ROWS[1:]), {"columns": ["text", "label"]}),
+        ("a.csv", table(), {"columns": ["Text", "Label"]}),
+        ("no-ending", table(ROWS[0], ROWS[1:], delimiter="\t"), {"columns": ["text", "label"]}),
+        ("a.txt", table(delimiter="~"), {"separator": "~"}),
+        ("a.csv", table(delimiter="\t", quotechar="'"), {"separator": "tab", "quote": "single"}),
+        ("a.csv", table(("text", "label", "note"), [(*row, "", "") for row in ROWS]), {}),
+    ],
+)
+def test_tables_of_another_form(tmp_path, name, content, settings):
+    assert [(example.text, example.label) for example in read(tmp_path, name, content, **settings)] == ROWS
+
+
+@pytest.mark.parametrize("settings", [{"columns": ["text", "label"]}, {"quote": "none"}, {"separator": ";"}])
+def test_a_setting_for_tables_is_refused_for_other_files(tmp_path, settings):
+    with pytest.raises(UserError, match=next(iter(settings))):
+        read(tmp_path, "a.jsonl", json.dumps(RECORDS[0]), **settings)
+
+
+def test_line_breaks_in_a_workbook_are_read_as_typed(tmp_path):
+    book, output = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["text", "label"]), book.active.append(["one_x000D_\ntwo_x1234_", "good_x000D_\n"])
+    book.save(output)
+    (example,) = read(tmp_path, "a.xlsx", output.getvalue())
+    assert (example.text, example.label) == ("one\ntwo_x1234_", "good")
+
+
+def test_a_huge_cell_is_refused_by_its_stated_size(tmp_path, monkeypatch):
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["x" * 9_000_000], "label": ["a"]}), output := io.BytesIO())
+    monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", None)
+    with pytest.raises(UserError, match="rows 1 to 1, column 'text': a text is over the limit"):
+        read(tmp_path, "a.parquet", output.getvalue())
+    monkeypatch.setattr("htctune.data.workbooks.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(openpyxl, "load_workbook", None)
+    with pytest.raises(UserError, match="over the limit of 1 GB unpacked"):
+        read(tmp_path, "a.xlsx", workbook())
+
+
 def test_json_rows_may_straddle_the_buffer(tmp_path):
     records = [{"text": "é\\" * (n % 700) + "x", "label": n, "flag": None} for n in range(3000)]
     examples = read(tmp_path, "a.json", json.dumps(records, indent=1))
@@ -122,7 +175,12 @@ def test_empty_cells_drop_their_row(tmp_path):
         ("a.csv", "text,label\n" + "x" * MAX_LINE_CHARACTERS, "line 2: the row is over the limit"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text": x}\n', "a.jsonl, line 2: the row that starts here"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text": "y"}\n', "a.jsonl, line 2: expected the columns"),
-        ("a.jsonl", '{"text": "x", "label": [1]}', "line 1, column 'label': expected a single text"),
+        ("a.jsonl", '{"text": "x", "label": {"a": 1}}', "line 1, column 'label': expected a single text"),
+        ("a.csv", 'text,label\n"No,bad\nfine,good\n27",good\n', "line 2: a quote here joins 3 lines"),
+        ("a.csv", "text,label,note\nOh, no,bad,\nfine,good,\n", "line 2: found 4 cells"),
+        ("a.xlsx", zipped({"notes.txt": "x"}), "as a workbook"),
+        ("a.xlsx", with_part("xl/worksheets/sheet2.xml", "<worksheet><sheetData><row"), "as a workbook"),
+        ("a.xlsx", with_part("xl/workbook.xml", "<"), "as a workbook"),
         ("a.jsonl", '{"a": ' * 100_000, "nested too deeply"),
         ("a.json", '[{"text": "x", "label": 1},', "not valid JSON"),
         ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], "Cannot read"),
@@ -131,7 +189,7 @@ def test_empty_cells_drop_their_row(tmp_path):
         ("a.txt", "words", "plain text has no columns 'text' and 'label'"),
         ("a.xls", "", "unknown kind of file"),
     ],
-    ids=lambda value: str(value)[:24],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )
 def test_a_bad_file_is_named_with_its_place(tmp_path, name, content, message):
     with pytest.raises(UserError) as caught:

@@ -1,19 +1,17 @@
 """Loads a run's model description and data as the job will, and works out what it will need."""
 
-import itertools
-import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-
 from htctune import sizes
 from htctune.data.encoder import Encoder
-from htctune.data.files import read_file
 from htctune.data.hub import downloading
-from htctune.data.prepare import advice_on_columns, load_data, prepare, while_there_is_time
+from htctune.data.model_facts import weight_sizes
+from htctune.data.prepare import load_data, prepare, while_there_is_time
+from htctune.data.reader import Reader
+from htctune.data.remarks import Counts
 from htctune.data.sources import DataSource, ModelSource, model_files
 from htctune.settings import Settings
 from htctune.settings.mistakes import needs_evaluations
@@ -43,11 +41,14 @@ def preview_data(settings: Settings, source: DataSource, encoder: Encoder) -> tu
 
 def read_files(settings: Settings, source: DataSource) -> None:
     """What can be checked of the data when there is no tokenizer."""
-    task, paths = TASKS[settings.task], itertools.chain(*source.files.values())
-    rows = (row for path in paths for row in read_file(path, task.layouts(settings), settings.encoding))
-    with advice_on_columns(task):
-        for row in while_there_is_time(rows):
-            task.example(row, settings.encoding)
+    if settings.dataset_name:
+        return
+    reader = Reader(settings, source, TASKS[settings.task])
+    for role in reader.roles:
+        examples = reader.examples(role, Counts())
+        for _ in while_there_is_time(examples):
+            pass
+        reader.sees_all_labels = next(examples, None) is None
 
 
 def model_facts(source: ModelSource) -> tuple[int, bool]:
@@ -58,14 +59,8 @@ def model_facts(source: ModelSource) -> tuple[int, bool]:
         with downloading(f"the model {source.name}"):
             info = model_info(source.name, revision=source.revision)
         return info.safetensors.total if info.safetensors else 0, bool(info.gated or info.private)
-    count = 0
-    for path in model_files(source.with_weights()):
-        if path.suffix == ".safetensors":
-            with safe_open(path, "np") as file:
-                count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
-        elif path.suffix == ".bin":
-            count += path.stat().st_size // 4
-    return count, False
+    pickled = [path for path in model_files(source.with_weights()) if path.suffix == ".bin"]
+    return sum(weight_sizes(source).values()) + sum(path.stat().st_size // 4 for path in pickled), False
 
 
 def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: bool) -> Estimate:

@@ -10,6 +10,7 @@ from htctune.access.check.code import check_hooks, check_optimizer
 from htctune.access.check.findings import Findings
 from htctune.access.request import Request
 from htctune.access.transfers import warning_for_model
+from htctune.data.remarks import describe_columns
 from htctune.data.sources import (
     PACK_PREFIX,
     PINS,
@@ -58,6 +59,7 @@ class RunCheck:
                 findings.add("run name", text, "warning")
             account = None
         pinned = account.pinned if account else {}
+        settings.old_run = account.old_run if account else None
         if not pinned:  # a run that has begun keeps its flags
             for problem in idle_arguments(settings.trainer, names):
                 findings.add("settings", problem, "problem")
@@ -137,6 +139,9 @@ class RunCheck:
         if labels:
             text += f"\n{len(labels):,} labels: {', '.join(labels[:8])}{', ...' * (len(labels) > 8)}"
         self.findings.add("data", text, "warning" if share > 0.2 or empty or lost else "ok")
+        self.findings.add("data", describe_columns(summary))
+        for remark in summary["remarks"]:
+            self.findings.add("data", remark, "warning")
         if summary.get("is_partly_read"):
             self.findings.add("data", "The rest would take too long to read here. The job checks it.", "not checked")
         self.findings.add("one row", row if len(row) < 1500 else f"{row[:700]} ... {row[-700:]}")

@@ -1,0 +1,140 @@
+"""Makes a whole conversation from a row: its turns, and the columns that belong with them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from htctune.data.columns import SIDE_COLUMNS, fold, is_side_column
+from htctune.data.examples import Example, Message, cell_text, column_place, is_answer, text_of, within_limit
+from htctune.data.rows import Row
+from htctune.data.turns import NO_MEDIA, as_data, read_tools, read_turns
+from htctune.errors import UserError
+
+TEMPLATE_OPTIONS = ("enable_thinking", "thinking", "reasoning_effort")
+PREFERENCES = (
+    "This is preference data, with better and worse answers, which the kit cannot learn from. To learn the better "
+    "answers alone, name their column with --completion_column, and the questions' with --prompt_column."
+)
+
+
+def read_conversation(row: Row, encoding: str) -> Example | None:
+    """From a column of messages, or from a prompt and a completion. None if there is no answer to learn."""
+    _refuse_other_kinds(row)
+    messages = _turns(row, "messages", encoding) if "messages" in row.cells else _exchange(row, encoding)
+    messages = _with_system_prompt(row, _with_history(row, messages, encoding), encoding)
+    example = within_limit(Example(row.place, messages=messages, options=_template_options(row)))
+    if (
+        "messages" in row.cells
+        and (column := row.find(*SIDE_COLUMNS["passage"]))
+        and not _is_quoted(row.others[column], messages)
+    ):
+        raise UserError(
+            f"{column_place(row, column)}: this passage is not in the conversation, so the model would learn to answer "
+            "without it. Write it into a user's turn, or rename the column if it is no passage."
+        )
+    return example if any(map(is_answer, messages)) else None
+
+
+def has_preferences(columns: Iterable[str]) -> bool:
+    return any(is_side_column(name, "preference") for name in columns)
+
+
+def _refuse_other_kinds(row: Row) -> None:
+    if column := row.find(*SIDE_COLUMNS["media"]):
+        raise UserError(
+            f"{column_place(row, column)}: the row has an image, sound or video. {NO_MEDIA} "
+            "If the answers do not depend on it, remove the column."
+        )
+    if (column := row.find(*SIDE_COLUMNS["preference"])) and not has_preferences(row.columns.values()):
+        raise UserError(f"{column_place(row, column)}: {PREFERENCES} Or remove the column.")
+    if (column := row.find(*SIDE_COLUMNS["verdict"])) and str(row.others[column]).lower() == "false":
+        raise UserError(
+            f"{column_place(row, column)}: this is preference data, and the row is marked as a bad answer, "
+            "which the model would learn to give. Remove such rows, or the column if it means something else."
+        )
+
+
+def _turns(row: Row, role: str, encoding: str, speaker: str | None = None) -> list[Message]:
+    """With a `speaker`, the cell may also be that one's text."""
+    cell = row.cells[role]
+    if speaker and not isinstance(cell, list | dict):
+        return [{"role": speaker, "content": text_of(row, role, encoding)}]
+    return read_turns(
+        [cell] if isinstance(cell, dict) else cell, column_place(row, row.columns[role]), encoding, row.remarks
+    )
+
+
+def _exchange(row: Row, encoding: str) -> list[Message]:
+    prompt, completion = _turns(row, "prompt", encoding, "user"), _turns(row, "completion", encoding, "assistant")
+    if completion[: len(prompt)] == prompt:  # some completions are the whole conversation
+        completion = completion[len(prompt) :]
+    if prompt:
+        prompt[-1]["content"] = _whole_question(row, prompt[-1]["content"], encoding)
+    return [message | {"prompt": "yes"} for message in prompt] + completion
+
+
+def _whole_question(row: Row, question: str, encoding: str) -> str:
+    """With Alpaca's instruction and input, whichever of them is the prompt, and with a passage such as Dolly's."""
+    prompt_column = fold(row.columns["prompt"])
+    before = _take_text(row, "instruction", encoding) if prompt_column == "input" else ""
+    after = text_of(row, "context", encoding) if "context" in row.cells else ""
+    after = after or (_take_text(row, "input", encoding) if prompt_column == "instruction" else "")
+    parts = [before, question, after]
+    while passage := _take_text(row, "passage", encoding):
+        if not any(passage.strip() in part for part in parts):
+            parts.append(passage)
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def _with_history(row: Row, messages: list[Message], encoding: str) -> list[Message]:
+    """Its answers are trained too, as LLaMA-Factory trains them."""
+    cell, place = _take(row, "history")
+    try:
+        history = as_data(cell, place) or []
+        if not all(isinstance(item, dict) for item in history):
+            pairs = (zip(("user", "assistant"), pair, strict=True) for pair in history)
+            history = [{"role": role, "content": content} for pair in pairs for role, content in pair]
+    except (ValueError, TypeError):
+        raise UserError(
+            f'{place}: expected earlier turns, such as [["question", "answer"]]. Rename the column if it is no history.'
+        ) from None
+    system = messages[:1] if messages and messages[0]["role"] == "system" else []
+    return system + read_turns(history, place, encoding, row.remarks) + messages[len(system) :]
+
+
+def _with_system_prompt(row: Row, messages: list[Message], encoding: str) -> list[Message]:
+    system = _take_text(row, "system prompt", encoding)
+    if not system or not messages:
+        return messages
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    if system.strip() not in messages[0]["content"]:
+        raise UserError(f"{row.place}: there is a system prompt in a column, and another in the turns. Keep one.")
+    return messages
+
+
+def _template_options(row: Row) -> dict[str, Any]:
+    tools = read_tools(*_take(row, "tools"))
+    cell, place = _take(row, "options")
+    try:
+        options = dict(as_data(cell, place) or {})
+    except (ValueError, TypeError):
+        raise UserError(f'{place}: expected an object, such as {{"enable_thinking": false}}.') from None
+    if unknown := [name for name in options if name not in TEMPLATE_OPTIONS]:
+        raise UserError(f"{place}: {unknown[0]!r} is not supported. Use only {', '.join(TEMPLATE_OPTIONS)}.")
+    return options | ({"tools": tools} if tools else {})
+
+
+def _take(row: Row, kind: str) -> tuple[Any, str]:
+    """The cell of a side column, and its place. The column then counts as used."""
+    column = row.find(*SIDE_COLUMNS[kind]) or next((name for name in row.others if is_side_column(name, kind)), None)
+    return (row.others.pop(column), column_place(row, column)) if column else (None, row.place)
+
+
+def _take_text(row: Row, kind: str, encoding: str) -> str:
+    cell, place = _take(row, kind)
+    text = "\n\n".join(cell_text(part, place, encoding) for part in (cell if isinstance(cell, list) else [cell]))
+    return text if text.strip() else ""
+
+
+def _is_quoted(passage: Any, messages: list[Message]) -> bool:
+    return isinstance(passage, str) and any(passage.strip() in message["content"] for message in messages)

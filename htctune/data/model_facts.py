@@ -1,0 +1,76 @@
+"""What can be told of a model without torch, and so also before the wait."""
+
+import importlib
+import json
+import math
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from htctune.data.sources import ModelSource, model_files
+from htctune.errors import UserError
+
+WRAPPERS = ("_orig_mod.", "module.")  # what torch.compile and DataParallel put before each weight's name
+OWN_LIMIT = "pretrained_max_length"  # kept beside the run's limit in a delivered tokenizer
+
+
+def has_model(model_class: str, config: Any) -> bool:
+    """Whether that class of transformers, such as AutoModelForCausalLM, loads this kind of model."""
+    # By its full path, since without torch transformers exports only stand-ins.
+    classes = importlib.import_module("transformers.models.auto.modeling_auto")
+    return type(config) in getattr(classes, model_class)._model_mapping
+
+
+def length_limit(config: Any, tokenizer: Any) -> int:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
+    if any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+        positions -= 2  # these count positions from 2
+    limit = int(tokenizer.init_kwargs.get(OWN_LIMIT, tokenizer.model_max_length))
+    return min(positions, limit) if positions > 0 else limit
+
+
+def stop_tokens(source: ModelSource) -> list[int]:
+    """Those at which the pretrained model stops writing."""
+    path = source.folder / "generation_config.json"
+    try:
+        config = json.loads((path if path.is_file() else source.folder / "config.json").read_bytes())
+    except ValueError:
+        raise UserError(f"{source.name}: {path.name} is cut short or damaged. Copy it again.") from None
+    tokens = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))
+    return tokens if isinstance(tokens, list) else [] if tokens is None else [tokens]
+
+
+def weight_sizes(source: ModelSource) -> dict[str, int]:
+    """How many numbers each weight in the safetensors files has. Refuses files that could not be loaded."""
+    sizes: dict[str, int] = {}
+    folder = source.with_weights()
+    for index in folder.glob("model.safetensors.index.json"):
+        shards = set(re.findall(r'"([^"]+\.safetensors)"', index.read_text(errors="replace")))
+        if not (folder / "model.safetensors").exists() and (
+            lost := sorted(name for name in shards if not (folder / name).is_file())
+        ):
+            raise UserError(f"{source.name} lacks its file {lost[0]}. Copy the whole folder again.")
+    for path in model_files(folder):
+        if path.suffix == ".safetensors":
+            try:
+                with safe_open(path, "np") as file:
+                    sizes |= {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            except SafetensorError:
+                raise UserError(f"{source.name}: {path.name} is cut short or damaged. Copy it again.") from None
+        elif path.suffix == ".bin" and _is_cut_archive(path):
+            raise UserError(f"{source.name}: {path.name} is cut short or damaged. Copy it again.")
+    for wrapper in WRAPPERS:
+        if sizes and all(name.startswith(wrapper) for name in sizes):
+            raise UserError(
+                f"The weights of {source.name} have names that begin with {wrapper!r}, so none would be loaded. "
+                f"Save it again with model.{wrapper}save_pretrained(...)."
+            )
+    return sizes
+
+
+def _is_cut_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) in (b"PK", b"") and not zipfile.is_zipfile(file)

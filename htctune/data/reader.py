@@ -1,0 +1,92 @@
+"""Gives a task's examples from a run's files or data set, and keeps account of all that it passes over."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from htctune.data.columns import MissingColumns
+from htctune.data.examples import Example
+from htctune.data.files import read_file, table_of
+from htctune.data.hub_datasets import class_names, load_splits, read_split
+from htctune.data.labels import Labels
+from htctune.data.remarks import Counts, Remarks
+from htctune.data.rows import Row
+from htctune.data.sources import DataSource
+from htctune.errors import UserError
+from htctune.settings import Settings
+
+NO_HEADER = "name all of its columns in order, such as --columns text,label."
+
+
+class Reader:
+    def __init__(self, settings: Settings, source: DataSource, task: Any, sample: int | None = None) -> None:
+        """With `sample`, only that many rows of a data set are downloaded."""
+        self.settings, self.files, self.task, self.sample = settings, source.files, task, sample
+        self.name = f"the data set {settings.dataset_name}"
+        self.layouts = task.layouts(settings)
+        self.table = table_of(settings, list(itertools.chain(*source.files.values())))
+        self.splits = load_splits(settings, source, streaming=bool(sample)) if settings.dataset_name else {}
+        self.roles = [role for role in ("train", "validation") if role in self.files or role in self.splits]
+        with advice_on_columns(task):
+            self.declared = class_names(self.splits["train"], self.layouts, self.name) if self.splits else None
+        self.labels = Labels(
+            dict.fromkeys(self.declared or []), as_typed=bool(self.declared) or settings.old_run is not None
+        )
+        self.sees_all_labels = not (sample and self.splits)
+        self.remarks = Remarks()
+
+    def examples(self, role: str, counts: Counts) -> Iterator[Example]:
+        check_label = self.labels.require if role == "validation" and self.sees_all_labels else self.labels.learn
+        with advice_on_columns(self.task):
+            for row in self._rows(role):
+                offered = list(row.others)
+                example = self.task.example(row, self.settings.encoding)
+                taken = [name for name in offered if name not in row.others]
+                self.remarks.see_columns([*row.columns.values(), *taken], row.others)
+                self.remarks.add(row.place, row.remarks)
+                if not example:
+                    counts.dropped_empty += 1
+                    counts.first_dropped = counts.first_dropped or row.place
+                    continue
+                if self.task.has_classes:
+                    self._refuse_a_row_as_header(row, example)
+                    check_label(example)
+                yield example
+
+    def summary(self) -> dict[str, Any]:
+        if self.task.has_classes:
+            self.labels.check() if self.sees_all_labels else self.labels.refuse_other_tasks()
+        summary = self.remarks.summary()
+        summary["remarks"] += self.labels.doubts
+        return summary | {"labels": self.declared or self.labels.in_order()}
+
+    def _rows(self, role: str) -> Iterator[Row]:
+        if role not in self.files:
+            return itertools.islice(read_split(self.splits[role], self.layouts, f"{self.name}, {role}"), self.sample)
+        return (
+            row
+            for path in self.files[role]
+            for row in read_file(path, self.layouts, self.settings.encoding, self.table)
+        )
+
+    def _refuse_a_row_as_header(self, row: Row, example: Example) -> None:
+        has_sentence = any(" " in name for role, name in row.columns.items() if role != "label")
+        if self.table.doubts and not self.table.columns and example.label == row.columns.get("label") and has_sentence:
+            raise UserError(
+                f"{row.place}: {example.label!r} is both a label and its column's name, so the line that was taken for "
+                f"the header looks like a row. If the file has no header, {NO_HEADER} Otherwise rename the column."
+            )
+
+
+@contextmanager
+def advice_on_columns(task: Any) -> Iterator[None]:
+    try:
+        yield
+    except MissingColumns as error:
+        advice = task.advice_for(error.found)
+        if error.has_header is False:
+            advice = f"That line looks like a row. If the file has no header, {NO_HEADER}"
+        elif error.has_header is None:
+            advice += f" If that line is a row and no header, leave those flags out and {NO_HEADER}"
+        raise UserError(f"{error} {advice}") from None

@@ -1,0 +1,58 @@
+"""Chooses the rows to hold out, so that the score on them is honest."""
+
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from htctune.data.examples import Example
+
+QUESTION, WHOLE_ROW = 0, 1  # the columns of the keys
+
+
+def keys_of(example: Example) -> bytes:
+    """Two checksums, which are the same for texts that differ only in case and spacing."""
+    question = _plain(example.question())
+    return xxhash.xxh64_digest(question) + xxhash.xxh64_digest(question + b"\0" + _plain(example.answer()))
+
+
+def read_keys(path: Path) -> np.ndarray:
+    return np.fromfile(path, np.uint64).reshape(-1, 2)
+
+
+def count_overlap(train: np.ndarray, validation: np.ndarray) -> int:
+    return int(np.isin(validation[:, QUESTION], train[:, QUESTION]).sum())
+
+
+def hold_out(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
+    """About `count` rows, taken in that order. Equal texts go together, and each class keeps a row for training."""
+    rows = _whole_groups(keys[:, QUESTION], classes, order, count)
+    if len(rows) < count / 2:  # a few questions with many answers each, such as "Write a poem."
+        rows = _whole_groups(keys[:, WHOLE_ROW], classes, order, count)
+    if not len(rows):  # every text has more copies than were asked for
+        sizes = np.unique(keys[:, WHOLE_ROW], return_counts=True)[1]
+        rows = _whole_groups(keys[:, WHOLE_ROW], classes, order, int(sizes[sizes > count].min(initial=len(keys))))
+    return rows
+
+
+def _whole_groups(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
+    by_key = np.argsort(keys, kind="stable")
+    sorted_keys = keys[by_key]
+    left = np.bincount(classes)
+    is_held_out = np.zeros(len(keys), bool)
+    for row in order:
+        group = by_key[sorted_keys.searchsorted(keys[row]) : sorted_keys.searchsorted(keys[row], "right")]
+        if group[0] != row or len(group) > count:  # by its first row alone, so that each text has the same chance
+            continue
+        own_classes, taken = np.unique(classes[group], return_counts=True)
+        if (left[own_classes] > taken).all():
+            left[own_classes] -= taken
+            is_held_out[group] = True
+            count -= len(group)
+            if not count:
+                break
+    return np.flatnonzero(is_held_out)
+
+
+def _plain(text: str) -> bytes:
+    return " ".join(text.casefold().split()).replace(" \0", "\0").replace("\0 ", "\0").encode()

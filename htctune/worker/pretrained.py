@@ -1,0 +1,66 @@
+"""Makes sure that the weights which were loaded are the pretrained ones, and still mean what they meant."""
+
+import re
+from typing import Any
+
+import torch
+
+from htctune.errors import UserError
+
+
+def untrained_layers(model: Any, name: str, report: dict[str, Any]) -> list[str]:
+    """The layers of the head that had no pretrained weights. If any of the body had none, the model is refused."""
+    new = sorted([*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])])
+    # A pooler serves only a classifier's head, so many pretrained models come without one.
+    if in_body := [key for key in new if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]:
+        raise UserError(
+            f"{name} lacks {len(in_body):,} weight(s) that its config.json calls for, or has them in another shape, "
+            f"such as {in_body[0]}. They would start at random. Save the model again with save_pretrained."
+        )
+    # Other unused weights are heads for other tasks.
+    in_layers = {_kind_of(key, model) for key in model.state_dict() if re.search(r"\.\d+\.", key)}
+    if left_over := sorted(key for key in report["unexpected_keys"] if _kind_of(key, model) in in_layers):
+        raise UserError(
+            f"{name} has more layers than its config.json says, such as {left_over[0]}. They would be dropped. "
+            "Correct config.json, or save the model again with save_pretrained."
+        )
+    return sorted({key.rpartition(".")[0] for key in new})
+
+
+def require_a_place_for(token: str, model: Any, name: str, tokenizer: Any) -> None:
+    if tokenizer.convert_tokens_to_ids(token) >= model.get_input_embeddings().weight.shape[0]:
+        raise UserError(
+            f"The tokenizer of {name} has the token {token!r}, but its weights have no place for it. "
+            "Call model.resize_token_embeddings(len(tokenizer)), and save the model again."
+        )
+
+
+def old_places(old_labels: list[str], labels: list[str]) -> list[int] | None:
+    """Where each label stood in the pretrained head, or None if that head is for other labels."""
+    old, new = ([re.sub(r"^label_(?=\d+$)", "", label.casefold()) for label in side] for side in (old_labels, labels))
+    if sorted(old_labels) == sorted(labels):
+        old, new = old_labels, labels
+    is_same = sorted(old) == sorted(new) and len(set(new)) == len(new)
+    return [old.index(label) for label in new] if is_same else None
+
+
+def fit_head_to_labels(model: Any, old_labels: list[str], labels: list[str]) -> list[str]:
+    """Put a pretrained head's outputs in the order of `labels`, or else start it anew and return its name."""
+    name, head = [
+        (name, layer)
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear) and layer.out_features == len(labels)
+    ][-1]
+    if places := old_places(old_labels, labels):
+        for parameter in head.parameters():
+            parameter.data = parameter.data[places]
+        return []
+    torch.nn.init.normal_(head.weight, std=getattr(model.config, "initializer_range", 0.02))
+    if head.bias is not None:
+        torch.nn.init.zeros_(head.bias)
+    return [name]
+
+
+def _kind_of(key: str, model: Any) -> str:
+    """The same for a weight in each of the numbered layers."""
+    return re.sub(r"\.\d+\.", ".N.", key.removeprefix(f"{model.base_model_prefix}."))
