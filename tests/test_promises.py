@@ -41,7 +41,8 @@ def test_an_unfinished_run_goes_on(old, tmp_path, run, staging, script):
     before = read_record(old / staging / "results" / run)
     job = Job(tmp_path, FLAGS, False, run, (old if script == "its own" else KIT) / "train.py", STAGING_DIR=staging)
     hooks = [At("htctune.data.encoder:Encoder.encode", 1, RuntimeError("tokenized again"))] if staging else []
-    process = job.finish("", *hooks)
+    process = job.finish("", *hooks, At("htctune.data.split:hold_out", 1, RuntimeError("split anew")))
+    assert process.record["rules"] == 1
     first, second = process.record["starts"]
     assert 0 < first["to_step"] == second["from_step"] == before["checkpoint_step"]
     assert (process.record["id"], first["versions"]) == (before["id"], before["versions"])

@@ -11,6 +11,7 @@ from os.path import commonprefix
 from typing import Any
 
 from htctune.data.examples import Example, Message, is_answer
+from htctune.data.rows import NOT_DECODED
 from htctune.data.template import INLINE_REASONING, MARK, REFUSALS, Template
 from htctune.errors import UserError
 
@@ -51,6 +52,8 @@ class ChatRenderer:
             text, spans = self._stitch(messages, example.options, example.remarks)
         except REFUSALS as error:
             raise UserError(f"{example.place}: the model's chat template refuses this row: {error}") from None
+        if NOT_DECODED.search(text):  # the turns' own texts have been checked
+            raise UserError(f"{example.place}: a tool or a tool call holds characters that are no text. Remove them.")
         if any(reasoning.strip() not in text for reasoning in map(_reasoning_of, messages)):
             example.remarks.append("the model's chat template leaves reasoning out, so the model does not see it.")
         return text, spans

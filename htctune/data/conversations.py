@@ -1,5 +1,6 @@
 """Makes a whole conversation from a row: its turns, and the columns that belong with them."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,10 +10,12 @@ from htctune.data.rows import Row
 from htctune.data.turns import NO_MEDIA, as_data, read_tools, read_turns
 from htctune.errors import UserError
 
+TURNS_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"')  # in a table's cell
 TEMPLATE_OPTIONS = ("enable_thinking", "thinking", "reasoning_effort")
 PREFERENCES = (
     "This is preference data, with better and worse answers, which the kit cannot learn from. To learn the better "
-    "answers alone, name their column with --completion_column, and the questions' with --prompt_column."
+    "answers alone, name their column with --completion_column, and the questions' with --prompt_column. "
+    "If that column holds whole conversations, keep it alone, and name it messages."
 )
 
 
@@ -51,6 +54,8 @@ def _refuse_other_kinds(row: Row) -> None:
             f"{column_place(row, column)}: this is preference data, and the row is marked as a bad answer, "
             "which the model would learn to give. Remove such rows, or the column if it means something else."
         )
+    if column and str(row.others[column]) == "0":
+        row.remarks.append(f"the row's {column!r} is 0. If that marks a bad answer, remove it: it is trained like any.")
 
 
 def _turns(row: Row, role: str, encoding: str, speaker: str | None = None) -> list[Message]:
@@ -64,9 +69,12 @@ def _turns(row: Row, role: str, encoding: str, speaker: str | None = None) -> li
 
 
 def _exchange(row: Row, encoding: str) -> list[Message]:
-    prompt, completion = _turns(row, "prompt", encoding, "user"), _turns(row, "completion", encoding, "assistant")
-    if completion[: len(prompt)] == prompt:  # some completions are the whole conversation
-        completion = completion[len(prompt) :]
+    are_json = all(TURNS_AS_JSON.match(str(row.cells[role])) for role in ("prompt", "completion"))
+    prompt = _turns(row, "prompt", encoding, None if are_json else "user")
+    completion = _turns(row, "completion", encoding, None if are_json else "assistant")
+    questions = [index for index, turn in enumerate(completion) if turn["role"] == "user"]
+    if questions and all(_is_quoted(turn["content"], completion) for turn in prompt):  # it is the whole conversation
+        prompt, completion = completion[: questions[-1] + 1], completion[questions[-1] + 1 :]
     if prompt:
         prompt[-1]["content"] = _whole_question(row, prompt[-1]["content"], encoding)
     return [message | {"prompt": "yes"} for message in prompt] + completion

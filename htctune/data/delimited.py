@@ -3,6 +3,7 @@
 import csv
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from htctune.data.columns import Layout, match_header, missing_columns
@@ -43,6 +44,9 @@ def read_delimited(
     else:
         number, separator = _find_header(top, separators, quote, layouts, name, encoding)
         header, start = _split(top[number], separator, quote), number + 1
+        with suppress(_BrokenQuote):  # a column's name may have line breaks, as a form's questions do
+            _, cells, lines = next(_records(text, name, number, skipinitialspace=True, **_dialect(separator, quote)))
+            header, start = cells, number + len(lines)
         remarks = above_header(sum(1 for line in top[:number] if line.strip() and not line.startswith("sep=")))
         is_spaced = f"{separator} " in top[number] and not top[number].startswith(" ")
 
@@ -54,7 +58,8 @@ def read_delimited(
         remarks.append("the file's quotes do not pair up, so all are read as part of the text.")
         quote = ""
     positions = match_header(header, layouts, name) or {}
-    checked = _checked(records(quote), header, separator, table, len(header) - 1 not in positions.values())
+    rows = _with_sound_quotes(records(quote), separator, len(header), table, remarks)
+    checked = _of_even_width(rows, header, table.doubts and len(header) - 1 not in positions.values())
     yield from table_rows(checked, header, layouts, name, remarks)
 
 
@@ -116,22 +121,30 @@ def _records(text: IO[str], name: str, start: int, **dialect: Any) -> Parsed:
         ) from None
 
 
-def _checked(records: Parsed, header: list[str], separator: str, table: Table, may_end_empty: bool) -> Records:
-    first = None  # spare separators are harmless if every row has them
+def _with_sound_quotes(records: Parsed, separator: str, width: int, table: Table, remarks: list[str]) -> Records:
+    """A quote that was meant as a character swallows the rows up to the next one."""
     for place, cells, lines in records:
+        if len(lines) > 1 and table.quote is None:
+            if table.doubts and _are_whole_rows(lines, separator, width):
+                raise UserError(
+                    f"{place}: a quote here joins {len(lines)} lines into one cell, but each of them looks like a row. "
+                    "If they are rows, give --quote none. If they are one cell, give --quote double."
+                )
+            remarks.append("quotes join several lines into one row. If the lines are rows, give --quote none.")
+        yield place, cells
+
+
+def _of_even_width(records: Records, header: list[str], may_end_empty: bool) -> Records:
+    first = None  # spare separators are harmless if every row has them
+    for place, cells in records:
         if not "".join(cells).strip():
             continue
-        if table.doubts and table.quote is None and _are_whole_rows(lines, separator, len(header)):
-            raise UserError(
-                f"{place}: a quote here joins {len(lines)} lines into one cell, but each of them looks like a row. "
-                "If they are rows, give --quote none. If they are one cell, give --quote double."
-            )
         beyond = cells[len(header) :]
         if "".join(beyond).strip():
             raise wrong_width(place, cells, header)
         # A separator inside a text pushes an empty last cell beyond the header, and all others one column along.
         first = first or (place, cells)
-        if table.doubts and may_end_empty and len(beyond) != len(first[1][len(header) :]):
+        if may_end_empty and len(beyond) != len(first[1][len(header) :]):
             raise wrong_width(*max(first, (place, cells), key=lambda row: len(row[1])), header)
         yield place, cells
 

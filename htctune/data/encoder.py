@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoTokenizer
 
 from htctune.data.chat import ChatRenderer
 from htctune.data.examples import Example
-from htctune.data.model_facts import length_limit, stop_tokens
+from htctune.data.model_facts import length_limit
 from htctune.data.rows import Encoded
 from htctune.data.sources import ModelSource
-from htctune.data.template import DEFAULT_TEMPLATE, REFUSALS, with_default_system_prompt
+from htctune.data.template import DEFAULT_TEMPLATE, REFUSALS
 from htctune.errors import UserError, first_line
 from htctune.log import log
 from htctune.settings import Settings
@@ -69,10 +69,6 @@ class Encoder:
             for encoding, (_, answers) in zip(encodings, rendered, strict=True)
         ]
 
-    def stops_by_itself(self) -> bool:
-        token = self.tokenizer.convert_tokens_to_ids(self.end_token or self.tokenizer.eos_token)
-        return token in stop_tokens(self.model)
-
     def _with_system_prompt(self, example: Example) -> Example:
         if not self.system_prompt or not example.messages:
             return example
@@ -90,14 +86,15 @@ class Encoder:
         if self.tokenizer.chat_template is None:
             log.info("The model has no chat template, so turns are headed '### User:' and '### Assistant:'.")
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
-        if self.system_prompt:  # so that it travels with the model
-            self.tokenizer.chat_template = with_default_system_prompt(self.tokenizer.chat_template, self.system_prompt)
+        trial = "a question and its answer"
         try:
             chat = ChatRenderer(self.tokenizer)
+            if self.system_prompt:  # so that it travels with the model
+                trial = "--system_prompt, so leave that out"
+                self.tokenizer.chat_template = chat.template.with_system_prompt(self.system_prompt)
+                chat = ChatRenderer(self.tokenizer)
         except REFUSALS as error:
-            raise UserError(
-                f"The chat template of {self.model.name} fails on a question and its answer: {error}"
-            ) from None
+            raise UserError(f"The chat template of {self.model.name} fails on {trial}: {error}") from None
         self.end_token = chat.template.end_token
         return chat
 

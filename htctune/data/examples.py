@@ -1,5 +1,6 @@
 """A row that has been checked, and the cells that go into it."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,13 +30,12 @@ class Example:
         return len(self.text) + len(self.pair or "") + turns + len(str(self.options or ""))
 
     def question(self) -> str:
-        """What the model is given."""
-        turns = [message["content"] for message in self.messages or [] if not is_answer(message)]
-        return "\0".join([self.text, self.pair or "", *turns])
+        """What the model is given before it first answers. So the rows of one growing conversation share it."""
+        opening = itertools.takewhile(lambda message: not is_answer(message), self.messages or [])
+        return "\0".join([self.text, self.pair or "", *(message["content"] for message in opening)])
 
-    def answer(self) -> str:
-        """What it is to write."""
-        return "\0".join(m["content"] + _beyond_content(m) for m in self.messages or [] if is_answer(m))
+    def turns(self) -> str:
+        return "\0".join(message["content"] + _beyond_content(message) for message in self.messages or [])
 
 
 def text_of(row: Row, role: str, encoding: str) -> str:
@@ -60,7 +60,7 @@ def column_place(row: Row, column: str) -> str:
 
 def cell_text(cell: Any, place: str, encoding: str) -> str:
     if isinstance(cell, list | dict):
-        raise UserError(f"{place}: expected a single text or label, but found a list or an object.")
+        raise UserError(f"{place}: expected a single text or label, but found a list or an object. Make it a text.")
     if cell is None or cell != cell:  # NaN is how pandas writes an empty cell
         return ""
     if isinstance(cell, bool):

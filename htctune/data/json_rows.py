@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from htctune.data.columns import Layout, find_columns
+from htctune.data.columns import Layout, find_columns, match_header, missing_columns
 from htctune.data.rows import MAX_LINE_CHARACTERS, NOT_DECODED, Row, as_text, too_long, wrong_encoding
 from htctune.errors import UserError
 
@@ -30,6 +30,8 @@ def read_json(file: IO[bytes], name: str, layouts: list[Layout], encoding: str) 
         if not isinstance(value, dict):
             raise UserError(f'{place}: each row must be an object, such as {{"text": "..."}}.')
         if list(value) != names:
+            if names and not match_header(list(value), layouts, place):
+                raise UserError(f"{missing_columns(place, list(value), layouts)} Complete this row, or remove it.")
             names = list(value)
             columns = find_columns(names, layouts, place)
         yield Row.of(place, value, columns)

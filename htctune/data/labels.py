@@ -84,10 +84,12 @@ class Labels:
         fractions = self._fractions()
         if fractions and len(self.places) > MAX_SCORES:
             raise UserError(f"{self.places[fractions[0]]}: labels such as {fractions[0]!r} look like scores. {SCORES}")
+        has_intervals = any(label.startswith("(") or label.endswith(")") for label in self.places)
         known = {_plain(part) for label in self.places if len(parts := _parts(label)) == 1 for part in parts}
         for label, place in self.places.items():
             parts = _parts(label)
-            if len(parts) > 1 and (label.startswith("[") or known >= set(map(_plain, parts))):
+            is_bracketed = label[0] + label[-1] == "[]" and not has_intervals
+            if len(parts) > 1 and (is_bracketed or known >= set(map(_plain, parts))):
                 raise UserError(f"{place}: the label {label!r} looks like a list. {SEVERAL}")
 
     def in_order(self) -> list[str]:
@@ -133,7 +135,8 @@ class Labels:
 def _plain(label: str) -> str:
     """The same for labels that differ only in how they were typed."""
     visible = "".join(letter for letter in label if unicodedata.category(letter) != "Cf")
-    plain = " ".join(unicodedata.normalize("NFC", visible).casefold().split()).replace("\u2019", "'")
+    plain = " ".join(unicodedata.normalize("NFKC", visible).casefold().split()).replace("\u2019", "'")
+    plain = re.sub(r"""^\[(["'])([^"']*)\1\]$""", r"\2", plain)  # a list of one, in a table's cell
     return re.sub(r"^\+?(-?\d+)(\.0+)?$", r"\1", plain)
 
 

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from htctune.data.sources import ModelSource, model_files
 from htctune.errors import UserError
+from htctune.settings import Settings
 
 WRAPPERS = ("_orig_mod.", "module.")  # what torch.compile and DataParallel put before each weight's name
 OWN_LIMIT = "pretrained_max_length"  # kept beside the run's limit in a delivered tokenizer
@@ -41,6 +42,19 @@ def stop_tokens(source: ModelSource) -> list[int]:
         raise UserError(f"{source.name}: {path.name} is cut short or damaged. Copy it again.") from None
     tokens = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))
     return tokens if isinstance(tokens, list) else [] if tokens is None else [tokens]
+
+
+def delivers_all_weights(settings: Settings, task: Any, source: ModelSource, tokenizer: Any) -> bool:
+    is_whole = not settings.lora_rank or settings.merge_lora or task.always_merges
+    return is_whole or (task.writes_text and adapter_needs_its_base(source, tokenizer))
+
+
+def adapter_needs_its_base(source: ModelSource, tokenizer: Any) -> bool:
+    """`pipeline` takes a language model's template and stop tokens from the folder that has the base's weights."""
+    from transformers import AutoTokenizer
+
+    own_template = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False).chat_template
+    return tokenizer.chat_template != own_template or tokenizer.eos_token_id not in stop_tokens(source)
 
 
 def weight_sizes(source: ModelSource) -> dict[str, int]:

@@ -16,6 +16,7 @@ from datasets import Dataset
 from htctune.data import split
 from htctune.data.encoder import Encoder
 from htctune.data.examples import Example
+from htctune.data.model_facts import adapter_needs_its_base
 from htctune.data.reader import Reader
 from htctune.data.remarks import Counts, Remarks, describe_columns
 from htctune.data.sources import DataSource
@@ -56,11 +57,6 @@ def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Pa
     summary |= reader.summary() | {"max_length": encoder.max_length, "end_token": encoder.end_token}
     if settings.system_prompt and not encoder.end_token:
         raise UserError("--system_prompt would do nothing: plain text has no turns. Leave it out.")
-    if settings.lora_rank and not settings.merge_lora and encoder.task.writes_text and not encoder.stops_by_itself():
-        summary["remarks"].append(
-            f"{encoder.model.name} does not stop at the token that ends an answer, and an adapter alone cannot tell it "
-            "to. So the delivered model is merged, with the adapter in model/adapter."
-        )
     (folder / "summary.json").write_text(json.dumps(summary))
     (folder / "chat_template").write_text(json.dumps(encoder.tokenizer.chat_template))
 
@@ -72,6 +68,12 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     encoder.tokenizer.chat_template = json.loads((folder / "chat_template").read_text())
     if summary.get("end_token"):  # so that the delivered model stops where its answers do
         encoder.tokenizer.eos_token = summary["end_token"]
+    is_adapter = settings.lora_rank and not settings.merge_lora and encoder.task.writes_text
+    if is_adapter and adapter_needs_its_base(encoder.model, encoder.tokenizer):
+        remarks.append(
+            "The chat template or the end token is not the base model's, and an adapter alone cannot tell `pipeline` "
+            "so. The delivered folder will hold the base's weights too, and be as large as they are."
+        )
     if settings.old_run:
         remarks += _compare_with_first_start(summary, settings.old_run)
     splits = {path.stem: Dataset.from_file(str(path)) for path in sorted(folder.glob("*.arrow"))}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from htctune.data.columns import MissingColumns
+from htctune.data.columns import SIDE_COLUMNS, MissingColumns
 from htctune.data.examples import Example
 from htctune.data.files import read_file, table_of
 from htctune.data.hub_datasets import class_names, load_splits, read_split
@@ -40,6 +40,8 @@ class Reader:
         check_label = self.labels.require if role == "validation" and self.sees_all_labels else self.labels.learn
         with advice_on_columns(self.task):
             for row in self._rows(role):
+                if self.settings.old_run is not None:  # it goes on with the columns that it began with
+                    self._set_others_aside(row)
                 offered = list(row.others)
                 example = self.task.example(row, self.settings.encoding)
                 taken = [name for name in offered if name not in row.others]
@@ -69,6 +71,12 @@ class Reader:
             for path in self.files[role]
             for row in read_file(path, self.layouts, self.settings.encoding, self.table)
         )
+
+    def _set_others_aside(self, row: Row) -> None:
+        self.remarks.see_columns([], row.others)
+        if self.task.writes_text and (column := row.find(*itertools.chain(*SIDE_COLUMNS.values()))):
+            row.remarks.append(f"an earlier release began this run without {column!r}. A new run would heed it.")
+        row.others.clear()
 
     def _refuse_a_row_as_header(self, row: Row, example: Example) -> None:
         has_sentence = any(" " in name for role, name in row.columns.items() if role != "label")

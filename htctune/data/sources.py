@@ -117,6 +117,8 @@ def find_model(
         source = ModelSource(name, folder.name, folder, f"{name}@{folder.name}", on_hub=True)
     if not (folder / "config.json").is_file():
         raise UserError(f"The model {name} has no config.json. Name a full model, not an adapter.")
+    if (folder / "adapter_config.json").is_file():
+        raise UserError(f"The model {name} is an adapter with its base. Name a full model: --merge_lora delivers one.")
     return source
 
 

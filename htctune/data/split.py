@@ -13,7 +13,7 @@ QUESTION, WHOLE_ROW = 0, 1  # the columns of the keys
 def keys_of(example: Example) -> bytes:
     """Two checksums, which are the same for texts that differ only in case and spacing."""
     question = _plain(example.question())
-    return xxhash.xxh64_digest(question) + xxhash.xxh64_digest(question + b"\0" + _plain(example.answer()))
+    return xxhash.xxh64_digest(question) + xxhash.xxh64_digest(question + b"\0" + _plain(example.turns()))
 
 
 def read_keys(path: Path) -> np.ndarray:

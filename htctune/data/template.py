@@ -28,7 +28,7 @@ REFUSALS = (
     LookupError,
 )  # what a template raises at turns that it was not written for
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
-INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(\S.*)", re.DOTALL)
+INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(\S.*)", re.DOTALL)
 DISGUISED_END = "</Zq7think>"  # some templates cut an answer at </think>
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -77,6 +77,14 @@ class Template:
             turn |= dict.fromkeys(REASONING_FIELDS, reasoning)
         return _with_calls(turn, message["tool_calls"], *self._call_form) if "tool_calls" in message else turn
 
+    def with_system_prompt(self, prompt: str) -> Any:
+        """The template's source, made to add the system prompt to a conversation that has none."""
+        content = [{"type": "text", "text": prompt}] if self.takes_parts else prompt
+        turn = json.dumps({"role": "system", "content": content}, ensure_ascii=False)
+        opening = "{% if messages[0]['role'] != 'system' %}{% set messages = [" + turn + "] + messages %}{% endif %}"
+        source = self.tokenizer.chat_template
+        return {name: opening + each for name, each in source.items()} if isinstance(source, dict) else opening + source
+
     def token_after(self, turns: list[Message]) -> str | None:
         """The special token that would open the next turn."""
         following = {"role": "tool", "content": "?"} if "tool_calls" in turns[-1] else QUESTION
@@ -120,16 +128,6 @@ class Template:
                 if MARK in text and "{'key': 'value'}" not in text:  # which is Python's form, and no JSON
                     return as_text, no_content
         return False, ""
-
-
-def with_default_system_prompt(template: Any, prompt: str) -> Any:
-    """The template, made to add the system prompt to a conversation that has none."""
-    if isinstance(template, dict):
-        return {name: with_default_system_prompt(each, prompt) for name, each in template.items()}
-    turn = f"{{'role': 'system', 'content': {json.dumps(prompt, ensure_ascii=False)}}}"
-    return (
-        f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{turn}] + messages %}}{{% endif %}}{template}"
-    )
 
 
 def _with_calls(turn: Message, calls: list[dict[str, Any]], as_text: bool, no_content: str | None) -> Message:

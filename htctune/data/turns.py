@@ -20,7 +20,10 @@ def read_turns(cell: Any, place: str, encoding: str, remarks: list[str]) -> list
     try:
         return [_read_turn(dict(turn.items()), place, encoding, remarks) for turn in as_data(cell, place) or []]
     except (ValueError, TypeError, KeyError, AttributeError):
-        raise UserError(f'{place}: expected a list such as [{{"role": "user", "content": "..."}}].') from None
+        raise UserError(
+            f'{place}: expected a list such as [{{"role": "user", "content": "..."}}]. In a table, write it with '
+            "json.dumps. Do that too with an object that the model is to read or write as text."
+        ) from None
 
 
 def read_tools(cell: Any, place: str) -> list[dict[str, Any]]:
@@ -51,7 +54,8 @@ def _read_turn(turn: dict[str, Any], place: str, encoding: str, remarks: list[st
     """Takes each field that it knows out of `turn`."""
 
     def take(*names: str) -> Any:
-        return next((value for value in [turn.pop(name, None) for name in names] if value is not None), None)
+        values = [value for value in [turn.pop(name, None) for name in names] if value is not None]
+        return next(iter([*filter(has_content, values), *values]), None)
 
     speaker = take("role", "from").strip().lower()
     if speaker not in ROLES:
@@ -87,7 +91,7 @@ def _read_content(content: Any, role: str, place: str, encoding: str) -> str:
     )
     if is_in_parts:
         for part in content:
-            if not part.get("type", "text").endswith("text"):
+            if part.get("type", "text") not in ("text", "input_text", "output_text"):
                 raise UserError(f"{place}: a turn has a part of the kind {part['type'][:40]!r}. {NO_MEDIA}")
         content = "".join(part["text"] for part in content)
     elif role == "tool" and isinstance(content, list | dict):

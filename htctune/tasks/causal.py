@@ -103,7 +103,7 @@ class Causal(Task):
         )
         return (
             "from transformers import pipeline\n\n"
-            'write = pipeline("text-generation", model=folder)\n'
+            'write = pipeline("text-generation", model=folder, tokenizer=folder)\n'
             f"print(write({question}, return_full_text=False))"
         )
 

@@ -41,7 +41,7 @@ def add_adapter(
             warnings.filterwarnings("ignore", "Model has `tie_word_embeddings")  # export.py unties them to merge
             model = get_peft_model(model, config)
     except ValueError as error:
-        raise UserError(f"lora_modules: {error}") from None
+        raise UserError(f"lora_modules: {error}\nName the layers to adapt with --lora_modules.") from None
     config.target_modules = sorted(config.target_modules or [])  # a set would be saved in a changing order
     config.exclude_modules = unreached or None
     # peft has added "classifier", and cannot load an adapter that also names a part of it, as RoBERTa's would.

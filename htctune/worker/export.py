@@ -9,7 +9,7 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import GenerationConfig
 
-from htctune.data.model_facts import OWN_LIMIT, length_limit, stop_tokens
+from htctune.data.model_facts import OWN_LIMIT, adapter_needs_its_base, length_limit
 from htctune.data.sources import ModelSource
 from htctune.job.card import CARD, PLACE
 from htctune.settings import Settings
@@ -28,14 +28,14 @@ def export_model(
     rows: Any = None,
 ) -> None:
     """Then loads it again, and compares it with `model` on the first `rows`, or else on a sentence."""
-    # `pipeline` takes an adapter's stop tokens from its base.
-    would_not_stop = task.writes_text and tokenizer.eos_token_id not in stop_tokens(source)
     if not settings.lora_rank:
         _save_whole(model, folder, tokenizer)
-    elif settings.merge_lora or task.always_merges or would_not_stop:
+    elif settings.merge_lora or task.always_merges:
         _save_adapter(model, folder / "adapter")
         _save_whole(_merged(folder / "adapter", source, settings, labels, tokenizer, task), folder, tokenizer)
     else:
+        if task.writes_text and adapter_needs_its_base(source, tokenizer):
+            _save_whole(load_base(source, settings, labels, tokenizer, "auto", task)[0], folder, tokenizer)
         _save_adapter(model, folder)
 
     tokenizer.init_kwargs[OWN_LIMIT] = length_limit(model.config, tokenizer)
@@ -56,7 +56,7 @@ def _merged(
     # The base is read again, since the one in memory is rounded to suit this device.
     base, _ = load_base(source, settings, labels, tokenizer, "auto", task)
     model: Any = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
-    ends = [base.get_input_embeddings(), base.get_output_embeddings()] if task.writes_text else []
+    ends: list[Any] = [base.get_input_embeddings(), base.get_output_embeddings()] if task.writes_text else []
     if any(isinstance(layer, BaseTunerLayer) for layer in ends) and ends[0].weight is ends[1].weight:
         # The two share their weights, and a change that was trained for one would reach both.
         output = ends[1].get_base_layer() if isinstance(ends[1], BaseTunerLayer) else ends[1]
@@ -85,7 +85,7 @@ def _save_whole(model: Any, folder: Path, tokenizer: Any) -> None:
 
 def _begin_card(folder: Path, source: ModelSource, settings: Settings, usage: str) -> None:
     """The job adds the data, the settings and the scores."""
-    library = "transformers" if (folder / "config.json").exists() else "peft"
+    library = "peft" if (folder / "adapter_config.json").exists() else "transformers"
     on_hub = f"base_model: {json.dumps(source.name)}\n" if source.revision else ""
     base = json.dumps({"name": source.name, "revision": source.revision}, ensure_ascii=False)
     parts = [

@@ -33,9 +33,10 @@ def load_model(
         log.info(f"These layers have no pretrained weights, and start at random: {', '.join(new_layers)}.")
     if task.writes_text:
         pretrained.require_a_place_for(tokenizer.eos_token, model, source.name, tokenizer)
-    rehearse_saving(model, tokenizer, settings)
+    rehearse_saving(model, tokenizer, source, settings, task)
     if settings.lora_rank:
         model = add_adapter(model, source, settings, tokenizer, new_layers, task)
+    model.weights_as_loaded = weight_shapes(model)  # to tell later whether the script has changed its layers
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     total = sum(p.numel() for p in model.parameters())
     log.info(f"Model {source.name}: training {trained:,} of {total:,} parameters.")
@@ -61,6 +62,10 @@ def load_base(
         replaced = pretrained.fit_head_to_labels(model, old_labels, labels)
         new_layers += [name for name in replaced if not name.startswith(("classifier", "score"))]
     return model, new_layers
+
+
+def weight_shapes(model: Any) -> dict[str, Any]:
+    return {name: parameter.shape for name, parameter in model.named_parameters()}
 
 
 def from_folder(folder: Path, task: Any, **options: Any) -> tuple[Any, dict[str, Any]]:

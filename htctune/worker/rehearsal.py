@@ -5,12 +5,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from htctune.data.model_facts import delivers_all_weights
+from htctune.data.sources import ModelSource
 from htctune.errors import MachineError, UserError, explain, first_line
 from htctune.log import size
 from htctune.settings import Settings
 
 
-def rehearse_saving(model: Any, tokenizer: Any, settings: Settings) -> None:
+def rehearse_saving(model: Any, tokenizer: Any, source: ModelSource, settings: Settings, task: Any) -> None:
     """Saves all but the weights, whose size is enough to know."""
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -18,12 +20,12 @@ def rehearse_saving(model: Any, tokenizer: Any, settings: Settings) -> None:
             tokenizer.save_pretrained(folder)
         except Exception as error:  # each library has errors of its own
             raise explain(error) or UserError(
-                f"{settings.model_name_or_path} loads, but could not be saved after the training: "
+                f"{source.name} loads, but could not be saved after the training: "
                 f"{first_line(error.__cause__ or error)} Correct that in a copy of its folder."
             ) from None
     needed = sum(parameter.nbytes for parameter in model.parameters())
     free = shutil.disk_usage(Path.cwd()).free
-    if needed > free and (settings.merge_lora or not settings.lora_rank):
+    if needed > free and delivers_all_weights(settings, task, source, tokenizer):
         raise MachineError(
             f"The model will take {size(needed)}, and {size(free)} are free. Submit with a larger disk=."
         )

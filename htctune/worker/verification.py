@@ -1,22 +1,28 @@
 """Loads a saved model as its user will, and holds it to the one that was trained."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 from htctune.data.sources import ModelSource
 from htctune.errors import UserError
 from htctune.log import log
-from htctune.worker.loading import from_folder
+from htctune.worker.loading import from_folder, weight_shapes
 
 ROWS, TOKENS = 3, 64  # few, since the saved model runs on the CPU
 SENTENCE = "It's 3 o'clock, and Zoë has  two cafés."
 # The mean Kullback-Leibler divergence between the two models' answers. Half precision alone gives about 0.001.
 MAX_DIVERGENCE = 0.05
+# Some models, such as Pythia, are far more sensitive. They may diverge by this many times what rounding does to them.
+ROUNDINGS = 5
+JITTER = 2**-8  # the precision of bf16
 
 
 def verify_saved(folder: Path, model: Any, source: ModelSource, tokenizer: Any, task: Any, rows: Any) -> None:
@@ -25,30 +31,40 @@ def verify_saved(folder: Path, model: Any, source: ModelSource, tokenizer: Any, 
         if what(saved_tokenizer) != what(tokenizer):
             raise _differs("its tokenizer reads text otherwise")
 
-    is_adapter = not (folder / "config.json").exists()
-    saved, _ = from_folder(source.folder if is_adapter else folder, task, dtype="auto")
-    if not _is_built_alike(model, saved):
-        log.warning("The script has changed the model's layers, so `pipeline` cannot load it. It was not checked.")
+    if _is_changed_by_script(model):
+        log.warning("The script has changed the model, which `pipeline` will not know of. So it was not checked.")
         return
-    if is_adapter:
+    is_bare_adapter = not (folder / "config.json").exists()
+    saved, _ = from_folder(source.folder if is_bare_adapter else folder, task, dtype="auto")
+    if is_bare_adapter:
         saved = PeftModel.from_pretrained(saved, folder, torch_device="cpu")
     if saved.config.id2label != model.config.id2label:
         raise _differs("it has other labels")
 
     samples = [row["input_ids"] for row in itertools.islice(rows or [], ROWS)] or [tokenizer(SENTENCE)["input_ids"]]
-    divergences = [_divergence(model, saved, _shortened(ids)) for ids in samples]
-    if not (divergence := sum(divergences) / len(divergences)) <= MAX_DIVERGENCE:
+    divergence = rounding = 0.0
+    for ids in map(_shortened, samples):
+        expected = _log_shares(model, ids)
+        divergence += _divergence(expected, _log_shares(saved, ids)) / len(samples)
+        with _jittered(model):
+            rounding += _divergence(expected, _log_shares(model, ids)) / len(samples)
+    if not divergence <= MAX_DIVERGENCE + ROUNDINGS * rounding:
         raise _differs(f"its answers diverge by {divergence:.2g}")
+    if divergence > MAX_DIVERGENCE:
+        log.warning(
+            f"Rounding alone changes this model's answers (by {divergence:.2g}), so its scores may not hold "
+            "elsewhere. Train it with --bf16 false --fp16 false, and load it with dtype='float32'."
+        )
+        return
     log.info(f"The saved model was loaded again, and answers as the trained one does on {len(samples)} row(s).")
 
 
-def _is_built_alike(model: Any, saved: Any) -> bool:
-    def kinds(model: Any) -> dict[str, Any]:
-        return {name: type(layer) for name, layer in model.named_modules()}
-
-    if not isinstance(model, PeftModel):
-        return kinds(model) == kinds(saved)
-    return type(model.get_base_model()) is type(saved) and kinds(saved).keys() <= kinds(model.get_base_model()).keys()
+def _is_changed_by_script(model: Any) -> bool:
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    forward = getattr(base, "_original_forward", base.forward)  # Trainer wraps it for half precision
+    homes = {getattr(forward, "__module__", ""), *(type(layer).__module__ for layer in model.modules())}
+    has_own_code = any(home.partition(".")[0] not in ("torch", "transformers", "peft") for home in homes)
+    return has_own_code or weight_shapes(model) != getattr(model, "weights_as_loaded", None)
 
 
 def _shortened(ids: list[int]) -> list[int]:
@@ -56,20 +72,36 @@ def _shortened(ids: list[int]) -> list[int]:
     return ids if len(ids) <= TOKENS else ids[:1] + ids[1 - TOKENS :]
 
 
-def _divergence(trained: Any, saved: Any, ids: list[int]) -> float:
-    def log_shares(model: Any) -> torch.Tensor:
-        with torch.no_grad():
-            logits = model.eval()(input_ids=torch.tensor([ids], device=model.device)).logits.float().cpu()
-        if logits.shape[-1] == 1:  # a lone score needs a rival
-            logits = torch.cat([logits, torch.zeros_like(logits)], -1)
-        return logits.clamp(min=-1e30).log_softmax(-1)
+def _log_shares(model: Any, ids: list[int]) -> torch.Tensor:
+    with torch.no_grad():
+        logits = model.eval()(input_ids=torch.tensor([ids], device=model.device)).logits.float().cpu()
+    if logits.shape[-1] == 1:  # a lone score needs a rival
+        logits = torch.cat([logits, torch.zeros_like(logits)], -1)
+    return logits.clamp(min=-1e30).log_softmax(-1)
 
-    expected, found = log_shares(trained), log_shares(saved)
+
+def _divergence(expected: torch.Tensor, found: torch.Tensor) -> float:
     return (expected.exp() * (expected - found)).sum(-1).mean().item()
+
+
+@contextmanager
+def _jittered(model: Any) -> Iterator[None]:
+    """Changes what each layer gives by as much as half precision would, to see how much that matters to this model."""
+    generator = torch.Generator().manual_seed(0)
+
+    def jitter(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+        noise = torch.randn(output.shape, generator=generator).to(output.device)
+        return (output * (1 + JITTER * noise)).to(output.dtype)
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if type(layer) in (torch.nn.Linear, Conv1D):
+                hooks.enter_context(layer.register_forward_hook(jitter))
+        yield
 
 
 def _differs(how: str) -> UserError:
     return UserError(
         f"The model that was saved is not the one that was trained: {how}. So it is not delivered. The training is "
-        "kept in the last checkpoint. If the run has --merge_lora, submit it again without."
+        "kept in the last checkpoint. Submit the run again with --bf16 false --fp16 false, and without --merge_lora."
     )

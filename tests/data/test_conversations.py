@@ -80,6 +80,7 @@ def test_each_part_reaches_the_model(read, name, template, seen, trained):
         ([{"messages": [QUESTION, ANSWER | {"weight": 0.5}]}], "weight must be 0"),
         ([{"messages": [QUESTION | {"role": "system"}, ANSWER], "system": "Other."}], "Keep one"),
         ([{"prompt": "a", "completion": "b", "history": "Had measles."}], "Rename the column if it is no history"),
+        ([{"messages": [QUESTION, ANSWER], "tools": "[1]"}], "expected a list of tools"),
         ([{"messages": "[" * 5000 + "]" * 5000}], "nested more than 40 deep"),
     ],
     ids=lambda value: str(value)[:30],
@@ -89,10 +90,36 @@ def test_what_cannot_reach_it_is_refused_by_name(read, rows, message):
         read(rows)
 
 
+def test_half_a_character_in_a_tool_is_refused(read):
+    with pytest.raises(UserError, match="line 1: a tool or a tool call holds"):
+        read([{"messages": [QUESTION, ANSWER], "tools": [{"name": "f", "description": "\ud83d"}]}], "qwen2_5")
+
+
 def test_the_better_answers_of_preference_data_can_be_named(read):
     rows = [{"prompt": "Why?", "chosen": [QUESTION, ANSWER], "rejected": [QUESTION, ANSWER | {"content": "No."}]}]
     text, answers, summary = read(rows, flags="--completion_column chosen")
     assert (text.count("Why?"), answers, summary["unused"]) == (1, "So.<|im_end|>\n", ["rejected"])
+
+
+def test_a_completion_that_repeats_its_prompt_is_read_once(read):
+    chosen = [{"role": "system", "content": "Be brief."}, QUESTION, ANSWER, QUESTION | {"content": "And?"}, ANSWER]
+    text, answers, _ = read([{"prompt": "Why? ", "completion": chosen}])
+    assert (text.count("Why?"), answers) == (1, "So.<|im_end|>\n") and text.startswith("<|im_start|>system")
+
+
+def test_turns_may_be_json_in_both_cells(read):
+    assert read([{"prompt": json.dumps([QUESTION]), "completion": json.dumps([ANSWER])}])[1] == "So.<|im_end|>\n"
+
+
+@pytest.mark.parametrize("answer", [{"content": "Hm.\n</think>\n\nSo."}, {"reasoning_content": "", "reasoning": "Hm."}])
+def test_the_reasoning_of_earlier_answers_is_trained(read, answer):
+    answers = read([{"messages": [QUESTION, ANSWER | answer] * 2}], "qwen3_thinking_2507")[1]
+    assert answers == "Hm.\n</think>\n\nSo.<|im_end|>\n" * 2
+
+
+def test_a_run_of_an_earlier_release_goes_on_with_the_columns_that_it_began_with(load, decoder):
+    data, _ = load(decoder, [{"messages": [QUESTION, ANSWER], "context": "billing"}], "--task causal", old_run={})
+    assert data.summary["unused"] == ["context"] and "began this run without 'context'" in data.summary["remarks"][0]
 
 
 def test_what_is_left_out_is_said(read):
@@ -134,6 +161,12 @@ def test_a_system_prompt_is_text_and_travels_in_the_template(load, decoder, prom
     assert first.startswith(f"<|im_start|>system\n{prompt}<|im_end|>") and prompt not in second
     assert first == tokenizer.apply_chat_template([QUESTION, ANSWER], tokenize=False)
     assert "line 2: the row has a system prompt of its own" in data.summary["remarks"][0]
+
+
+def test_a_system_prompt_suits_the_template_or_is_refused(read):
+    assert "Be brief." in read([{"messages": [QUESTION, ANSWER]}], "llava_next", "--system_prompt 'Be brief.'")[0]
+    with pytest.raises(UserError, match="fails on --system_prompt"):
+        read([{"messages": [QUESTION, ANSWER]}], "gemma", "--system_prompt Hello")
 
 
 def test_a_system_prompt_is_refused_for_plain_text(load, decoder):

@@ -80,6 +80,7 @@ FORMS = {
     .encode()
     .replace(b"@", b"\xff"),
     "twice-the-header.csv": table(rows=[*ROWS[:2], ("text", "label"), *ROWS[2:]]),
+    "form.csv": table(("text", "label", "Comments\n(age, sex, other)"), [(*row, "") for row in ROWS]),
     "zipped.csv.gz": gzip.compress(table().encode(), mtime=0),
     "lines.jsonl": "\ufeff" + "\r\n\r\n".join(json.dumps(row | {"x": [n, {}][n % 2]}) for n, row in enumerate(RECORDS)),
     "numbers.json": json.dumps(RECORDS, indent=2)

@@ -59,7 +59,10 @@ def test_the_cases_have_two_classes(case, name, labels):
     assert case(name)[0].labels == labels
 
 
-@pytest.mark.parametrize("spellings", [("Very good", "very  GOOD"), ("é", "e\u0301"), ("a", "a\u200b"), ("2", "+2.00")])
+@pytest.mark.parametrize(
+    "spellings",
+    [("Very good", "very  GOOD"), ("é", "e\u0301"), ("a", "a\u200b"), ("2", "+2.00"), ("a", "['a']"), ("a", "\uff41")],
+)
 def test_spellings_of_a_label_are_one_class_and_said(load, bert, spellings):
     data, _ = load(bert, rows_with([*spellings, "z", "z"]))
     assert list(data.train["label"]) == [spellings[0], spellings[0], "z", "z"]
@@ -96,8 +99,15 @@ def test_a_label_that_its_annotator_rejected_is_refused(load, bert):
     assert load(bert, rows, "--label_column answer")[0].labels == ["accept", "reject"]
 
 
-def test_a_class_may_have_a_comma_in_its_name(load, bert):
-    assert len(load(bert, rows_with(["Law", "Law, Crime and Family"] * 2))[0].labels) == 2
+@pytest.mark.parametrize("labels", [["Law", "Law, Crime and Family"], ["[0, 18]", "(18, 65]"], ["[0, 18)", "[18, 65)"]])
+def test_a_class_may_have_a_comma_in_its_name(load, bert, labels):
+    assert len(load(bert, rows_with(labels * 2))[0].labels) == 2
+
+
+def test_lines_that_quotes_join_are_pointed_out(load, bert, tmp_path):
+    (tmp_path / "a.csv").write_text('text, label, source\ngood, pos, shop\nbad, neg, "\nnice, pos, "\n')
+    summary = load(bert, flags=f"--train_file {tmp_path}/a.csv --validation_share 0")[0].summary
+    assert "line 3: quotes join several lines" in summary["remarks"][0]
 
 
 def test_a_declared_class_may_have_outer_spaces(load, bert, tmp_path, monkeypatch):
@@ -164,6 +174,16 @@ def test_answers_to_one_question_stay_together_unless_all_have_it(load, decoder)
         ]
 
     assert not set.intersection(*questions(20)) and set.intersection(*questions(1))
+
+
+def test_the_rows_of_a_growing_conversation_stay_together(load, decoder):
+    turns = [[[f"q{chat} {turn}", f"a{chat} {turn}"] for turn in range(3)] for chat in range(20)]
+    rows = [{"history": chat[:n], "prompt": chat[n][0], "completion": chat[n][1]} for chat in turns for n in range(3)]
+    data, tokenizer = load(decoder, rows, "--task causal --validation_share 0.1")
+    trained = "".join(tokenizer.decode(row["input_ids"]) for row in data.train)
+    assert len(data.validation) == 6 and not any(
+        tokenizer.decode(row["input_ids"]) in trained for row in data.validation
+    )
 
 
 def test_overlap_with_a_validation_file_is_counted(case, tmp_path):

@@ -3,18 +3,20 @@
 import csv
 import json
 import re
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tests.harness import At, Job, ask_pipeline
+from tests.harness import KIT, At, Job, ask_pipeline
 from tests.tiny import CASES
-from tests.worker.test_pretrained import edit_json
 
 ENCODERS = ["Bert", "Roberta", "DebertaV2", "ModernBert"]
 DECODERS = ["GPT2", "Llama", "Qwen3", "Gemma3Text"]
@@ -23,6 +25,7 @@ QUESTION = [{"role": "user", "content": "Is the soup ready?"}]
 OTHER_END = tiny.CHATML.replace("<|im_end|>", "<|turn|>")
 CHAT = f"--task causal --train_file {CASES}/yes.jsonl --validation_share 0"
 CHAT += " --learning_rate 0.01 --max_steps 120 --bf16 false"
+IDS = torch.arange(20)[None]
 MANY = """
 import json, sys, transformers
 task, folders, inputs, options = json.load(sys.stdin)
@@ -70,6 +73,7 @@ def test_classifiers_of_each_family_score_what_the_run_reported(tmp_path, bert, 
             [a["score"] if a["label"] == label else 1 - a["score"] for a, label in zip(answers, labels, strict=True)]
         )
         metrics = processes[family].record["metrics"]
+        assert "answers as the trained one does" in processes[family].output, family
         assert (shares > 0.5).float().mean().item() == pytest.approx(metrics["eval_accuracy"]), family
         assert -shares.log().mean().item() == pytest.approx(metrics["eval_loss"], abs=1e-4), family
 
@@ -88,7 +92,7 @@ def test_chat_models_of_each_family_stop(tmp_path, bert, flags):
     assert {family: answer[0]["generated_text"] for family, answer in answers.items()} == dict.fromkeys(
         DECODERS, "Yes."
     )
-    assert ("So the delivered model is merged" in processes["Llama"].output) == bool(flags)
+    assert ("will hold the base's weights too" in processes["Llama"].output) == bool(flags)
 
 
 def test_an_adapter_learns_an_end_token_that_was_never_pretrained(tmp_path):
@@ -96,15 +100,33 @@ def test_an_adapter_learns_an_end_token_that_was_never_pretrained(tmp_path):
     weights = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
     weights["lm_head.weight"][0] = 0
     save_file(weights, model / "model.safetensors", {"format": "pt"})
-    process = Job(tmp_path / "job", f"{CHAT} --model_name_or_path {model} --lora_rank 8 --system_prompt Hello").finish()
+    process = Job(tmp_path / "job", f"{CHAT} --model_name_or_path {model} --lora_rank 8").finish()
     assert "its output layer is adapted too" in process.output and not (process.results / "model/config.json").exists()
     options = {"max_new_tokens": 30, "do_sample": False, "return_full_text": False}
     assert ask_pipeline("text-generation", process.results / "model", QUESTION, **options) == [
         {"generated_text": "Yes."}
     ]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(process.results / "model")
+
+
+@pytest.mark.parametrize(
+    ("template", "flags"), [(None, ""), (tiny.CHATML, "--system_prompt Hello")], ids=["none", "system"]
+)
+def test_pipeline_uses_the_template_that_an_adapter_was_trained_with(tmp_path, template, flags):
+    model = tiny.make_decoder(tmp_path / "model", template)
+    process = Job(
+        tmp_path / "job", f"{CHAT} --model_name_or_path {model} --lora_rank 8 --max_length 99 {flags}"
+    ).finish()
+    assert "answers as the trained one does" in process.output
+    write = transformers.pipeline("text-generation", model=str(process.results / "model"))
+    assert ("system\nHello" if flags else "### User:") in write.tokenizer.apply_chat_template(QUESTION, tokenize=False)
+    assert write.tokenizer.model_max_length == 99
+    on_its_base = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(model), process.results / "model"
+    )
+    torch.testing.assert_close(write.model(IDS).logits, on_its_base(IDS).logits)
     assert (
-        "system\nHello" in tokenizer.apply_chat_template(QUESTION, tokenize=False) and tokenizer.model_max_length == 256
+        "is an adapter with its base"
+        in Job(tmp_path / "next", f"{CHAT} --model_name_or_path {process.results}/model").start().wait(2).output
     )
 
 
@@ -113,11 +135,10 @@ def test_tied_weights_are_merged_apart(tmp_path, decoder, layers):
     process = Job(
         tmp_path, f"{CHAT} --model_name_or_path {decoder} --lora_rank 4 --lora_modules q_proj,{layers} --merge_lora"
     ).finish()
-    ids = torch.arange(20)[None]
     merged, adapter = (
         transformers.AutoModelForCausalLM.from_pretrained(process.results / name) for name in ("model", "model/adapter")
     )
-    torch.testing.assert_close(merged(ids).logits, adapter(ids).logits, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(merged(IDS).logits, adapter(IDS).logits, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["Gemma3", "Mistral3"])
@@ -146,6 +167,10 @@ def test_a_model_that_also_sees_images_is_trained_on_text(tmp_path, family):
     ]
 
 
+def fill_the_disk(*_):
+    shutil.disk_usage = lambda _: SimpleNamespace(free=1000)
+
+
 def spoil(folder, *_):
     weights = {name: tensor.flip(0) for name, tensor in load_file(folder / "model.safetensors").items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
@@ -159,10 +184,23 @@ def test_a_model_that_was_saved_wrongly_is_not_delivered(tmp_path, decoder):
     assert job.finish().record["starts"][1]["from_step"] == 120
 
 
-def test_a_config_that_cannot_be_saved_is_found_before_training(tmp_path):
-    edit_json(tiny.make_decoder(tmp_path / "model") / "config.json", output_attentions=True)
-    process = Job(tmp_path / "job", f"{CHAT} --model_name_or_path {tmp_path}/model").start().wait(None)
-    assert (process.code, process.record["step"]) in [(0, 120), (2, 0)] and "Traceback" not in process.output
+def test_a_model_that_the_script_has_changed_is_delivered_with_a_warning(tmp_path, classify):
+    change = "    import torch\n    model.classifier = torch.nn.Sequential(model.classifier)\n    trainer = Token"
+    (tmp_path / "mine.py").write_text((KIT / "train.py").read_text().replace("    trainer = Token", change))
+    process = Job(tmp_path, classify, script=tmp_path / "mine.py").finish("--max_steps 1")
+    assert "The script has changed the model" in process.output
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "message"),
+    [
+        (At("transformers:PreTrainedConfig.save_pretrained", 1, ValueError("Bad.")), 2, "could not be saved after"),
+        (At("htctune.worker.loading:rehearse_saving", 1, fill_the_disk), 75, "Submit with a larger disk="),
+    ],
+)
+def test_what_would_stop_the_save_is_found_before_training(job, fault, code, message):
+    process = job.start("", fault).wait(code)
+    assert message in process.output and "Starting from step" not in process.output
 
 
 def test_a_delivered_length_limit_does_not_bind_the_next_run(tmp_path, job):

@@ -8,7 +8,7 @@ from typing import Any
 from htctune import sizes
 from htctune.data.encoder import Encoder
 from htctune.data.hub import downloading
-from htctune.data.model_facts import weight_sizes
+from htctune.data.model_facts import delivers_all_weights, weight_sizes
 from htctune.data.prepare import load_data, prepare, while_there_is_time
 from htctune.data.reader import Reader
 from htctune.data.remarks import Counts
@@ -69,13 +69,14 @@ def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: b
     checkpoint = sizes.checkpoint_bytes(trained, needs_evaluations(settings, settings.trainer))
     is_half = settings.trainer.get("bf16") is not False or bool(settings.trainer.get("fp16"))
     weights = sizes.bytes_per_number(is_half) * frozen or 4 * trained
+    is_whole = delivers_all_weights(settings, encoder.task, encoder.model, encoder.tokenizer)
     return Estimate(
         checkpoint=checkpoint,
         memory=2e9 + weights + checkpoint,
         # One checkpoint is resumed from and one is being written; with the spool, three archives lie beside them.
         disk=has_image * IMAGE_BYTES + 2 * weights + 5 * checkpoint,
         gpu_gigabytes=sizes.gpu_gigabytes(encoder.config, frozen, trained, encoder.max_length, is_half),
-        model=4 * trained + (2 * frozen if settings.merge_lora or encoder.task.always_merges else 0),
+        model=4 * trained + 2 * frozen * is_whole,
         seconds_per_token=sizes.training_seconds(frozen, trained, tokens=1),
     )
 

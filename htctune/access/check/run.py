@@ -103,6 +103,7 @@ class RunCheck:
         from htctune.data.encoder import Encoder
 
         findings, encoder, estimate = self.findings, None, None
+        has_image = self.on_a_pool and "python" not in request.macros
         if model:
             with findings.about("model"):
                 encoder = Encoder(model, settings, TASKS[settings.task])
@@ -110,11 +111,8 @@ class RunCheck:
                 if needs_token and self.on_a_pool and not (_sends_pack(request) or _sends_token(request)):
                     raise UserError(f"{model.name} is gated or private. Put HF_TOKEN in .env, and add secrets=true.")
                 findings.add("model", f"{model.name}, with {parameters / 1e6:,.1f}M parameters.")
-                has_image = self.on_a_pool and "python" not in request.macros
                 estimate = preview.estimate(settings, encoder, parameters, has_image)
                 self._compare_resources(estimate)
-                if self.on_a_pool and (warning := warning_for_model(request, estimate.model)):
-                    findings.add("results", warning, "warning")
         if data:
             with findings.about("data"):
                 if encoder:
@@ -125,6 +123,10 @@ class RunCheck:
                         self._forecast(tokens * estimate.seconds_per_token / (self.needs.get("RequestGPUs") or 1))
                 else:
                     preview.read_files(settings, data)
+        if encoder and estimate and self.on_a_pool:  # the data decides whether an adapter comes home with its base
+            estimate = preview.estimate(settings, encoder, parameters, has_image)
+            if warning := warning_for_model(request, estimate.model):
+                findings.add("results", warning, "warning")
 
     def _describe_data(self, summary: dict[str, Any], row: str) -> None:
         train, labels = summary["train"], summary["labels"]
