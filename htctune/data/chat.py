@@ -5,7 +5,6 @@ the model will have to write. Many templates shorten earlier answers, by their r
 """
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
@@ -63,9 +62,8 @@ class ChatRenderer:
         whole = self.template.render(turns, **options)
         text, copied, answers = "", 0, []
         for index in (index for index, message in enumerate(messages) if is_answer(message)):
-            answer = self._as_last_turn(whole, turns, index, options, remarks) or self._in_place(
-                whole, turns, index, options
-            )
+            answer = self._as_last_turn(whole, turns, index, options, remarks)
+            answer = answer or self._in_place(whole, turns, index, options)
             text += whole[copied : answer.start]
             answers.append((len(text) + answer.context, answer.written, index))
             text, copied = text + answer.opening, answer.end
@@ -87,27 +85,28 @@ class ChatRenderer:
         self, whole: str, turns: list[Message], index: int, options: dict[str, Any], remarks: list[str]
     ) -> _Answer | None:
         """None if the template does not take the conversation up to here, or the marks change what it writes."""
-        marked = [
-            *turns[: index - 1],
-            _marked(turns[index - 1], BEFORE),
-            _marked(turns[index], INSIDE),
-            *turns[index + 1 :],
-        ]
-        with suppress(*REFUSALS):
-            if index:
-                prompt = self.template.render(marked[:index], add_generation_prompt=True, **options)
-                alone = self.template.render(marked[: index + 1], **options)
-                within = alone if index == len(turns) - 1 else self.template.render(marked, **options)
-                if _unmarked(within) == whole:
-                    asked, answered = (_unmarked(text[text.index(BEFORE) :]) for text in (prompt, alone))
-                    context = len(commonprefix([asked, answered]))
-                    if context < len(asked):
-                        context = len(HALF_A_TAG.sub("", asked[:context]))
-                        remarks.append(LACKS_OPENING.format(asked[context:][:60]))
-                    opening = _unmarked(alone[alone.index(BEFORE) : alone.index(INSIDE)])
-                    start, end = (len(_unmarked(within[: within.index(mark)])) for mark in (BEFORE, INSIDE))
-                    return _Answer(start, end, opening, context, answered[context:])
-        return None
+        if index == 0:
+            return None
+        marked = list(turns)
+        marked[index - 1] = _marked(turns[index - 1], BEFORE)
+        marked[index] = _marked(turns[index], INSIDE)
+        try:
+            prompt = self.template.render(marked[:index], add_generation_prompt=True, **options)
+            alone = self.template.render(marked[: index + 1], **options)
+            within = alone if index == len(turns) - 1 else self.template.render(marked, **options)
+            asked, answered = _between(prompt, BEFORE), _between(alone, BEFORE)
+            opening = _between(alone, BEFORE, INSIDE)
+            start, end = len(_between(within, "", BEFORE)), len(_between(within, "", INSIDE))
+        except REFUSALS:
+            return None
+        if _between(within, "") != whole:
+            return None
+
+        context = len(commonprefix([asked, answered]))
+        if context < len(asked):
+            context = len(HALF_A_TAG.sub("", asked[:context]))
+            remarks.append(LACKS_OPENING.format(asked[context:][:60]))
+        return _Answer(start, end, opening, context, answered[context:])
 
     def _in_place(self, whole: str, turns: list[Message], index: int, options: dict[str, Any]) -> _Answer:
         """The answer is whatever changes when it is swapped for a mark."""
@@ -178,8 +177,10 @@ def _marked(turn: Message, mark: str) -> Message:
     return turn | {"tool_calls": [first | {"function": function}, *others]}
 
 
-def _unmarked(text: str) -> str:
-    return text.replace(BEFORE, "").replace(INSIDE, "")
+def _between(text: str, first_mark: str, last_mark: str | None = None) -> str:
+    """Without the marks. Raises ValueError if the template has left one out."""
+    part = text[text.index(first_mark) : text.index(last_mark) if last_mark else None]
+    return part.replace(BEFORE, "").replace(INSIDE, "")
 
 
 def _reasoning_of(message: Message) -> str:

@@ -56,10 +56,10 @@ def _merged(
     # The base is read again, since the one in memory is rounded to suit this device.
     base, _ = load_base(source, settings, labels, tokenizer, "auto", task)
     model: Any = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
-    ends: list[Any] = [base.get_input_embeddings(), base.get_output_embeddings()] if task.writes_text else []
+    ends = [base.get_input_embeddings(), base.get_output_embeddings()] if task.writes_text else []
     if any(isinstance(layer, BaseTunerLayer) for layer in ends) and ends[0].weight is ends[1].weight:
         # The two share their weights, and a change that was trained for one would reach both.
-        output = ends[1].get_base_layer() if isinstance(ends[1], BaseTunerLayer) else ends[1]
+        output = getattr(ends[1], "base_layer", ends[1])
         output.weight = torch.nn.Parameter(output.weight.detach().clone())
         base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
     return model.merge_and_unload()
