@@ -26,11 +26,12 @@ demo: $(INSTALLED) ## Train on a personal HTCondor pool, evict the job, and watc
 pool: $(INSTALLED) ## Open a shell with a personal HTCondor pool, to follow the tutorial in
 	@scripts/pool.sh shell "$$(mktemp -u /tmp/htctune-pool.XXXXXX)" $(VENV)
 
+# More workers than a small machine has cores, since many tests wait for a pool or a clock.
 test: $(INSTALLED) ## Run the tests, on real processes and a personal pool
-	$(BIN)/python -m pytest -n 2 --dist loadgroup --ignore tests/container
+	$(BIN)/python -m pytest -n 4 --dist loadgroup --ignore tests/container
 
 test-oldest: $(OLDEST)/installed ## Run the tests of resuming on the oldest transformers that pyproject.toml allows
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -n 2 -p no:huggingface_hub tests/resume/test_guard.py tests/resume/test_resume.py
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -n 4 -p no:huggingface_hub tests/resume/test_guard.py tests/resume/test_resume.py
 
 # Only what differs from the lock, in a folder that comes first on the path. That huggingface_hub has no pytest plugin.
 $(OLDEST)/installed: $(INSTALLED)
