@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/installed
 OLDEST := $(VENV)/oldest
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-oldest test-container gpu lint docs benchmark benchmark-faults benchmark-memory benchmark-checkpoints
+.PHONY: help install demo pool test test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-faults benchmark-memory benchmark-checkpoints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -56,6 +56,9 @@ docs: $(INSTALLED) ## Write docs/settings.md from htctune/settings/declarations.
 
 benchmark: $(INSTALLED) ## Speed against stock Trainer and TRL; DATA= names the folder with the data
 	$(BIN)/python -m benchmarks.speed --data $(DATA) $(FLAGS)
+
+benchmark-tasks: $(INSTALLED) ## Speed and scores of four more tasks against stock Trainer; DATA= as above
+	$(BIN)/python -m benchmarks.tasks --data $(DATA) $(FLAGS)
 
 benchmark-faults: $(INSTALLED) ## Put 200 kills, evictions and damages into real runs
 	$(BIN)/python -m benchmarks.faults $(FLAGS)

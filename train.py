@@ -39,7 +39,7 @@ def main() -> None:
     from htctune.worker.training_arguments import training_arguments
 
     # `begin` fetches the run's newest sound checkpoint, and refuses one that was made with other settings.
-    hardware = detect_hardware(settings.trainer)
+    hardware = detect_hardware(settings.trainer, model_source)
     job.begin(settings.identity() | data_source.pins | {"model": model_source.pin})
 
     # The data: read, checked and tokenized into files on disk. If that is slow, it is done once per run.

@@ -23,7 +23,8 @@ def activation_bytes_per_token(config: Any, checkpoints_activations: bool = Fals
 
 def lora_parameters(config: Any, rank: int) -> int:
     config = config.get_text_config()
-    return 20 * rank * getattr(config, "hidden_size", 1024) * getattr(config, "num_hidden_layers", 24)
+    per_layer = 52 if config.is_encoder_decoder else 20  # a layer of each, and the attention between them
+    return per_layer * rank * getattr(config, "hidden_size", 1024) * getattr(config, "num_hidden_layers", 24)
 
 
 def bytes_per_number(half_precision: bool) -> int:

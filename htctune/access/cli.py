@@ -222,7 +222,7 @@ def clean(
 @app.command()
 def report(
     runs: Runs = None,
-    sort: Annotated[str | None, typer.Option(help="A column. Default: accuracy, or else loss.")] = None,
+    sort: Annotated[str | None, typer.Option(help="A column. Default: the task's main metric.")] = None,
     format: Literal["table", "csv", "json"] = "table",
     html: Annotated[Path, typer.Option(help="Where to write the page with the curves.")] = Path("results/report.html"),
     staging: Staging = None,

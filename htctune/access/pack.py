@@ -17,6 +17,7 @@ def pack(settings: Settings, folder: Path) -> Path:
     data, model = find_data(settings, {}), find_model(settings, {})
     manifest = {"for": pack_contents(settings), "revision": model.revision, "pin": model.pin}
     manifest |= {"data set": data.pins.get("data set"), "pins": data.pins | {"model": model.pin}}
+    manifest |= {"base": model.base.pin} if model.base else {}
 
     with tempfile.TemporaryDirectory(dir=folder) as name:
         drafts = Path(name)
@@ -28,6 +29,9 @@ def pack(settings: Settings, folder: Path) -> Path:
 
             DatasetDict(load_splits(settings, data)).save_to_disk(drafts / "dataset")
         files = files_in(drafts) | {f"model/{path.name}": path for path in model_files(model.with_weights())}
+        if model.adapter:
+            own_files = [path for path in model_files(model.adapter) if not path.name.startswith(("model", "pytorch"))]
+            files |= {f"adapter/{path.name}": path for path in own_files}
         for role, paths in data.files.items():
             files |= {f"{role}/{index:06}-{path.name}": path for index, path in enumerate(paths)}
         with (drafts / "pack").open("wb") as file:

@@ -10,6 +10,7 @@ import jinja2
 from htctune.access.report import Line, cell
 from htctune.access.runs import RunView
 from htctune.storage.record import is_number
+from htctune.tasks import main_metrics
 
 CHARTS = {"loss": "Training loss", "eval_loss": "Validation loss", "eval_accuracy": "Validation accuracy"}
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555"]
@@ -19,7 +20,10 @@ WIDTH, HEIGHT, MAX_POINTS = 360, 220, 500
 def render_page(rows: list[Line], runs: list[RunView]) -> str:
     colours = {row["run"]: COLOURS[index % len(COLOURS)] for index, row in enumerate(rows)}
     histories = [(run, run.history()) for run in runs if run.name in colours]
-    charts = [chart for metric in CHARTS if (chart := _chart(metric, histories))]
+    tasks = [run.record.settings.get("task") for run, _ in histories if run.record]
+    charts = [
+        chart for metric in dict.fromkeys([*CHARTS, *main_metrics(tasks)]) if (chart := _chart(metric, histories))
+    ]
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(), autoescape=True)
     return template.render(rows=rows, cell=cell, colours=colours, charts=charts, width=WIDTH, height=HEIGHT)
 
@@ -52,7 +56,7 @@ def _chart(metric: str, histories: list[tuple[RunView, list[dict[str, Any]]]]) -
             }
         )
     axes = {"x": [(f"{tick:,.0f}", x(tick)) for tick in x_ticks], "y": [(f"{tick:g}", y(tick)) for tick in y_ticks]}
-    return {"title": CHARTS[metric], "lines": lines} | axes
+    return {"title": CHARTS.get(metric, f"Validation {metric.removeprefix('eval_')}"), "lines": lines} | axes
 
 
 def _ticks(low: float, high: float) -> list[float]:

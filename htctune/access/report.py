@@ -7,7 +7,7 @@ from typing import Any
 from htctune.access.runs import RunView
 from htctune.errors import UserError
 from htctune.storage.record import Record, is_number
-from htctune.tasks import TASKS
+from htctune.tasks import TASKS, main_metrics
 
 Line = dict[str, Any]  # of the table, by column
 NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over")
@@ -29,7 +29,8 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
     rows = [{name: row.get(name) for name in columns} for row in rows]
-    wanted = [sort_by, f"eval_{sort_by}"] if sort_by else ["eval_accuracy", "eval_loss", "run"]
+    usual = main_metrics(record.settings.get("task") for _, record in records)
+    wanted = [sort_by, f"eval_{sort_by}"] if sort_by else [*usual, "run"]
     key = next((name for name in wanted if name in columns), None)
     if key is None:
         raise UserError(f"There is no column {sort_by} to sort by. There are {', '.join(columns)}.")
@@ -54,7 +55,9 @@ def _higher_is_better(metric: str, records: list[Record]) -> bool:
 def cell(name: str, value: Any) -> str:
     if value is None:
         return ""
-    return f"{value:.4f}" if name.startswith("eval_") and is_number(value) else str(value)
+    if not (name.startswith("eval_") and is_number(value)):
+        return str(value)
+    return f"{value:.3e}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"  # an error in small units would show as 0
 
 
 def as_csv(rows: list[Line]) -> str:

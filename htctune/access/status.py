@@ -15,6 +15,7 @@ from htctune.errors import MachineError, UserError
 from htctune.log import duration, printable
 from htctune.pools import too_long_for_ospool
 from htctune.storage.record import Record, is_number, why_stuck
+from htctune.tasks import main_metrics
 
 COLOURS = {"running": "green", "finished": "blue", "idle": "yellow", "held": "red", "failed": "red", "killed": "red"}
 BAR_WIDTH = 10
@@ -85,7 +86,7 @@ def _progress(run: RunView) -> list[str]:
 
 def _last_metric(record: Record) -> str:
     scores = {name: value for name, value in (record.metrics or record.evaluation).items() if is_number(value)}
-    name = next((name for name in ("eval_accuracy", "eval_loss") if name in scores), None)
+    name = next((name for name in main_metrics([record.settings.get("task")]) if name in scores), None)
     return f"{name.removeprefix('eval_')} {scores[name]:.3f}" if name else ""
 
 

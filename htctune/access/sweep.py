@@ -13,7 +13,7 @@ import xxhash
 
 from htctune.access.condor import QueuedJob
 from htctune.access.request import Request
-from htctune.data.sources import PINS, Pin, find_data, model_files, pack_contents
+from htctune.data.sources import ON_BASE, PINS, Pin, find_data, model_files, pack_contents
 from htctune.errors import UserError
 from htctune.settings.flags import run_name
 from htctune.settings.values import convert
@@ -91,7 +91,8 @@ def _identity(request: Request, pin: Pin) -> dict[str, Any]:
 def _is_taken(request: Request, identity: dict[str, Any], job: QueuedJob | None) -> bool:
     account = request.account()
     if account.record and account.has_work:
-        revisions = {name: value.partition("@")[0] for name, value in account.record.identity.items() if name in PINS}
+        pins = {name: value for name, value in account.record.identity.items() if name in PINS}
+        revisions = {name: value.partition(ON_BASE)[0].partition("@")[0] for name, value in pins.items()}
         return account.record.identity | revisions != identity
     if job and (recipe := job.code / f"{request.run}.yaml").is_file():  # it has not saved yet
         queued, wanted = replace(request, values=read_yaml(recipe)).settings(), request.settings()

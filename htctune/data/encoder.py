@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from htctune.data.chat import ChatRenderer
 from htctune.data.examples import Example
-from htctune.data.model_facts import length_limit
+from htctune.data.model_facts import length_limit, longest_answer
 from htctune.data.rows import Encoded
 from htctune.data.sources import ModelSource
 from htctune.data.template import DEFAULT_TEMPLATE, REFUSALS
@@ -24,7 +24,7 @@ class Encoder:
         self.end_token: str | None = None  # that of an answer, once a chat has been tokenized
         try:
             self.config = AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
-            self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+            self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(model.tokenizer_folder, trust_remote_code=False)
         except Exception as error:  # for a damaged file, the tokenizers library raises just that
             raise UserError(f"Cannot load {model.name}: {first_line(error)}") from None
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
@@ -38,6 +38,7 @@ class Encoder:
         self.max_length = min(settings.max_length, length_limit(self.config, tokenizer))
         if self.max_length < settings.max_length:
             log.info(f"max_length is lowered from {settings.max_length} to {self.max_length}, the model's limit.")
+        self.max_target_length = longest_answer(settings, self.config, tokenizer)
 
     def encode(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
         """For each example, its tokens and whether they were truncated."""
@@ -58,6 +59,15 @@ class Encoder:
         return [
             (next(shortened) if is_long else whole, is_long) for whole, is_long in zip(encodings, too_long, strict=True)
         ]
+
+    def tokenize_texts(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
+        """Likewise each example's text or pair of texts, as a classifier takes it."""
+        texts = [example.text if example.pair is None else (example.text, example.pair) for example in examples]
+        rows = []
+        for example, (tokens, is_truncated) in zip(examples, self.tokenize_within_limit(texts), strict=True):
+            types = None if example.pair is None else tokens.get("token_type_ids")
+            rows.append(({"input_ids": tokens["input_ids"], "token_type_ids": types}, is_truncated))
+        return rows
 
     def tokenize_chats(self, examples: list[Example]) -> list[tuple[list[int], list[bool]]]:
         """Each conversation's tokens, and which of them belong to an answer."""

@@ -4,10 +4,12 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from htctune.data.columns import SIDE_COLUMNS
 from htctune.data.rows import NOT_DECODED, Row, wrong_encoding
 from htctune.errors import UserError
 
 MAX_CHARACTERS = 1_000_000
+SECOND_TEXTS = ("context", "passage", "question", "premise", "hypothesis", "sentence1", "sentence2", "text_pair")
 
 # A turn's role and content, and perhaps its reasoning, tool_calls, tool_call_id and name. With "prompt", it is context.
 Message = dict[str, Any]
@@ -24,10 +26,14 @@ class Example:
     messages: list[Message] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # for the chat template, such as the tools
     remarks: list[str] = field(default_factory=list)  # what was left out or changed, to be told to the user
+    labels: list[str] = field(default_factory=list)  # if it can have several
+    answer: str = ""  # to the text
+    words: list[str] = field(default_factory=list)  # of the text, if they are tagged
+    entities: list[range] = field(default_factory=list)  # the words that each of the labels covers
 
     def characters(self) -> int:
         turns = sum(len(message["content"]) + len(_beyond_content(message)) for message in self.messages or [])
-        return len(self.text) + len(self.pair or "") + turns + len(str(self.options or ""))
+        return len(self.text) + len(self.pair or "") + len(self.answer) + turns + len(str(self.options or ""))
 
     def question(self) -> str:
         """What the model is given before it first answers. So the rows of one growing conversation share it."""
@@ -40,6 +46,22 @@ class Example:
 
 def text_of(row: Row, role: str, encoding: str) -> str:
     return cell_text(row.cells[role], column_place(row, row.columns[role]), encoding)
+
+
+def text_to_judge(row: Row, encoding: str) -> Example:
+    """The row's text or pair of texts, as yet without a label."""
+    if isinstance(row.cells["text"], list):
+        raise UserError(
+            f"{column_place(row, row.columns['text'])}: expected a single text, but found a list. Make it a text, "
+            "or give --task token_classification if each word has a tag."
+        )
+    text = text_of(row, "text", encoding)
+    pair = text_of(row, "pair", encoding) if "pair" in row.cells else None
+    if pair is None and (column := row.find(*SECOND_TEXTS)):
+        row.remarks.append(f"the model does not see {column!r}. If the label depends on it, give --text_pair_column.")
+    if column := row.find(*SIDE_COLUMNS["media"]):
+        row.remarks.append(f"the model does not see the image, sound or video in {column!r}, only the text.")
+    return within_limit(Example(row.place, text, pair))
 
 
 def within_limit(example: Example) -> Example:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from htctune.data.columns import Layout, MissingColumns
+from htctune.data.conll import read_conll, wants_words
 from htctune.data.delimited import read_delimited
 from htctune.data.json_rows import read_json
 from htctune.data.parquet import read_parquet
@@ -17,13 +18,14 @@ from htctune.errors import UserError
 from htctune.settings import Settings
 
 
-def table_of(settings: Settings, paths: list[Path]) -> Table:
+def table_of(settings: Settings, paths: list[Path], layouts: list[Layout]) -> Table:
     """Refuses a setting that would do nothing for these files."""
     table = Table(settings.columns, *settings.table_characters(), doubts=settings.old_run is None)
-    readers = {_reader_for(path, table) for path in paths}
-    if (settings.separator or settings.quote) and read_delimited not in readers:
+    readers = {_reader_for(path, table, layouts) for path in paths}
+    needs_a_table = settings.quote or (settings.separator and read_conll not in readers)
+    if needs_a_table and read_delimited not in readers:
         raise UserError("--separator and --quote are for text tables, such as .csv and .tsv. Leave them out.")
-    if settings.columns and not readers & {read_delimited, read_workbook}:
+    if settings.columns and not readers & TAKE_A_TABLE:
         raise UserError(
             "--columns is for tables with no header. Choose among this data's with --text_column and the like."
         )
@@ -31,8 +33,8 @@ def table_of(settings: Settings, paths: list[Path]) -> Table:
 
 
 def read_file(path: Path, layouts: list[Layout], encoding: str, table: Table = USUAL_TABLE) -> Iterator[Row]:
-    reader = _reader_for(path, table)
-    form = [table] if reader in (read_delimited, read_workbook) else []
+    reader = _reader_for(path, table, layouts)
+    form = [table] if reader in TAKE_A_TABLE else []
     try:
         with gzip.open(path) if path.name.lower().endswith(".gz") else path.open("rb") as file:
             yield from reader(file, str(path), layouts, encoding, *form)
@@ -42,8 +44,11 @@ def read_file(path: Path, layouts: list[Layout], encoding: str, table: Table = U
         raise UserError(f"Cannot read {path}: {error}. Is it whole, and of the kind its name says?") from None
 
 
-def _reader_for(path: Path, table: Table) -> Callable[..., Iterator[Row]]:
-    reader = READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+def _reader_for(path: Path, table: Table, layouts: list[Layout]) -> Callable[..., Iterator[Row]]:
+    ending = Path(path.name.lower().removesuffix(".gz")).suffix
+    reader = READERS.get(ending)
+    if wants_words(layouts) and (reader in (None, _read_text) or ending == ".tsv"):  # CoNLL has no settled ending
+        return read_conll
     if reader in (None, _read_text) and (table.columns or table.separator):
         return read_delimited
     if reader is None:
@@ -72,4 +77,6 @@ READERS: dict[str, Callable[..., Iterator[Row]]] = {
     ".parquet": read_parquet,
     ".xlsx": read_workbook,
     ".txt": _read_text,
+    ".conll": read_conll,
 }
+TAKE_A_TABLE = {read_delimited, read_workbook, read_conll}

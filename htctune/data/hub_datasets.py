@@ -49,7 +49,8 @@ def class_names(split: Any, layouts: list[Layout], name: str) -> list[str] | Non
     if not split.features:
         return None
     column = find_columns(list(split.features), layouts, name).get("label")
-    names = getattr(split.features.get(column), "names", None)
+    feature = split.features.get(column)
+    names = getattr(getattr(feature, "feature", feature), "names", None)  # also of a list of labels
     return names and [name.strip() for name in names]  # as a label in a cell is
 
 
@@ -65,6 +66,12 @@ def read_split(split: Any, layouts: list[Layout], name: str) -> Iterator[Row]:
     ]
     for number, record in enumerate(split.select_columns(needed), 1):
         row = Row.of(f"{name}, row {number}", dict.fromkeys(header) | media | without_nulls(record), columns)
-        if names and (index := row.cells["label"]) is not None:
-            row.cells["label"] = names[index] if index >= 0 else None  # -1 means unlabelled
+        if names:
+            row.cells["label"] = _named(row.cells["label"], names)
         yield row
+
+
+def _named(cell: Any, names: list[str]) -> Any:
+    if isinstance(cell, list):
+        return [_named(index, names) for index in cell]
+    return None if cell is None or cell < 0 else names[cell]  # -1 means unlabelled

@@ -15,12 +15,12 @@ MAX_SCORES = 10  # as many as half stars have; more fractions than that are no c
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?)")
 SEVERAL = (
-    "Several labels for one text call for the task multi_label, and classification would make each combination a "
-    "class. Keep one label in each row, or see docs/changing.md on adding a task."
+    "Give --task multi_label for several labels on one text, or --task token_classification for one on each word. "
+    "Classification would make each combination a class."
 )
 SCORES = (
-    "Scores call for the task regression, and classification would not know that 3.4 is near 3.5. "
-    "If they are codes, put a letter before each. Otherwise round them, or see docs/changing.md on adding a task."
+    "Give --task regression, since with classes the model would not know that 3.4 is near 3.5. "
+    "If they are codes, put a letter before each."
 )
 
 
@@ -60,7 +60,7 @@ class Labels:
             self.refuse_other_tasks()
             raise UserError(
                 f"{example.place}: the limit is {MAX_LABELS:,} labels of up to {MAX_LABEL_CHARACTERS} "
-                "characters. Is --label_column the right column?"
+                "characters. Is --label_column the right column? To learn to write it, give --task seq2seq."
             )
 
     def require(self, example: Example) -> None:
@@ -72,6 +72,11 @@ class Labels:
                 "training data. Correct it, or add training rows for it."
             )
 
+    @staticmethod
+    def declared(names: list[str] | None) -> list[str] | None:
+        """The labels, if a data set declares these names for its column."""
+        return names
+
     def check(self) -> None:
         if len(self.seen) < 2:
             raise UserError(f"Every row has the label {next(iter(self.seen))!r}. Is --label_column the right column?")
@@ -79,11 +84,16 @@ class Labels:
         self.doubts = list(self._doubts())
 
     def refuse_other_tasks(self) -> None:
-        if self.as_typed:
-            return
+        if not self.as_typed:
+            self._refuse_scores()
+            self._refuse_lists()
+
+    def _refuse_scores(self) -> None:
         fractions = self._fractions()
         if fractions and len(self.places) > MAX_SCORES:
             raise UserError(f"{self.places[fractions[0]]}: labels such as {fractions[0]!r} look like scores. {SCORES}")
+
+    def _refuse_lists(self) -> None:
         has_intervals = any(label.startswith("(") or label.endswith(")") for label in self.places)
         known = {_plain(part) for label in self.places if len(parts := _parts(label)) == 1 for part in parts}
         for label, place in self.places.items():
@@ -118,7 +128,7 @@ class Labels:
             yield f"{len(lone)} label(s) have a single row, such as {lone[0][0]!r} ({lone[0][1]}). Is that data?"
         are_numbers = all(map(NUMBER.fullmatch, self.seen))
         if self._fractions() or (are_numbers and len(lone) > max(MAX_SCORES, len(self.seen) / 4)):
-            yield "The labels look like scores, which call for the task regression. Here they are just classes."
+            yield "The labels look like scores, which call for --task regression. Here they are just classes."
         alike: dict[str, str] = {}
         for label, place in self.places.items():
             key = (

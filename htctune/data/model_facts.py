@@ -10,12 +10,15 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from htctune.data.sources import ModelSource, model_files
+from htctune.data.sources import ADAPTER_WEIGHTS, ModelSource, model_files
 from htctune.errors import UserError
 from htctune.settings import Settings
 
 WRAPPERS = ("_orig_mod.", "module.")  # what torch.compile and DataParallel put before each weight's name
 OWN_LIMIT = "pretrained_max_length"  # kept beside the run's limit in a delivered tokenizer
+MAX_TARGET_LENGTH = 512
+# These were pretrained in bf16, and their activations outgrow fp16.
+TOO_LARGE_FOR_FP16 = re.compile(r"t5|pegasus|switch_transformers")
 
 
 def has_model(model_class: str, config: Any) -> bool:
@@ -33,6 +36,17 @@ def length_limit(config: Any, tokenizer: Any) -> int:
     return min(positions, limit) if positions > 0 else limit
 
 
+def longest_answer(settings: Settings, config: Any, tokenizer: Any) -> int:
+    return min(settings.max_target_length or MAX_TARGET_LENGTH, length_limit(config, tokenizer))
+
+
+def overflows_in_fp16(source: ModelSource) -> bool:
+    try:
+        return bool(TOO_LARGE_FOR_FP16.search(json.loads((source.folder / "config.json").read_bytes())["model_type"]))
+    except (ValueError, KeyError):
+        return False  # loading the model will name the damage
+
+
 def stop_tokens(source: ModelSource) -> list[int]:
     """Those at which the pretrained model stops writing."""
     path = source.folder / "generation_config.json"
@@ -44,8 +58,13 @@ def stop_tokens(source: ModelSource) -> list[int]:
     return tokens if isinstance(tokens, list) else [] if tokens is None else [tokens]
 
 
+def merges_adapter(settings: Settings, task: Any, source: ModelSource) -> bool:
+    """An adapter names one base, and that cannot be another adapter."""
+    return settings.merge_lora or task.always_merges or source.adapter is not None
+
+
 def delivers_all_weights(settings: Settings, task: Any, source: ModelSource, tokenizer: Any) -> bool:
-    is_whole = not settings.lora_rank or settings.merge_lora or task.always_merges
+    is_whole = not settings.lora_rank or merges_adapter(settings, task, source)
     return is_whole or (task.writes_text and adapter_needs_its_base(source, tokenizer))
 
 
@@ -67,7 +86,7 @@ def weight_sizes(source: ModelSource) -> dict[str, int]:
             lost := sorted(name for name in shards if not (folder / name).is_file())
         ):
             raise UserError(f"{source.name} lacks its file {lost[0]}. Copy the whole folder again.")
-    for path in model_files(folder):
+    for path in [*model_files(folder), *(source.adapter.glob(ADAPTER_WEIGHTS) if source.adapter else [])]:
         if path.suffix == ".safetensors":
             try:
                 with safe_open(path, "np") as file:

@@ -16,9 +16,10 @@ from datasets import Dataset
 from htctune.data import split
 from htctune.data.encoder import Encoder
 from htctune.data.examples import Example
-from htctune.data.model_facts import adapter_needs_its_base
+from htctune.data.model_facts import adapter_needs_its_base, merges_adapter
 from htctune.data.reader import Reader
 from htctune.data.remarks import Counts, Remarks, describe_columns
+from htctune.data.rows import lengths
 from htctune.data.sources import DataSource
 from htctune.errors import UserError
 from htctune.log import log
@@ -68,8 +69,8 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     encoder.tokenizer.chat_template = json.loads((folder / "chat_template").read_text())
     if summary.get("end_token"):  # so that the delivered model stops where its answers do
         encoder.tokenizer.eos_token = summary["end_token"]
-    is_adapter = settings.lora_rank and not settings.merge_lora and encoder.task.writes_text
-    if is_adapter and adapter_needs_its_base(encoder.model, encoder.tokenizer):
+    is_adapter = settings.lora_rank and not merges_adapter(settings, encoder.task, encoder.model)
+    if is_adapter and encoder.task.writes_text and adapter_needs_its_base(encoder.model, encoder.tokenizer):
         remarks.append(
             "The chat template or the end token is not the base model's, and an adapter alone cannot tell `pipeline` "
             "so. The delivered folder will hold the base's weights too, and be as large as they are."
@@ -97,6 +98,8 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
             log.info(f"Holding out {len(rows):,} rows for validation.")
         else:
             remarks.append("No row can be held out without a copy of its text in training, or the last of its class.")
+    if not summary["train"].get("unsampled"):
+        remarks += encoder.task.check_rows(train, encoder.config)
     for remark in remarks:
         log.warning(remark)
     if validation is None and needs_evaluations(settings, settings.trainer):
@@ -112,7 +115,12 @@ def _rows_to_hold_out(train: Dataset, keys: np.ndarray | None, labels: list[str]
     count = min(max(1, round(len(train) * settings.validation_share)), len(train) - 1)
     if keys is None or settings.old_run is not None:
         return np.sort(order[:count])
-    classes = pc.index_in(train.data["label"], pa.array(labels)).to_numpy() if labels else np.zeros(len(train), int)
+    if "classes" in train.column_names:
+        classes = split.one_row_for_each_class(train.data["classes"], order)
+    elif labels:
+        classes = pc.index_in(train.data["label"], pa.array(labels)).to_numpy()
+    else:
+        classes = np.zeros(len(train), int)
     return split.hold_out(keys, classes, order, count)
 
 
@@ -158,11 +166,12 @@ def _write(examples: Iterable[Example], encoder: Encoder, path: Path, counts: Co
                     counts.dropped_no_target += 1
                     counts.first_dropped = counts.first_dropped or example.place
                     continue
-                kept.append(row)
-                keys.write(split.keys_of(example))
-                counts.rows += 1
-                counts.tokens += len(row["input_ids"])
-                counts.longest = max(counts.longest, len(row["input_ids"]))
+                for part in encoder.task.parts(row, encoder.max_length):
+                    kept.append(part)
+                    keys.write(split.keys_of(example))
+                    counts.rows += 1
+                    counts.tokens += sum(lengths(part))
+                    counts.longest = max(counts.longest, *lengths(part))
                 counts.truncated += is_truncated
             if kept:
                 writer.write_batch(pa.RecordBatch.from_pylist(kept, schema))

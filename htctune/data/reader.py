@@ -9,7 +9,6 @@ from htctune.data.columns import SIDE_COLUMNS, MissingColumns
 from htctune.data.examples import Example
 from htctune.data.files import read_file, table_of
 from htctune.data.hub_datasets import class_names, load_splits, read_split
-from htctune.data.labels import Labels
 from htctune.data.remarks import Counts, Remarks
 from htctune.data.rows import Row
 from htctune.data.sources import DataSource
@@ -25,12 +24,13 @@ class Reader:
         self.settings, self.files, self.task, self.sample = settings, source.files, task, sample
         self.name = f"the data set {settings.dataset_name}"
         self.layouts = task.layouts(settings)
-        self.table = table_of(settings, list(itertools.chain(*source.files.values())))
+        self.table = table_of(settings, list(itertools.chain(*source.files.values())), self.layouts)
         self.splits = load_splits(settings, source, streaming=bool(sample)) if settings.dataset_name else {}
         self.roles = [role for role in ("train", "validation") if role in self.files or role in self.splits]
         with advice_on_columns(task):
-            self.declared = class_names(self.splits["train"], self.layouts, self.name) if self.splits else None
-        self.labels = Labels(
+            names = class_names(self.splits["train"], self.layouts, self.name) if self.splits else None
+        self.declared = settings.label_columns or task.label_collector.declared(names)
+        self.labels = task.label_collector(
             dict.fromkeys(self.declared or []), as_typed=bool(self.declared) or settings.old_run is not None
         )
         self.sees_all_labels = not (sample and self.splits)
@@ -80,7 +80,8 @@ class Reader:
 
     def _refuse_a_row_as_header(self, row: Row, example: Example) -> None:
         has_sentence = any(" " in name for role, name in row.columns.items() if role != "label")
-        if self.table.doubts and not self.table.columns and example.label == row.columns.get("label") and has_sentence:
+        is_named_so = example.label is not None and example.label == row.columns.get("label")
+        if self.table.doubts and not self.table.columns and is_named_so and has_sentence:
             raise UserError(
                 f"{row.place}: {example.label!r} is both a label and its column's name, so the line that was taken for "
                 f"the header looks like a row. If the file has no header, {NO_HEADER} Otherwise rename the column."

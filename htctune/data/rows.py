@@ -60,6 +60,11 @@ class Table:
 USUAL_TABLE = Table()
 
 
+def lengths(row: Encoded) -> list[int]:
+    """A model with an encoder and a decoder has a row of tokens for each."""
+    return [len(row[name]) for name in ("input_ids", "answer_ids") if name in row]
+
+
 def has_content(cell: Any) -> bool:
     if isinstance(cell, list | dict):
         return bool(cell)

@@ -5,7 +5,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,11 @@ PACK_PREFIX = "htctune-pack-"
 PACK_MANIFEST = "pack.json"
 PINS = ("model", "train data", "validation data", "data set")  # their names in a run's identity
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-BUNDLED_SAMPLES = ("data/sample.csv", "data/chat.jsonl")
+BUNDLED_SAMPLES = [
+    f"data/{name}" for name in "sample.csv chat.jsonl requests.csv minutes.csv names.conll notices.csv".split()
+]
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ON_BASE = " on "  # between the pins of an adapter and of its base
 WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 
 Pin = Callable[[Iterable[Path]], str]  # identifies files by their content
@@ -32,15 +36,23 @@ class ModelSource:
     folder: Path  # holds the configuration and the tokenizer
     pin: str
     on_hub: bool = False
+    adapter: Path | None = None  # the folder of one that is to be merged into the weights
+    base: "ModelSource | None" = None  # of an adapter that came without it
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").is_file() else self.folder
 
     def with_weights(self) -> Path:
         """The folder, once the weights are in it. They come last, so that mistakes show before the wait."""
+        if self.base:
+            return self.base.with_weights()
         for pattern in WEIGHT_FILES:
             if self.on_hub:
                 _download(self.name, self.revision, [pattern])
             if any(self.folder.glob(pattern)):
                 return self.folder
-        raise UserError(f"The model {self.name} has no weights. Name a full model, not an adapter.")
+        raise UserError(f"The model {self.name} has no weights. Copy its whole folder.")
 
 
 @dataclass
@@ -107,24 +119,60 @@ def find_model(
 ) -> ModelSource:
     """`pinned` is the identity of the run so far: a run stays with the revision that it began on."""
     name = settings.model_name_or_path
-    folder = Path(name).expanduser()
-    if pack and not folder.is_dir():  # what arrives by itself may be newer than the pack
-        return ModelSource(name, pack.manifest["revision"], pack.folder() / "model", pack.manifest["pin"])
-    if folder.is_dir():
-        source = ModelSource(name, None, folder, pin(model_files(folder)))
-    else:
-        folder = _download(name, _pinned(name, pinned.get("model")) or settings.model_revision, SMALL_FILES)
-        source = ModelSource(name, folder.name, folder, f"{name}@{folder.name}", on_hub=True)
-    if not (folder / "config.json").is_file():
-        raise UserError(f"The model {name} has no config.json. Name a full model, not an adapter.")
-    if (folder / "adapter_config.json").is_file():
-        raise UserError(f"The model {name} is an adapter with its base. Name a full model: --merge_lora delivers one.")
+    if pack and not Path(name).expanduser().is_dir():  # what arrives by itself may be newer than the pack
+        adapter = pack.folder() / "adapter"
+        source = ModelSource(name, pack.manifest["revision"], pack.folder() / "model", pack.manifest["pin"])
+        return replace(source, adapter=adapter if adapter.is_dir() else None)
+    own_pin, _, base_pin = (pinned.get("model") or "").partition(ON_BASE)
+    source = _find(name, _pinned(name, own_pin) or settings.model_revision, pin)
+    if (source.folder / ADAPTER_CONFIG).is_file():
+        source = _as_adapter(source, base_pin, pack, pin)
+    if not (source.folder / "config.json").is_file():
+        raise UserError(f"The model {name} has no config.json. Name a model's folder, such as results/RUN/model.")
     return source
+
+
+def _find(name: str, revision: str | None, pin: Pin) -> ModelSource:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return ModelSource(name, None, folder, pin(model_files(folder)))
+    folder = _download(name, revision, [*SMALL_FILES, ADAPTER_WEIGHTS])
+    return ModelSource(name, folder.name, folder, f"{name}@{folder.name}", on_hub=True)
+
+
+def _as_adapter(source: ModelSource, base_pin: str, pack: Pack | None, pin: Pin) -> ModelSource:
+    name, revision = _base_of(source)
+    if (source.folder / "config.json").is_file():  # its base has come with it
+        return replace(source, adapter=source.folder)
+    if pack and "base" in pack.manifest and pack.manifest["pin"].startswith(source.pin):
+        base = ModelSource(name, revision, pack.folder() / "model", pack.manifest["base"])
+    else:
+        try:
+            base = _find(name, _pinned(name, base_pin) or revision, pin)
+        except UserError as error:
+            raise UserError(f"{source.name} is an adapter, and needs its base too. {error}") from None
+    if (base.folder / ADAPTER_CONFIG).is_file():
+        raise UserError(
+            f"{source.name} is an adapter for another adapter. Name the merged model in the folder above it."
+        )
+    return replace(source, folder=base.folder, pin=source.pin + ON_BASE + base.pin, adapter=source.folder, base=base)
+
+
+def _base_of(adapter: ModelSource) -> tuple[str, str | None]:
+    """Its name and revision."""
+    try:
+        config = json.loads((adapter.folder / ADAPTER_CONFIG).read_bytes())
+    except ValueError:
+        raise UserError(f"{adapter.name}: {ADAPTER_CONFIG} is cut short or damaged. Copy it again.") from None
+    name = config.get("base_model_name_or_path")
+    if config.get("peft_type") != "LORA" or not name or not (adapter.folder / ADAPTER_WEIGHTS).is_file():
+        raise UserError(f"{adapter.name} must be a LoRA adapter that names its base, and has {ADAPTER_WEIGHTS}.")
+    return name, config.get("revision")
 
 
 def model_files(folder: Path) -> list[Path]:
     weights = sorted(folder.glob(WEIGHT_FILES[0])) or sorted(folder.glob(WEIGHT_FILES[1]))
-    return [path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern))] + weights
+    return [path for pattern in [*SMALL_FILES, ADAPTER_WEIGHTS] for path in sorted(folder.glob(pattern))] + weights
 
 
 def find_data(

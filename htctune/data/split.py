@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from htctune.data.examples import Example
@@ -33,6 +35,17 @@ def hold_out(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: in
         sizes = np.unique(keys[:, WHOLE_ROW], return_counts=True)[1]
         rows = _whole_groups(keys[:, WHOLE_ROW], classes, order, int(sizes[sizes > count].min(initial=len(keys))))
     return rows
+
+
+def one_row_for_each_class(lists: pa.ChunkedArray, order: np.ndarray) -> np.ndarray:
+    """For rows with several classes. The last row of each gets a number of its own, so that `hold_out` keeps it."""
+    turns = np.argsort(order)[pc.list_parent_indices(lists).to_numpy()]
+    table = pa.table({"class": pc.list_flatten(lists), "turn": turns})
+    last_turns = table.group_by("class").aggregate([("turn", "max")])["turn_max"].to_numpy()
+    kept = np.unique(order[last_turns])
+    numbers = np.zeros(len(order), int)
+    numbers[kept] = np.arange(1, len(kept) + 1)
+    return numbers
 
 
 def _whole_groups(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:

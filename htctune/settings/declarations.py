@@ -1,7 +1,7 @@
 """Every setting of a run, declared once. Flags, recipes, --help and docs/settings.md all follow this file."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from htctune.settings.arguments import fixed_arguments
 
@@ -60,9 +60,9 @@ class Settings(JobSettings):
     train_split: str = setting("train", "The split to train on; a slice such as 'train[:5000]' works.")
     validation_split: str | None = setting(None, "The split to evaluate on. Default: `validation`, if any.")
     validation_share: float = setting(0.1, "The share of rows held out when there is no validation data.", minimum=0)
-    text_column: str = setting("text", "The column of the text.")
-    text_pair_column: str | None = setting(None, "The column of a second text, to classify pairs.")
-    label_column: str = setting("label", "The column of the label.")
+    text_column: str = setting("text", "The column of the text, or of its list of words.")
+    text_pair_column: str | None = setting(None, "The column of a second text, to judge pairs.")
+    label_column: str = setting("label", "The column of the label, the number or the tags.")
     prompt_column: str | None = setting(None, "The column of the question. Default: `prompt`.")
     completion_column: str | None = setting(None, "The column of the answer. Default: `completion`.")
 
@@ -80,6 +80,14 @@ class Settings(JobSettings):
     separator: str | None = setting(None, "What parts a table's cells: a character, or tab. Default: from the header.")
     quote: str | None = setting(None, "What encloses a table's cell: double, single or none. Default: double.")
     system_prompt: str | None = setting(None, "Opens each chat that has none, in training and in the delivered model.")
+    label_columns: list[str] | None = setting(
+        None, "For several labels: a column of 0 and 1 for each, such as joy,fear."
+    )
+    max_target_length: int | None = setting(None, "Tokens kept of a text-to-text answer. Default: 512.", minimum=2)
+    class_weights: Literal["balanced", "none"] | None = setting(None, "With `balanced`, rare classes count more.")
+    lora_dropout: float | None = setting(
+        None, "The share of an adapter's inputs that is dropped. Default: 0.", minimum=0
+    )
 
     def table_characters(self) -> tuple[str | None, str | None]:
         """The separator and the quote, which is empty if there is none."""

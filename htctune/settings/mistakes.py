@@ -29,6 +29,13 @@ def conflicts(
             yield f"{name} needs --task {' or '.join(readers)}."
     if not settings.lora_rank and (settings.lora_alpha or settings.lora_modules or settings.merge_lora):
         yield "lora_alpha, lora_modules and merge_lora need lora_rank."
+    if settings.lora_dropout and (settings.lora_dropout >= 1 or not settings.lora_rank):
+        yield "lora_dropout needs lora_rank, and must be below 1."
+    if columns := settings.label_columns:
+        if settings.label_column != "label":
+            yield "Give label_column or label_columns, not both."
+        if len(columns) < 2 or not all(columns) or len({name.casefold() for name in columns}) < len(columns):
+            yield "label_columns must name two or more different columns, such as joy,fear."
 
     if set(trainer.get("report_to", [])) - {"tensorboard", "none"}:
         yield "report_to takes only tensorboard or none. For W&B, use --use_wandb."

@@ -12,7 +12,7 @@ from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.settings import Settings
-from htctune.tasks.task import Backward, Task, Tensor
+from htctune.tasks.task import NO_LABEL, Backward, Task, Tensor
 
 
 class Causal(Task):
@@ -44,7 +44,7 @@ class Causal(Task):
 
     @classmethod
     def advice_for(cls, columns: Sequence[str]) -> str:
-        return PREFERENCES if has_preferences(columns) else cls.column_advice
+        return PREFERENCES if has_preferences(columns) else super().advice_for(columns)
 
     @staticmethod
     def example(row: Row, encoding: str) -> Example | None:
@@ -109,16 +109,16 @@ class Causal(Task):
 
     @classmethod
     def why_unfit(cls, config: Any) -> str | None:
+        if config.is_encoder_decoder:
+            return "it has an encoder and a decoder, which is for --task seq2seq"
         if reason := super().why_unfit(config):
             return reason
-        if config.is_encoder_decoder:
-            return "it has an encoder and a decoder, and only the decoder would be loaded"
         if has_model("AutoModelForMaskedLM", config) and not getattr(config, "is_decoder", False):
             return "it is an encoder, which sees the tokens that it should predict"
         return None
 
     @staticmethod
-    def set_up_model(model: Any, tokenizer: Any) -> None:
+    def set_up_model(model: Any, tokenizer: Any, settings: Settings) -> None:
         """Its padding token stays as its makers set it."""
 
     def __init__(self, *args: Any) -> None:
@@ -129,7 +129,8 @@ class Causal(Task):
 
     def labels(self, row: Encoded) -> Any:
         return [
-            token if is_trained else -100 for token, is_trained in zip(row["input_ids"], row["trained"], strict=True)
+            token if is_trained else NO_LABEL
+            for token, is_trained in zip(row["input_ids"], row["trained"], strict=True)
         ]
 
     def loss(self, micro_batch: list[Encoded], backward: Backward | None = None) -> Tensor:

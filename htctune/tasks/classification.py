@@ -2,58 +2,46 @@
 
 from typing import Any, ClassVar
 
-from htctune.data.columns import SIDE_COLUMNS, Layout
-from htctune.data.examples import Example, text_of, within_limit
+from htctune.data.columns import Layout
+from htctune.data.examples import Example, text_to_judge
 from htctune.data.labels import label_of
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.settings import Settings
-from htctune.tasks.task import Task, Tensor
-
-SECOND_TEXTS = ("context", "passage", "question", "premise", "hypothesis", "sentence1", "sentence2", "text_pair")
+from htctune.tasks.task import Task, Tensor, column, named_outputs, texts_layout
 
 
 class Classification(Task):
     summary = "One label for each text, or pair of texts."
     default_model = "sentence-transformers/all-MiniLM-L6-v2"
     sample = "data/sample.csv"
-    own_settings = ("text_pair_column", "label_smoothing_factor")
-    column_advice = "Name yours with --text_column and --label_column, or use --task causal for a language model."
+    own_settings = ("text_pair_column", "label_smoothing_factor", "class_weights")
+    column_advice = (
+        "Name yours with --text_column and --label_column. Use --task multi_label for a column of 0 and 1 for each "
+        "label, and --task causal or --task seq2seq for a model that writes."
+    )
     has_classes = True
 
     model_class = "AutoModelForSequenceClassification"
     lora_type = "SEQ_CLS"
     always_merges = True  # an adapter has no place for the labels' names
     higher_is_better: ClassVar = {"loss": False, "accuracy": True, "macro_f1": True}
+    main_metric = "accuracy"
 
     @staticmethod
     def layouts(settings: Settings) -> list[Layout]:
-        pair = {"pair": settings.text_pair_column} if settings.text_pair_column else {}
-        return [{"text": settings.text_column, "label": settings.label_column} | pair]
+        return [texts_layout(settings) | {"label": settings.label_column}]
 
     @staticmethod
     def example(row: Row, encoding: str) -> Example | None:
-        text = text_of(row, "text", encoding)
-        pair = text_of(row, "pair", encoding) if "pair" in row.cells else None
-        label = label_of(row, encoding)
-        if pair is None and (column := row.find(*SECOND_TEXTS)):
-            row.remarks.append(
-                f"the model does not see {column!r}. If the label depends on it, give --text_pair_column."
-            )
-        if column := row.find(*SIDE_COLUMNS["media"]):
-            row.remarks.append(f"the model does not see the image, sound or video in {column!r}, only the text.")
-        example = within_limit(Example(row.place, text, pair, label))
-        return example if text.strip() and label else None
+        example = text_to_judge(row, encoding)
+        example.label = label_of(row, encoding)
+        return example if example.text.strip() and example.label else None
 
     @staticmethod
     def encode(examples: list[Example], encoder: Any) -> list[tuple[Encoded, bool]]:
-        texts = [example.text if example.pair is None else (example.text, example.pair) for example in examples]
-        rows = []
-        for example, (tokens, is_truncated) in zip(examples, encoder.tokenize_within_limit(texts), strict=True):
-            types = None if example.pair is None else tokens.get("token_type_ids")
-            row = {"input_ids": tokens["input_ids"], "token_type_ids": types, "label": example.label}
-            rows.append((row, is_truncated))
-        return rows
+        encodings = zip(examples, encoder.tokenize_texts(examples), strict=True)
+        return [(row | {"label": example.label}, is_truncated) for example, (row, is_truncated) in encodings]
 
     @staticmethod
     def show(row: Encoded, tokenizer: Any) -> str:
@@ -61,11 +49,7 @@ class Classification(Task):
 
     @staticmethod
     def model_options(labels: list[str]) -> dict[str, Any]:
-        return {
-            "id2label": dict(enumerate(labels)),
-            "label2id": {label: index for index, label in enumerate(labels)},
-            "problem_type": "single_label_classification",
-        }
+        return named_outputs(labels) | {"problem_type": "single_label_classification"}
 
     @classmethod
     def usage(cls, tokenizer: Any) -> str:
@@ -74,6 +58,18 @@ class Classification(Task):
             'classify = pipeline("text-classification", model=folder)\n'
             'print(classify("Your text", truncation=True))  # for pairs: {"text": ..., "text_pair": ...}'
         )
+
+    @classmethod
+    def watched_metric(cls) -> str:
+        """Early stopping has a finer measure in the loss, and runs that have begun rely on it."""
+        return "loss"
+
+    def fit(self, rows: Any, balances_classes: bool) -> None:
+        if balances_classes:
+            self.balance(column(rows, "label"))
+
+    def weight_of(self, rows: list[Encoded]) -> float:
+        return len(rows) if self.class_weights is None else sum(self.weights[row["label"]] for row in rows)
 
     def labels(self, row: Encoded) -> Any:
         if row["label"] not in self.model.config.label2id:

@@ -4,18 +4,32 @@
 has set up its process. So a task's file imports torch, and what needs torch, only inside a method.
 """
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from typing import Any, ClassVar
 
-from htctune.data.columns import Layout
+from htctune.data.columns import Layout, fold
 from htctune.data.examples import Example
+from htctune.data.labels import Labels
 from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
+from htctune.errors import UserError
 from htctune.settings import Settings
 
 Tensor = Any  # torch's
 Backward = Callable[[Tensor], None]
+NO_LABEL = -100  # which torch's losses skip
+
+# Columns that show a file to be of another task's shape, and the flags that read it.
+TELLING_COLUMNS = {
+    "--task token_classification": ["tokens tags", "tokens ner_tags", "tokens labels"],
+    "--task causal": ["messages", "conversations", "instruction output", "instruction response", "prompt completion"],
+    "--task seq2seq": ["source target", "prompt completion"],
+    "--task multi_label": ["text labels"],
+    "--task classification, or for numbers --task regression": ["text label"],
+}
 
 
 class Task:
@@ -27,6 +41,7 @@ class Task:
     own_settings: ClassVar[tuple[str, ...]] = ()  # those that are refused with a task that does not list them
     column_advice: ClassVar[str] = "Name yours with the settings that end in _column."
     has_classes: ClassVar[bool] = False  # whether labels are collected from the data
+    label_collector: ClassVar[type[Labels]] = Labels
     # All that `encode` may give. What it leaves out is stored as None.
     encoded_types: ClassVar[dict[str, str]] = {
         "input_ids": "list of int32",
@@ -38,9 +53,13 @@ class Task:
     model_class: ClassVar[str]  # its name in transformers
     lora_type: ClassVar[str]  # its name in peft
     always_merges: ClassVar[bool] = False  # whether an adapter alone would be of no use to `pipeline`
+    packs_rows: ClassVar[bool] = False  # whether worker/packing.py may, which changes the draws of dropout
     writes_text: ClassVar[bool] = False  # and so has to stop at the tokenizer's end token
     model_takes_target_count: ClassVar[bool] = False  # whether its own loss divides by `num_items_in_batch`
     higher_is_better: ClassVar[dict[str, bool]] = {"loss": False}  # for each metric
+    main_metric: ClassVar[str] = "loss"  # by which runs are compared
+    metric_modules: ClassVar[tuple[str, ...]] = ()  # of the libraries that compute them
+    merged_dtype: ClassVar[str] = "auto"  # of a merged model; "auto" is that of its base
 
     # From a file's row to tokens
 
@@ -52,7 +71,13 @@ class Task:
     @classmethod
     def advice_for(cls, columns: Sequence[str]) -> str:
         """For a file with these columns, which fit no layout."""
-        return cls.column_advice
+        found = set(map(fold, columns))
+        tasks = [
+            flags
+            for flags, shapes in TELLING_COLUMNS.items()
+            if any(found >= set(map(fold, shape.split())) for shape in shapes)
+        ]
+        return f"Such columns go with {', or '.join(tasks)}. {cls.column_advice}" if tasks else cls.column_advice
 
     @staticmethod
     def example(row: Row, encoding: str) -> Example | None:
@@ -67,6 +92,16 @@ class Task:
     def encode(examples: list[Example], encoder: Any) -> list[tuple[Encoded, bool]]:
         """For each example, its tokens and whether they were truncated."""
         raise NotImplementedError
+
+    @staticmethod
+    def parts(row: Encoded, max_length: int) -> list[Encoded]:
+        """For a task that cuts a long row into several, in place of truncating it."""
+        return [row]
+
+    @staticmethod
+    def check_rows(rows: Any, config: Any) -> list[str]:
+        """Refuse training rows that this model cannot learn from, and return remarks on the others."""
+        return []
 
     @staticmethod
     def show(row: Encoded, tokenizer: Any) -> str:
@@ -107,14 +142,37 @@ class Task:
         return {}
 
     @staticmethod
-    def set_up_model(model: Any, tokenizer: Any) -> None:
+    def set_up_model(model: Any, tokenizer: Any, settings: Settings) -> None:
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # how a decoder finds a row's end
 
     # Loss, metrics and prediction
 
+    @classmethod
+    def watched_metric(cls) -> str:
+        """The one that chooses the best model, unless --metric_for_best_model names another."""
+        return cls.main_metric
+
     def __init__(self, model: Any, pad_id: int, smoothing: float, autocast: Callable[[], AbstractContextManager]):
         self.model, self.pad_id, self.smoothing, self.autocast = model, pad_id, smoothing, autocast
+        self.class_weights: Tensor = None
+        self.outcomes: list[Any] = []  # of each row of an evaluation
         self.start_evaluation()
+        if missing := [name for name in self.metric_modules if not find_spec(name)]:
+            raise UserError(f"This task's metrics need {missing[0]}. Build the image again, or run `make install`.")
+
+    def fit(self, rows: Any, balances_classes: bool) -> None:
+        """Take from the training rows what the loss needs to know of them all."""
+
+    def balance(self, labels: Iterable[str]) -> None:
+        """Give each class the same weight in the loss, however seldom it is among these labels."""
+        counts = Counter(labels)
+        classes = self.model.config.id2label.values()
+        self.weights = {name: counts.total() / len(counts) / counts.get(name, counts.total()) for name in classes}
+        self.class_weights = self.zeros(1).new_tensor(list(self.weights.values()))
+
+    def weight_of(self, rows: list[Encoded]) -> float:
+        """What a training step's summed loss is divided by."""
+        return self.targets(rows)
 
     def labels(self, row: Encoded) -> Any:
         """The row's `labels`, as the model's own loss takes them."""
@@ -136,14 +194,15 @@ class Task:
             backward(loss)
         else:
             self.count(logits, labels)
+            self.outcomes += self.outcomes_of(micro_batch, logits)
         return loss.detach()
 
     def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """A sum and not a mean, so that micro-batches of any size add up to the whole batch."""
         from torch.nn.functional import cross_entropy
 
-        smoothing = self.smoothing if self.model.training else 0.0
-        return cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing)
+        smoothing, weights = (self.smoothing, self.class_weights) if self.model.training else (0.0, None)
+        return cross_entropy(logits.float(), labels, weights, reduction="sum", label_smoothing=smoothing)
 
     def start_evaluation(self) -> None:
         """`tally` holds sums over an evaluation, so that no logits need to be kept."""
@@ -151,6 +210,10 @@ class Task:
 
     def count(self, logits: Tensor, labels: Tensor) -> None:
         """Add a micro-batch to `tally`."""
+
+    def outcomes_of(self, micro_batch: list[Encoded], logits: Tensor) -> list[Any]:
+        """For metrics that are no sums: each row's truth and guess, which `metrics` then finds in `outcomes`."""
+        return []
 
     def metrics(self, loss: float) -> dict[str, float]:
         return {"loss": loss}
@@ -168,3 +231,17 @@ class Task:
         import torch
 
         return torch.zeros(shape, device=self.model.device)
+
+
+def texts_layout(settings: Settings) -> Layout:
+    return {"text": settings.text_column} | ({"pair": settings.text_pair_column} if settings.text_pair_column else {})
+
+
+def named_outputs(labels: list[str]) -> dict[str, Any]:
+    """For `model_options`."""
+    return {"id2label": dict(enumerate(labels)), "label2id": {label: index for index, label in enumerate(labels)}}
+
+
+def column(rows: Any, name: str) -> Iterable[Any]:
+    """Of a data set, without reading its other columns, or of a list of rows."""
+    return rows[name] if hasattr(rows, "column_names") else (row[name] for row in rows)

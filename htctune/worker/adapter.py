@@ -31,6 +31,7 @@ def add_adapter(
         task_type=task.lora_type,
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        lora_dropout=settings.lora_dropout or 0.0,
         target_modules=targets,
         exclude_modules=unreached or None,
         modules_to_save=new_layers or None,
@@ -38,7 +39,7 @@ def add_adapter(
     )
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Model has `tie_word_embeddings")  # export.py unties them to merge
+            warnings.filterwarnings("ignore", "Model has `tie_word_embeddings")  # merging.py unties them to merge
             model = get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"lora_modules: {error}\nName the layers to adapt with --lora_modules.") from None

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-SHORT_ROW = 512
+SHORT_ROW, VERY_SHORT_ROW = 512, 96
+# Intel's matrix unit is quick, but oneDNN needs some 10 ms to write its code for each new shape of product.
+HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 
 def tune_allocators() -> None:
@@ -24,8 +26,8 @@ def tune_allocators() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
     # oneDNN keeps half a megabyte of code for each shape of bf16 product, and micro-batches come in many shapes.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "320" if HAS_AMX else "64")
 
 
 @contextmanager
@@ -39,6 +41,8 @@ def quick_kernels() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):  # that a built-in kernel is being replaced
             library.impl("bernoulli_.float", _draw_mask, "CPU", allow_override=True)
             library.impl("_safe_softmax", _attention_softmax, "CPU", allow_override=True)
+            if HAS_AMX:
+                library.impl("linear", _linear_in_few_shapes, "AutogradCPU", allow_override=True)
         yield
     finally:
         library._destroy()
@@ -58,18 +62,37 @@ def sparse_embeddings(model: torch.nn.Module) -> Iterator[None]:
         yield
         return
     vocabulary = max(tables, key=lambda table: table.num_embeddings)
-    was_sparse = vocabulary.sparse
-    vocabulary.sparse = True
+    with ExitStack() as changes:
+        for table in tables:
+            if table.weight is vocabulary.weight:  # an encoder and its decoder have a table each
+                changes.callback(setattr, table, "sparse", table.sparse)
+                changes.enter_context(table.register_forward_pre_hook(make_gradient))
+                table.sparse = True
+        yield
+
+
+@contextmanager
+def attention_for(width: int) -> Iterator[None]:
+    """In bf16, the fused kernel's backward pass is slow. Only long rows need the memory that it saves."""
+    could_round = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    if HAS_AMX and width <= VERY_SHORT_ROW:  # fp32 is done before the code for this shape would be written
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
     try:
-        with vocabulary.register_forward_pre_hook(make_gradient):
+        with sdpa_kernel(SDPBackend.MATH) if width <= SHORT_ROW else nullcontext():
             yield
     finally:
-        vocabulary.sparse = was_sparse
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(could_round)
 
 
-def attention_for(width: int) -> AbstractContextManager:
-    """In bf16, the fused kernel's backward pass is slow. Only long rows need the memory that it saves."""
-    return sdpa_kernel(SDPBackend.MATH) if width <= SHORT_ROW else nullcontext()
+def _linear_in_few_shapes(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """In bf16, adds rows of zeros up to a round number, so that the same shapes come again."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    count = len(rows)
+    spare = -count % (32 if count <= 256 else 64) if rows.dtype == torch.bfloat16 else 0
+    if spare:
+        rows = torch.cat([rows, rows.new_zeros(spare, rows.shape[1])])
+    outputs = rows.mm(weight.T) if bias is None else bias.addmm(rows, weight.T)
+    return outputs[:count].view(*inputs.shape[:-1], len(weight))
 
 
 def _attention_softmax(scores: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:

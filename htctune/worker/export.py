@@ -4,16 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import GenerationConfig
 
-from htctune.data.model_facts import OWN_LIMIT, adapter_needs_its_base, length_limit
+from htctune.data.model_facts import OWN_LIMIT, adapter_needs_its_base, length_limit, merges_adapter
 from htctune.data.sources import ModelSource
 from htctune.job.card import CARD, PLACE
 from htctune.settings import Settings
 from htctune.worker.loading import load_base
+from htctune.worker.merging import merge
 from htctune.worker.verification import verify_saved
 
 
@@ -30,7 +29,7 @@ def export_model(
     """Then loads it again, and compares it with `model` on the first `rows`, or else on a sentence."""
     if not settings.lora_rank:
         _save_whole(model, folder, tokenizer)
-    elif settings.merge_lora or task.always_merges:
+    elif merges_adapter(settings, task, source):
         _save_adapter(model, folder / "adapter")
         _save_whole(_merged(folder / "adapter", source, settings, labels, tokenizer, task), folder, tokenizer)
     else:
@@ -54,15 +53,8 @@ def _merged(
     adapter: Path, source: ModelSource, settings: Settings, labels: list[str], tokenizer: Any, task: Any
 ) -> Any:
     # The base is read again, since the one in memory is rounded to suit this device.
-    base, _ = load_base(source, settings, labels, tokenizer, "auto", task)
-    model: Any = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
-    ends = [base.get_input_embeddings(), base.get_output_embeddings()] if task.writes_text else []
-    if any(isinstance(layer, BaseTunerLayer) for layer in ends) and ends[0].weight is ends[1].weight:
-        # The two share their weights, and a change that was trained for one would reach both.
-        output = getattr(ends[1], "base_layer", ends[1])
-        output.weight = torch.nn.Parameter(output.weight.detach().clone())
-        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
-    return model.merge_and_unload()
+    base, _ = load_base(source, settings, labels, tokenizer, task.merged_dtype, task)
+    return merge(PeftModel.from_pretrained(base, adapter, torch_device="cpu"))
 
 
 def _save_whole(model: Any, folder: Path, tokenizer: Any) -> None:

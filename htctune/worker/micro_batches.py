@@ -1,12 +1,13 @@
 """Splits a step's rows into micro-batches that hold little padding and fit the device."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from htctune.data.rows import Encoded
+from htctune.data.rows import Encoded, lengths
 from htctune.sizes import CUDA_OVERHEAD, activation_bytes_per_token, training_state_bytes
 
 CPU_TOKENS, MAX_GPU_TOKENS = 1024, 32_768
@@ -23,6 +24,7 @@ class Budget:
 
     tokens: int  # its rows times the length of the longest
     padding: int
+    packed_width: int = 0  # rows up to this length are laid end to end, so their padding costs nothing
 
 
 def budget_for(model: Any, device: torch.device, half_precision: bool, checkpoints_activations: bool = False) -> Budget:
@@ -40,21 +42,25 @@ def budget_for(model: Any, device: torch.device, half_precision: bool, checkpoin
 
 
 def length(row: Encoded) -> int:
-    return len(row["input_ids"])
+    return sum(lengths(row))
 
 
 def split_into_micro_batches(rows: list[Encoded], budget: Budget) -> list[list[Encoded]]:
     """Longest rows first. A micro-batch ends when it is full, or when its padding would cost more than a new one."""
     micro_batches: list[list[Encoded]] = []
-    width = padding = 0
+    widths: list[int] = []
+    tokens = 0
     for row in sorted(rows, key=length, reverse=True):
-        padding += width - length(row)
-        has_room = micro_batches and (len(micro_batches[-1]) + 1) * width <= budget.tokens
-        if has_room and padding <= budget.padding:
+        widths = list(map(max, widths, lengths(row)))
+        tokens += length(row)
+        size = (len(micro_batches[-1]) + 1) * sum(widths) if micro_batches else math.inf
+        if micro_batches and sum(widths) <= budget.packed_width:
+            size = tokens
+        if size <= budget.tokens and size - tokens <= budget.padding:
             micro_batches[-1].append(row)
         else:
             micro_batches.append([row])
-            width, padding = length(row), 0
+            widths, tokens = lengths(row), length(row)
     return micro_batches
 
 
@@ -63,8 +69,8 @@ def collate(rows: list[dict[str, Any]], pad_id: int) -> dict[str, torch.Tensor]:
     fillers = {"input_ids": pad_id, "labels": NO_LABEL}
     batch = {name: padded(rows, name, fillers.get(name, 0)) for name in rows[0]}
     if "input_ids" in batch and "attention_mask" not in batch:
-        lengths = torch.tensor([length(row) for row in rows])
-        batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < lengths[:, None]).long()
+        ends = torch.tensor([len(row["input_ids"]) for row in rows])
+        batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < ends[:, None]).long()
     return batch
 
 

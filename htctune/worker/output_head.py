@@ -25,10 +25,16 @@ class OutputHead:
 
     def loss(self, ids: torch.Tensor, labels: torch.Tensor, loss_of: Loss, backward: Backward | None) -> torch.Tensor:
         """The summed loss of predicting each label from the tokens before it."""
-        is_target = labels[:, 1:] != NO_LABEL
-        targets = labels[:, 1:][is_target]
+        return self.loss_on({"input_ids": ids[:, :-1]}, labels[:, 1:], loss_of, backward)
+
+    def loss_on(
+        self, inputs: dict[str, torch.Tensor], labels: torch.Tensor, loss_of: Loss, backward: Backward | None
+    ) -> torch.Tensor:
+        """The summed loss of the model's outputs for these inputs, each against the label in its place."""
+        is_target = labels != NO_LABEL
+        targets = labels[is_target]
         with self.autocast(), self._catching_states(is_target, keep=1 if self.is_plain else None) as states:
-            logits = self.model(input_ids=ids[:, :-1], use_cache=False).logits[0]
+            logits = self.model(**inputs, use_cache=False).logits[0]
         if self.is_plain:
             return self._chunked_loss(states[0], targets, loss_of, backward)
         loss = loss_of(logits, targets)
@@ -78,7 +84,8 @@ class OutputHead:
     def _gives_the_models_logits(self) -> bool:
         """Whether `_logits` is all that the model does. If not, the model has to make them, without chunks."""
         ids = torch.tensor([[1, 2, 3]], device=self.model.device)
+        inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {})
         with torch.no_grad(), self.autocast():
             with self._catching_states(ids > 0, keep=None) as states:
-                logits = self.model(input_ids=ids, use_cache=False).logits
+                logits = self.model(**inputs, use_cache=False).logits
             return torch.equal(logits.float(), self._logits(states[0][None]).float())

@@ -75,6 +75,8 @@ def refuse_what_it_ignores(trainer: Any, reason: str) -> None:
     args = trainer.args
     if trainer.memory.token_budget:
         raise UserError(f"token_budget would do nothing: {reason} rules out micro-batches. Leave it out.")
+    if trainer.balances_classes:
+        raise UserError(f"class_weights would do nothing: {reason} takes the place of the task's loss. Leave it out.")
     if trainer.compute_loss_func and args.label_smoothing_factor:
         raise UserError("label_smoothing_factor would do nothing: smooth the labels in your compute_loss_func.")
     if trainer.model_has_own_loss and args.label_smoothing_factor:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from htctune.data.model_facts import overflows_in_fp16
+from htctune.data.sources import ModelSource
 from htctune.job.device import has_bf16, keep_ranks_on_the_cpu, usable_gpu
 from htctune.log import log
 
@@ -20,7 +22,7 @@ class Hardware:
         return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.precision]
 
 
-def detect_hardware(arguments: dict[str, Any]) -> Hardware:
+def detect_hardware(arguments: dict[str, Any], model: ModelSource | None = None) -> Hardware:
     """`arguments` are the user's TrainingArguments. They can lower the speed, but not ask for the impossible."""
     if arguments.get("use_cpu") or not usable_gpu():
         keep_ranks_on_the_cpu()
@@ -30,6 +32,12 @@ def detect_hardware(arguments: dict[str, Any]) -> Hardware:
     else:
         is_recent = has_bf16()
         has_gpu, offered = True, ["bf16", "fp16"] if is_recent else ["fp16"]
+
+    if model and "fp16" in offered and overflows_in_fp16(model):
+        offered.remove("fp16")
+        if arguments.get("fp16") or not offered:
+            log.warning(f"{model.name} overflows in fp16, so it is trained in {'bf16' if offered else 'fp32'}.")
+        arguments = arguments | {"fp16": False}
 
     precision = offered[0] if offered and arguments.get(offered[0]) is not False else "fp32"
     for name in ("bf16", "fp16"):

@@ -44,13 +44,18 @@ def old_places(old_labels: list[str], labels: list[str]) -> list[int] | None:
     return [old.index(label) for label in new] if is_same else None
 
 
-def fit_head_to_labels(model: Any, old_labels: list[str], labels: list[str]) -> list[str]:
-    """Put a pretrained head's outputs in the order of `labels`, or else start it anew and return its name."""
-    name, head = [
+def output_layer(model: Any) -> tuple[str, torch.nn.Linear]:
+    """A classifier's last layer, with its name. Under an adapter, that is the copy which is trained."""
+    return [
         (name, layer)
         for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear) and layer.out_features == len(labels)
+        if isinstance(layer, torch.nn.Linear) and layer.out_features == model.config.num_labels
     ][-1]
+
+
+def fit_head_to_labels(model: Any, old_labels: list[str], labels: list[str]) -> list[str]:
+    """Put a pretrained head's outputs in the order of `labels`, or else start it anew and return its name."""
+    name, head = output_layer(model)
     if places := old_places(old_labels, labels):
         for parameter in head.parameters():
             parameter.data = parameter.data[places]

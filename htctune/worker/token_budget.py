@@ -1,12 +1,13 @@
 """A Trainer that takes the same rows per step on any hardware, and spends next to nothing on padding."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
@@ -15,7 +16,7 @@ from htctune.data.rows import Encoded
 from htctune.errors import UserError, is_out_of_gpu_memory
 from htctune.job import ranks
 from htctune.log import log
-from htctune.worker import cpu, gpu, plain
+from htctune.worker import cpu, gpu, packing, plain
 from htctune.worker.memory import Memory
 from htctune.worker.micro_batches import collate, length
 
@@ -42,8 +43,14 @@ class TokenBudgetTrainer(Trainer):
         # Trainer takes a model with **kwargs to divide by all GPUs' targets. If it does not, its loss is multiplied.
         self.model_accepts_loss_kwargs &= task.model_takes_target_count
         self.task = task(self.model, pad_id, args.label_smoothing_factor, self.accelerator.autocast)
+        self.balances_classes = getattr(args, "class_weights", None) == "balanced"
+        if self.train_dataset is not None and self._is_encoded_by_task(self.train_dataset):
+            self.task.fit(self.train_dataset, self.balances_classes)
         self.memory = Memory(self.model, args, token_budget)
+        self.packing_encoder = None
         if args.device.type == "cpu":
+            self.packing_encoder = packing.encoder_of(self.model) if task.packs_rows else None
+            self.memory.budget.packed_width = packing.MAX_WIDTH if self.packing_encoder else 0
             cpu.tune_allocators()
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
             scaler.scale(torch.zeros((), device=args.device))
@@ -89,7 +96,7 @@ class TokenBudgetTrainer(Trainer):
         if "rows" not in inputs:
             return self._plain_step(model, inputs, num_items_in_batch)
         rows = inputs["rows"]
-        targets = self.task.targets(rows)
+        targets = self.task.weight_of(rows)
         self._set_mode("train")
 
         def backward(loss: torch.Tensor) -> None:
@@ -162,19 +169,22 @@ class TokenBudgetTrainer(Trainer):
         return EvalLoopOutput(output.predictions, output.label_ids, ours | users, output.num_samples)
 
     def _task_metrics(self, dataloader: DataLoader, prefix: str) -> dict[str, float]:
-        def measure(rows: list[Encoded], tally: torch.Tensor) -> torch.Tensor:
+        def measure(rows: list[Encoded], tally: torch.Tensor, done: int) -> torch.Tensor:
             self.task.tally = tally.clone()  # a second try must not count rows twice
+            del self.task.outcomes[done:]
             return self._summed_loss(rows, None)
 
         self._set_mode("eval")
         self.task.start_evaluation()
+        self.task.outcomes = []
         loss, targets = torch.zeros((), device=self.args.device), 0
         for batch in dataloader:
             with torch.no_grad(), self._quick_kernels():
-                loss += self.memory.retrying(partial(measure, batch["rows"], self.task.tally))
+                loss += self.memory.retrying(partial(measure, batch["rows"], self.task.tally, len(self.task.outcomes)))
             targets += self.task.targets(batch["rows"])
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         self.task.tally = self.accelerator.reduce(self.task.tally, "sum")
+        self.task.outcomes = gather_object(self.task.outcomes)
         metrics = self.task.metrics(self.accelerator.reduce(loss, "sum").item() / targets)
         return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
@@ -184,7 +194,12 @@ class TokenBudgetTrainer(Trainer):
         total = torch.zeros((), device=self.args.device)
         trains_in_cpu_bf16 = backward and self.args.use_cpu and self.args.bf16
         for micro_batch in self.memory.micro_batches(_own_share(rows)):
-            with cpu.attention_for(length(micro_batch[0])) if trains_in_cpu_bf16 else nullcontext():
+            width = length(micro_batch[0])
+            with ExitStack() as ways:
+                if trains_in_cpu_bf16:
+                    ways.enter_context(cpu.attention_for(width))
+                if self.packing_encoder and width <= packing.MAX_WIDTH:
+                    ways.enter_context(packing.packed(self.packing_encoder, list(map(length, micro_batch))))
                 total += self.task.loss(micro_batch, backward)
         return total
 

@@ -23,7 +23,7 @@ def training_arguments(settings: Settings, hardware: Hardware, has_validation: b
     }
     keeps_best = arguments.pop("load_best_model_at_end", False) or bool(settings.early_stopping_patience)
     if keeps_best:
-        arguments.setdefault("metric_for_best_model", "loss")
+        arguments.setdefault("metric_for_best_model", task.watched_metric())
     metric = arguments.get("metric_for_best_model", "").removeprefix("eval_")
     if metric in task.higher_is_better:
         arguments.setdefault("greater_is_better", task.higher_is_better[metric])
@@ -35,4 +35,5 @@ def training_arguments(settings: Settings, hardware: Hardware, has_validation: b
         raise UserError(str(error)) from None
     args.load_best_model_at_end = keeps_best  # set late, since Trainer would demand a save at each evaluation
     args._n_gpu = min(args.n_gpu, 1)  # one GPU for each process, never DataParallel
+    vars(args)["class_weights"] = settings.class_weights  # for TokenBudgetTrainer
     return args

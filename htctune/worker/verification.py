@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from htctune.data.sources import ModelSource
 from htctune.errors import UserError
 from htctune.log import log
 from htctune.worker.loading import from_folder, weight_shapes
+from htctune.worker.units import Units
 
 ROWS, TOKENS = 3, 64  # few, since the saved model runs on the CPU
 SENTENCE = "It's 3 o'clock, and Zoë has  two cafés."
@@ -42,12 +44,13 @@ def verify_saved(folder: Path, model: Any, source: ModelSource, tokenizer: Any, 
         raise _differs("it has other labels")
 
     samples = [row["input_ids"] for row in itertools.islice(rows or [], ROWS)] or [tokenizer(SENTENCE)["input_ids"]]
+    log_shares = partial(_log_shares, units=getattr(model, "units", Units()))
     divergence = rounding = 0.0
     for ids in map(_shortened, samples):
-        expected = _log_shares(model, ids)
-        divergence += _divergence(expected, _log_shares(saved, ids)) / len(samples)
+        expected = log_shares(model, ids)
+        divergence += _divergence(expected, log_shares(saved, ids)) / len(samples)
         with _jittered(model):
-            rounding += _divergence(expected, _log_shares(model, ids)) / len(samples)
+            rounding += _divergence(expected, log_shares(model, ids)) / len(samples)
     if not divergence <= MAX_DIVERGENCE + ROUNDINGS * rounding:
         raise _differs(f"its answers diverge by {divergence:.2g}")
     if divergence > MAX_DIVERGENCE:
@@ -72,9 +75,12 @@ def _shortened(ids: list[int]) -> list[int]:
     return ids if len(ids) <= TOKENS else ids[:1] + ids[1 - TOKENS :]
 
 
-def _log_shares(model: Any, ids: list[int]) -> torch.Tensor:
+def _log_shares(model: Any, ids: list[int], units: Units) -> torch.Tensor:
+    inputs = {"input_ids": torch.tensor([ids], device=model.device)}
+    if model.config.is_encoder_decoder and model.can_generate():
+        inputs["labels"] = inputs["input_ids"]  # from which it makes its decoder's input
     with torch.no_grad():
-        logits = model.eval()(input_ids=torch.tensor([ids], device=model.device)).logits.float().cpu()
+        logits = units.in_steps(model.eval()(**inputs).logits.cpu())
     if logits.shape[-1] == 1:  # a lone score needs a rival
         logits = torch.cat([logits, torch.zeros_like(logits)], -1)
     return logits.clamp(min=-1e30).log_softmax(-1)
@@ -96,7 +102,7 @@ def _jittered(model: Any) -> Iterator[None]:
     with ExitStack() as hooks:
         for layer in model.modules():
             if type(layer) in (torch.nn.Linear, Conv1D):
-                hooks.enter_context(layer.register_forward_hook(jitter))
+                hooks.enter_context(layer.register_forward_hook(jitter, prepend=True))
         yield
 
 

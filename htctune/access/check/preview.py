@@ -8,7 +8,7 @@ from typing import Any
 from htctune import sizes
 from htctune.data.encoder import Encoder
 from htctune.data.hub import downloading
-from htctune.data.model_facts import delivers_all_weights, weight_sizes
+from htctune.data.model_facts import delivers_all_weights, overflows_in_fp16, weight_sizes
 from htctune.data.prepare import load_data, prepare, while_there_is_time
 from htctune.data.reader import Reader
 from htctune.data.remarks import Counts
@@ -53,6 +53,8 @@ def read_files(settings: Settings, source: DataSource) -> None:
 
 def model_facts(source: ModelSource) -> tuple[int, bool]:
     """The number of parameters, and whether the model needs a token."""
+    if source.base and source.base.on_hub:
+        return model_facts(source.base)
     if source.on_hub:
         from huggingface_hub import model_info
 
@@ -68,6 +70,8 @@ def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: b
     trained = sizes.lora_parameters(encoder.config, settings.lora_rank) if frozen else parameters
     checkpoint = sizes.checkpoint_bytes(trained, needs_evaluations(settings, settings.trainer))
     is_half = settings.trainer.get("bf16") is not False or bool(settings.trainer.get("fp16"))
+    is_half &= not overflows_in_fp16(encoder.model)  # an older card would run it in fp32
+    row_tokens = encoder.max_length + encoder.max_target_length * encoder.config.is_encoder_decoder
     weights = sizes.bytes_per_number(is_half) * frozen or 4 * trained
     is_whole = delivers_all_weights(settings, encoder.task, encoder.model, encoder.tokenizer)
     return Estimate(
@@ -75,7 +79,7 @@ def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: b
         memory=2e9 + weights + checkpoint,
         # One checkpoint is resumed from and one is being written; with the spool, three archives lie beside them.
         disk=has_image * IMAGE_BYTES + 2 * weights + 5 * checkpoint,
-        gpu_gigabytes=sizes.gpu_gigabytes(encoder.config, frozen, trained, encoder.max_length, is_half),
+        gpu_gigabytes=sizes.gpu_gigabytes(encoder.config, frozen, trained, row_tokens, is_half),
         model=4 * trained + 2 * frozen * is_whole,
         seconds_per_token=sizes.training_seconds(frozen, trained, tokens=1),
     )

@@ -74,7 +74,7 @@ class RunCheck:
             data = find_data(settings, pinned, pin=pin)
         if self.on_a_pool and not _sends_pack(request):
             with findings.about("inputs"):
-                _check_that_files_travel(request, settings)
+                _check_that_files_travel(request, settings, model)
 
         if packs and model and data:
             with findings.about("inputs"):
@@ -167,8 +167,9 @@ class RunCheck:
         self.findings.add("resources", text, "warning" if short else "ok")
 
 
-def _check_that_files_travel(request: Request, settings: Settings) -> None:
-    folders = [name for name in (settings.model_name_or_path, settings.dataset_name) if name and Path(name).is_dir()]
+def _check_that_files_travel(request: Request, settings: Settings, model: ModelSource | None) -> None:
+    names = [settings.model_name_or_path, settings.dataset_name, model.base.name if model and model.base else None]
+    folders = [name for name in names if name and Path(name).is_dir()]
     for name in filter(None, [settings.train_file, settings.validation_file, *folders]):
         path = Path(os.path.normpath(name))
         if path.is_absolute():  # a job without a container sees this machine's files

@@ -1,0 +1,98 @@
+"""Reads CoNLL files: a word and its tag on each line, and an empty line after each sentence."""
+
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from htctune.data.columns import Layout, MissingColumns, find_columns
+from htctune.data.examples import MAX_CHARACTERS
+from htctune.data.rows import USUAL_TABLE, Row, Table, as_text, read_lines, wrong_encoding
+from htctune.errors import UserError
+
+COMMENT = re.compile(r"-DOCSTART-|# .*=")  # a word can be "#" too
+
+Sentence = list[tuple[int, list[str]]]  # the number and the cells of each line
+
+
+def wants_words(layouts: list[Layout]) -> bool:
+    return "words" in layouts[0]
+
+
+def read_conll(
+    file: IO[bytes], name: str, layouts: list[Layout], encoding: str, table: Table = USUAL_TABLE
+) -> Iterator[Row]:
+    """Each sentence is a row, and each of its cells is a list."""
+    if not wants_words(layouts):
+        raise MissingColumns(f"{name}: a CoNLL file holds words and their tags.", ["tokens", "tags"])
+    header = table.columns
+    remarks: list[str] = []
+    for sentence in _sentences(as_text(file, encoding), name, encoding, table.separator, remarks):
+        place = f"{name}, line {sentence[0][0]}"
+        header = header or _usual_header(len(sentence[0][1]), layouts[0], place)
+        _require_width(sentence, len(header), name)
+        cells = zip(*(cells for _, cells in sentence), strict=True)
+        row = Row.of(place, dict(zip(header, map(list, cells), strict=True)), find_columns(header, layouts, name))
+        if not table.columns and _is_numbered(sentence):
+            raise UserError(
+                f"{place}: the first column counts the words. Name all columns in order, such as "
+                "--columns number,tokens,tags."
+            )
+        row.remarks.extend(remarks)
+        remarks.clear()
+        yield row
+
+
+def _sentences(
+    text: IO[str], name: str, encoding: str, separator: str | None, remarks: list[str]
+) -> Iterator[Sentence]:
+    sentence: Sentence = []
+    characters = 0
+    for number, line in enumerate(read_lines(text, name), 1):
+        if "\0" in line:
+            raise wrong_encoding(f"{name}, line {number}", encoding)
+        if not sentence and COMMENT.match(line):
+            remarks.append("a comment or a -DOCSTART- line above this sentence is skipped.")
+        elif line.strip(f" \t\n{separator or ''}"):
+            sentence.append((number, _cells(line, separator)))
+            characters += len(line)
+        elif sentence:
+            yield sentence
+            sentence, characters = [], 0
+        if characters > MAX_CHARACTERS:
+            raise UserError(
+                f"{name}, line {sentence[0][0]}: the sentence is over the limit of {MAX_CHARACTERS:,} characters. "
+                "Put an empty line after each sentence."
+            )
+    if sentence:
+        yield sentence
+
+
+def _cells(line: str, separator: str | None) -> list[str]:
+    line = line.rstrip(" \t\n")
+    if separator or "\t" in line:
+        return [cell.strip(" ") for cell in line.split(separator or "\t")]
+    return [cell for cell in line.split(" ") if cell]
+
+
+def _usual_header(width: int, layout: Layout, place: str) -> list[str]:
+    """The word comes first, and its tag last."""
+    if width < 2:
+        raise UserError(
+            f"{place}: expected a word and its tag, with a tab or a space between them, or give --separator."
+        )
+    return [layout["words"], *(f"column {number}" for number in range(2, width)), layout["label"]]
+
+
+def _require_width(sentence: Sentence, width: int, name: str) -> None:
+    for number, cells in sentence:
+        if len(cells) != width:
+            raise UserError(
+                f"{name}, line {number}: found {len(cells)} cell(s), and expected {width}. Give each word a line with "
+                "its tag, and part them by a tab if a word holds a space."
+            )
+
+
+def _is_numbered(sentence: Sentence) -> bool:
+    first_cells = [cells[0] for _, cells in sentence]
+    counts = [[str(start + index) for index in range(len(sentence))] for start in (0, 1)]
+    return len(sentence) > 3 and len(sentence[0][1]) > 2 and first_cells in counts
