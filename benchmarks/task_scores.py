@@ -13,8 +13,6 @@ from pathlib import Path
 import numpy as np
 import transformers
 
-GENERATED_PROMPTS = 128
-
 
 def multi_label(folder: str, rows: list[dict]) -> dict:
     from sklearn.metrics import f1_score
@@ -59,7 +57,7 @@ def seq2seq(folder: str, rows: list[dict]) -> dict:
     references = defaultdict(list)
     for row in rows:
         references[row["prompt"]].append(row["completion"])
-    prompts = list(references)[:GENERATED_PROMPTS]
+    prompts = list(references)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
     ids = model.generate(**tokenizer(prompts, padding=True, return_tensors="pt"), max_new_tokens=80, use_cache=True)

@@ -33,10 +33,10 @@ class Work:
 
 
 WORK = {
-    "multi_label": Work(MINILM, (8000, 1000), 1, 2e-4),
-    "regression": Work(MINILM, (8062, 1000), 1, 1e-4),
-    "token_classification": Work(MINILM, (3394, 1009), 2, 5e-4),
-    "seq2seq": Work("google-t5/t5-small", (960, 256), 1, 1e-3),
+    "multi_label": Work(MINILM, (5600, 1000), 1, 4e-4),
+    "regression": Work(MINILM, (3200, 1000), 1, 1e-4),
+    "token_classification": Work(MINILM, (3394, 1009), 1, 5e-4),
+    "seq2seq": Work("google-t5/t5-small", (512, 64), 1, 1e-3),
 }
 
 

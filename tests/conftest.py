@@ -39,6 +39,16 @@ def decoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    return tiny.make_encoder_decoder(tmp_path_factory.mktemp("t5"))
+
+
+@pytest.fixture(scope="session")
+def bart(tmp_path_factory):
+    return tiny.make_encoder_decoder(tmp_path_factory.mktemp("bart"), "Bart")
+
+
+@pytest.fixture(scope="session")
 def classify(bert):
     """Three epochs of seven steps each."""
     return f"--model_name_or_path {bert} --learning_rate 0.01 --logging_steps 2"

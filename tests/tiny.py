@@ -63,6 +63,25 @@ def make_bert(folder, **changes):
     return folder
 
 
+def make_encoder_decoder(folder, family="T5"):
+    """With dropout and tied weights."""
+    pairs = byte_pairs(["<pad>", "</s>"])
+    pairs.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pairs, pad_token="<pad>", eos_token="</s>")
+    tokenizer.save_pretrained(folder)
+    options = {"vocab_size": len(tokenizer), "d_model": 32, "pad_token_id": 0, "eos_token_id": 1}
+    if family == "T5":
+        options |= {"d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
+    else:
+        sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 64}
+        options |= {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+        options |= {"decoder_start_token_id": 1, "max_position_embeddings": 128}
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**options)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
 def make_decoder(folder, template=CHATML, config_class=transformers.LlamaConfig, special=(), **changes):
     """With dropout and tied weights, and without a padding token."""
     pairs = byte_pairs(["<|im_end|>", "<|im_start|>", *special])

@@ -35,7 +35,7 @@ def build(folder, model, flags, trainer_class=TokenBudgetTrainer, **hooks):
     data = load_data(folder, settings, encoder)
     model = load_model(source, settings, data.labels, encoder.tokenizer, FP32, task)
     for module in model.modules():
-        for name in ("p", "attention_dropout"):
+        for name in ("p", "dropout", "attention_dropout"):
             if isinstance(getattr(module, name, None), float):
                 setattr(module, name, 0.0)
     args = training_arguments(settings, FP32, has_validation=True, task=task)
@@ -65,10 +65,10 @@ def take_gradients(model):
     return gradients
 
 
-def assert_is_the_plain_batch(trainer, rows):
+def assert_is_the_plain_batch(trainer, rows, plain_loss=None):
     loss, gradients = trainer.training_step(trainer.model, {"rows": rows}), take_gradients(trainer.model)
     assert uses_torchs_kernels()  # or a fault of ours would be on both sides
-    expected = plain_batch(trainer, rows).loss
+    expected = plain_loss() if plain_loss else plain_batch(trainer, rows).loss
     expected.backward()
     torch.testing.assert_close(loss, expected.detach())
     torch.testing.assert_close(gradients, take_gradients(trainer.model), atol=1e-6, rtol=1e-4)

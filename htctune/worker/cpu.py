@@ -32,7 +32,7 @@ def tune_allocators() -> None:
 
 @contextmanager
 def quick_kernels() -> Iterator[None]:
-    """Inside the block, two of torch's kernels are ours. No model has a hook for either, so they replace torch's."""
+    """Inside the block, a few of torch's kernels are ours. No model has a hook for them, so they replace torch's."""
     could_round = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
     library = torch.library.Library("aten", "IMPL")
     try:
@@ -69,6 +69,17 @@ def sparse_embeddings(model: torch.nn.Module) -> Iterator[None]:
                 changes.enter_context(table.register_forward_pre_hook(make_gradient))
                 table.sparse = True
         yield
+
+
+@contextmanager
+def weights_rounded_once() -> Iterator[None]:
+    """Autocast keeps its bf16 copies of the weights until its outermost block ends, which this one stands in for."""
+    torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        if not torch.autocast_decrement_nesting():
+            torch.clear_autocast_cache()
 
 
 @contextmanager

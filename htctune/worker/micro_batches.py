@@ -30,7 +30,9 @@ class Budget:
 def budget_for(model: Any, device: torch.device, half_precision: bool, checkpoints_activations: bool = False) -> Budget:
     """Follows from the kind of device and the model, never from what happens to be free."""
     if device.type != "cuda":
-        return Budget(CPU_TOKENS, CPU_PADDING)
+        # With an encoder and a decoder, a token passes only half of the weights that each micro-batch has to visit.
+        has_two_halves = model is not None and model.config.is_encoder_decoder and model.can_generate()
+        return Budget(2 * CPU_TOKENS, 4 * CPU_PADDING) if has_two_halves else Budget(CPU_TOKENS, CPU_PADDING)
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     frozen = sum(p.numel() for p in model.parameters()) - trained
     total = torch.cuda.get_device_properties(device).total_memory

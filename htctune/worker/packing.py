@@ -14,39 +14,43 @@ FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 MAX_WIDTH = 128  # beside a longer row, the short ones would pay too much for attention
 
 
-def encoder_of(model: Any) -> torch.nn.Module | None:
-    """Its stack of layers, if rows can be packed in it."""
-    if model.config.model_type not in FAMILIES or getattr(model.config, "is_decoder", False):
-        return None
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    encoder = base.base_model.encoder
-    return encoder if type(encoder).__module__.startswith("transformers.") else None
+def can_pack(model: Any) -> bool:
+    is_stock = all(type(part).__module__.startswith(("torch.", "transformers.", "peft.")) for part in model.modules())
+    return is_stock and model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False)
 
 
 @contextmanager
-def packed(encoder: torch.nn.Module, lengths: list[int]) -> Iterator[None]:
+def packed(model: Any, lengths: list[int]) -> Iterator[None]:
     """For one micro-batch, whose rows have these lengths."""
-    width = max(lengths)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    encoder, width = base.base_model.encoder, max(lengths)
     starts, lines = _places(lengths, width)
-    is_token = torch.arange(width) < torch.tensor(lengths)[:, None]
-    rows, positions = is_token.nonzero(as_tuple=True)
-    slots = torch.tensor(starts)[rows] + positions
-    owners = torch.full((lines * width,), -1).index_copy(0, slots, rows).view(lines, 1, width)
+    rows, positions = (torch.arange(width) < torch.tensor(lengths)[:, None]).nonzero(as_tuple=True)
+    when_padded, when_packed = rows * width + positions, starts[rows] + positions  # each token's place
+    owners = torch.full((lines * width,), -1).index_copy(0, when_packed, rows).view(lines, 1, width)
 
     def pack(_: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        states = _moved(args[0], rows * width + positions, slots, lines)
+        states = _moved(args[0], when_padded, when_packed, lines)
         is_foreign = owners[..., None] != owners[..., None, :]
         mask = states.new_zeros(is_foreign.shape).masked_fill(is_foreign, -torch.inf)
         return (states, *args[1:]), kwargs | {"attention_mask": mask}
 
     def unpack(_: Any, __: Any, output: Any) -> None:
-        output.last_hidden_state = _moved(output.last_hidden_state, slots, rows * width + positions, len(lengths))
+        output.last_hidden_state = _moved(output.last_hidden_state, when_packed, when_padded, len(lengths))
 
-    with encoder.register_forward_pre_hook(pack, with_kwargs=True), encoder.register_forward_hook(unpack):
+    def keep_first_tokens(_: Any, args: tuple) -> tuple:
+        return tuple(states.flatten(0, 1)[starts, None] for states in args)
+
+    if type(base).__name__.endswith("ForSequenceClassification"):
+        # Its head reads each row's first token alone, so the others have done their work after the last attention.
+        way_back = encoder.layer[-1].attention.output.register_forward_pre_hook(keep_first_tokens)
+    else:
+        way_back = encoder.register_forward_hook(unpack)
+    with way_back, encoder.register_forward_pre_hook(pack, with_kwargs=True):
         yield
 
 
-def _places(lengths: list[int], width: int) -> tuple[list[int], int]:
+def _places(lengths: list[int], width: int) -> tuple[torch.Tensor, int]:
     """Each row goes into the first line that has room. Gives where each starts, and the number of lines."""
     filled: list[int] = []
     starts = []
@@ -56,7 +60,7 @@ def _places(lengths: list[int], width: int) -> tuple[list[int], int]:
             filled.append(0)
         starts.append(line * width + filled[line])
         filled[line] += length
-    return starts, len(filled)
+    return torch.tensor(starts), len(filled)
 
 
 def _moved(states: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor, lines: int) -> torch.Tensor:

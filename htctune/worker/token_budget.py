@@ -47,10 +47,9 @@ class TokenBudgetTrainer(Trainer):
         if self.train_dataset is not None and self._is_encoded_by_task(self.train_dataset):
             self.task.fit(self.train_dataset, self.balances_classes)
         self.memory = Memory(self.model, args, token_budget)
-        self.packing_encoder = None
         if args.device.type == "cpu":
-            self.packing_encoder = packing.encoder_of(self.model) if task.packs_rows else None
-            self.memory.budget.packed_width = packing.MAX_WIDTH if self.packing_encoder else 0
+            if task.packs_rows and packing.can_pack(self.model):
+                self.memory.budget.packed_width = packing.MAX_WIDTH
             cpu.tune_allocators()
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
             scaler.scale(torch.zeros((), device=args.device))
@@ -192,16 +191,21 @@ class TokenBudgetTrainer(Trainer):
 
     def _summed_loss(self, rows: list[Encoded], backward: Any) -> torch.Tensor:
         total = torch.zeros((), device=self.args.device)
-        trains_in_cpu_bf16 = backward and self.args.use_cpu and self.args.bf16
-        for micro_batch in self.memory.micro_batches(_own_share(rows)):
-            width = length(micro_batch[0])
-            with ExitStack() as ways:
-                if trains_in_cpu_bf16:
-                    ways.enter_context(cpu.attention_for(width))
-                if self.packing_encoder and width <= packing.MAX_WIDTH:
-                    ways.enter_context(packing.packed(self.packing_encoder, list(map(length, micro_batch))))
-                total += self.task.loss(micro_batch, backward)
+        with cpu.weights_rounded_once() if self.args.use_cpu else nullcontext():
+            for micro_batch in self.memory.micro_batches(_own_share(rows)):
+                with self._quick_attention(micro_batch, is_training=bool(backward)):
+                    total += self.task.loss(micro_batch, backward)
         return total
+
+    @contextmanager
+    def _quick_attention(self, micro_batch: list[Encoded], is_training: bool) -> Iterator[None]:
+        lengths = list(map(length, micro_batch))
+        with ExitStack() as changes:
+            if is_training and self.args.use_cpu and self.args.bf16:
+                changes.enter_context(cpu.attention_for(max(lengths)))
+            if max(lengths) <= self.memory.budget.packed_width:
+                changes.enter_context(packing.packed(self.model, lengths))
+            yield
 
     def _row_loader(self, dataset: Any, rows: int, sampler: Any) -> DataLoader:
         """Its batches are lists of rows, which only the step splits and pads."""
