@@ -23,6 +23,8 @@ def multi_label(name: str, tokenizer, train: Dataset) -> tuple:
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         name, id2label=dict(enumerate(labels)), problem_type="multi_label_classification"
     )
+    shares = torch.tensor([statistics.mean(label in row for row in train["label"]) for label in labels])
+    model.classifier.bias.data = shares.logit()
     return model, encode, transformers.DataCollatorWithPadding(tokenizer)
 
 

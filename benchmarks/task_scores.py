@@ -1,11 +1,12 @@
 """Scores a delivered folder as its user would, with nothing of the kit. Prints the scores as JSON.
 
-python benchmarks/task_scores.py TASK FOLDER ROWS_FILE
+python benchmarks/task_scores.py TASK FOLDER < ROWS_AS_JSON
 """
 
 import itertools
 import json
 import re
+import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -67,7 +68,11 @@ def seq2seq(folder: str, rows: list[dict]) -> dict:
 
 SCORERS = {scorer.__name__: scorer for scorer in (multi_label, regression, token_classification, seq2seq)}
 
+
+def in_a_new_process(task: str, folder: Path, rows: list[dict]) -> dict[str, float]:
+    command = [sys.executable, "-P", __file__, task, folder]
+    return json.loads(subprocess.check_output(command, input=json.dumps(rows), text=True))
+
+
 if __name__ == "__main__":
-    task, folder, rows_file = sys.argv[1:]
-    with Path(rows_file).open(encoding="utf-8") as file:
-        print(json.dumps(SCORERS[task](folder, list(map(json.loads, file)))))
+    print(json.dumps(SCORERS[sys.argv[1]](sys.argv[2], json.load(sys.stdin))))

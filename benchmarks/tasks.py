@@ -5,7 +5,6 @@ The two take turns, with a new seed in each round.
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from benchmarks import task_data
+from benchmarks import task_data, task_scores
 from benchmarks.measure import KIT, RUN_SH, Measurement, measure, print_header, print_row, spread
 from benchmarks.speed import kit_results
 from htctune.data.sources import ModelSource, find_model
@@ -33,7 +32,7 @@ class Work:
 
 
 WORK = {
-    "multi_label": Work(MINILM, (5600, 1000), 1, 4e-4),
+    "multi_label": Work(MINILM, (6400, 1000), 1, 2e-4),
     "regression": Work(MINILM, (3200, 1000), 1, 1e-4),
     "token_classification": Work(MINILM, (3394, 1009), 1, 5e-4),
     "seq2seq": Work("google-t5/t5-small", (512, 64), 1, 1e-3),
@@ -69,8 +68,8 @@ def run_once(task: str, command: list[str], validation_file: str, on_gpu: bool) 
             metrics, _ = kit_results(results, WORK[task].epochs)
         else:
             metrics = json.loads((results / "metrics.json").read_text())
-        scorer = [sys.executable, KIT / "benchmarks/task_scores.py", task, results / "model", validation_file]
-        scores = json.loads(subprocess.check_output(scorer, stderr=subprocess.DEVNULL))
+        rows = list(map(json.loads, Path(validation_file).read_text().splitlines()))
+        scores = task_scores.in_a_new_process(task, results / "model", rows)
     return Run(process, metrics["train_runtime"], scores)
 
 

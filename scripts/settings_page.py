@@ -50,8 +50,9 @@ evaluates after each {defaults["eval_strategy"]}, and with LoRA takes a learning
   validation, and the order of the rows. Without it, the order follows `--seed`, and the held-out rows stay the same.
 - `--save_steps` adds checkpoints to those of the clock.
 - `--report_to tensorboard` writes to `results/RUN/tensorboard`.
-- `--metric_for_best_model` chooses what early stopping watches. The default is the validation loss. For a metric of
-  your own, the highest value is the best, unless you add `--greater_is_better false`.
+- `--metric_for_best_model` chooses what early stopping watches. The default is the task's [main metric](tasks.md), and
+  for classification the loss. For a metric of your own, the highest value is the best, unless you add
+  `--greater_is_better false`.
 - Precision follows the device: bf16 where it is native, fp16 on older GPUs, and fp32 on other CPUs. `--bf16 false
   --fp16 false` asks for fp32 everywhere.
 

@@ -35,6 +35,20 @@ def test_a_vacated_job_resumes_where_it_stopped(desk, whole, has_staging):
     assert desk.log("vacated", "out").count("Training on CPU") == 2
 
 
+def test_entities_are_learnt_through_an_eviction_and_their_model_starts_a_new_run(desk, tmp_path, bert):
+    flags = f"{FLAGS} --task token_classification --train_file data/names.conll"
+    job = desk.submit("names", f"args={flags}")
+    desk.wait_until_training("names")
+    desk.run("condor_vacate_job", job)
+    desk.wait_for("names", "Job terminated.")
+    first, second = read_record(desk.results("names"))["starts"]
+    assert first["reason"] == "evicted" and 0 < first["to_step"] == second["from_step"] < 100
+    desk.submit("next", "inputs=results/names/model", "args=--model_name_or_path results/names/model --max_steps 2")
+    assert outcome(desk.results("names")) == Job(tmp_path, flags.replace("data/model", str(bert))).finish().outcome
+    desk.wait_for("next", "Job terminated.")
+    assert read_record(desk.results("next"))["state"] == "finished"
+
+
 def test_the_spool_survives_a_hard_kill_a_removal_and_a_new_submit(desk, whole):
     job = desk.submit("spooled", f"args={FLAGS} --checkpoint_minutes 0.005")
     spool = desk.pool.folder / "spool"

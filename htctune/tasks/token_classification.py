@@ -189,10 +189,17 @@ def _aligned(example: Example, tokens: dict[str, Any]) -> Encoded:
     word_tags = as_bio(len(example.words), example.entities, example.labels)
     word_ends = [end - 1 for end in itertools.accumulate(len(word) + 1 for word in example.words)]
     tags, begins_word, last_word = [], [], None
-    for (start, _), is_added in zip(tokens["offset_mapping"], tokens["special_tokens_mask"], strict=True):
-        word = None if is_added else min(bisect.bisect_right(word_ends, start), len(word_ends) - 1)
-        tag = "" if word is None else word_tags[word]
-        begins_word.append(word not in (None, last_word))
-        tags.append(tag if begins_word[-1] or not tag.startswith("B-") else f"I-{tag[2:]}")
-        last_word = word
+    for (start, end), is_added in zip(tokens["offset_mapping"], tokens["special_tokens_mask"], strict=True):
+        word = min(bisect.bisect_right(word_ends, start), len(word_ends) - 1)
+        tag, begins = word_tags[word], False
+        if is_added:
+            tag = ""
+        elif word == last_word:
+            tag = f"I-{tag[2:]}" if tag != OUTSIDE else tag
+        elif example.text[start:end].strip():
+            begins, last_word = True, word
+        elif tag.startswith("B-"):  # some tokenizers make a token of the space before a word
+            tag = OUTSIDE
+        tags.append(tag)
+        begins_word.append(begins)
     return {"input_ids": tokens["input_ids"], "tags": tags, "begins_word": begins_word}

@@ -60,7 +60,8 @@ def read(folder, name, content, **settings):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     settings = Settings("run", **settings)
     task = TASKS[settings.task]
-    rows = read_file(folder / name, task.layouts(settings), settings.encoding, table_of(settings, [folder / name]))
+    layouts = task.layouts(settings)
+    rows = read_file(folder / name, layouts, settings.encoding, table_of(settings, [folder / name], layouts))
     with advice_on_columns(task):
         return [task.example(row, settings.encoding) for row in rows]
 

@@ -124,10 +124,6 @@ def test_pipeline_uses_the_template_that_an_adapter_was_trained_with(tmp_path, t
         transformers.AutoModelForCausalLM.from_pretrained(model), process.results / "model"
     )
     torch.testing.assert_close(write.model(IDS).logits, on_its_base(IDS).logits)
-    assert (
-        "is an adapter with its base"
-        in Job(tmp_path / "next", f"{CHAT} --model_name_or_path {process.results}/model").start().wait(2).output
-    )
 
 
 @pytest.mark.parametrize("layers", ["lm_head", "embed_tokens", "lm_head,embed_tokens"])

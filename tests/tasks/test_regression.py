@@ -1,0 +1,89 @@
+"""Numbers on any scale are learnt alike, and the model answers in their units."""
+
+import csv
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from htctune.errors import UserError
+from tests.harness import KIT, Job, ask_pipeline
+from tests.trainers import build
+
+with (KIT / "data/minutes.csv").open() as file:
+    TEXTS, CELLS = zip(*list(csv.reader(file))[1:], strict=True)
+MINUTES = np.array(CELLS, float)
+
+
+def train(folder, model, numbers, flags=""):
+    folder.mkdir()
+    with (folder / "rows.csv").open("w") as file:
+        csv.writer(file).writerows([("text", "label"), *zip(TEXTS, numbers, strict=True)])
+    flags += f" --task regression --model_name_or_path {model} --train_file {folder}/rows.csv"
+    flags += f" --validation_file {folder}/rows.csv --learning_rate 0.005 --max_steps 40 --eval_strategy no"
+    return Job(folder, f"{flags} --bf16 false").finish()
+
+
+def test_any_scale_is_learnt_alike(tmp_path, bert):
+    scales = {"minutes": MINUTES, "years": 2000 + MINUTES / 50, "prices": MINUTES * 1e6, "tiny": MINUTES * 1e-9}
+    losses = [train(tmp_path / name, bert, scale).record["metrics"]["eval_loss"] for name, scale in scales.items()]
+    assert losses[0] < 0.5 and losses == pytest.approx([losses[0]] * 4, rel=0.05)
+
+
+def test_pipeline_answers_in_years_from_a_merged_adapter_on_a_bf16_base(tmp_path, bert):
+    transformers.AutoModel.from_pretrained(bert, dtype="bfloat16").save_pretrained(tmp_path / "base")
+    transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(tmp_path / "base")
+    years = 2000 + MINUTES / 50
+    process = train(tmp_path / "job", tmp_path / "base", years, "--lora_rank 8")
+    answers = ask_pipeline("text-classification", process.results / "model", TEXTS)
+    guesses = np.array([answer["score"] for answer in answers])
+    metrics = process.record["metrics"]
+    assert metrics["eval_mse"] == pytest.approx(np.mean((guesses - years) ** 2), rel=1e-2)
+    assert metrics["eval_mae"] == pytest.approx(np.abs(guesses - years).mean(), rel=1e-2)
+    assert metrics["eval_pearson"] == pytest.approx(np.corrcoef(guesses, years)[0, 1], abs=1e-2)
+    assert metrics["eval_mse"] < years.var()
+
+
+@pytest.mark.parametrize("model", ["bert", "decoder"])
+def test_trainers_own_save_and_predict_are_in_the_users_units(tmp_path, request, model):
+    trainer, rows = build(tmp_path, request.getfixturevalue(model), "--task regression")
+    trainer.save_model(str(tmp_path / "saved"))
+    saved = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved")
+    expected = saved(torch.tensor([rows[0]["input_ids"]])).logits.item()
+    assert trainer.predict(rows[:1]).predictions.item() == pytest.approx(expected, rel=1e-3)
+    assert trainer.task.predict(rows[:1], None) == [{"prediction": pytest.approx(expected, rel=1e-3)}]
+
+
+def test_numbers_as_they_are_typed(load_text):
+    data = load_text("regression", "a.csv", "text;label\na;3,5\nb;\N{MINUS SIGN}2\nc;NA\nd;1e2\ne; 0 \nf;\n")
+    assert list(map(float, data.train["label"])) == [3.5, -2, 100, 0]
+    assert data.summary["train"]["dropped_empty"] == 2
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["1,200"], "thousands or a fraction"),
+        (["$5"], "not a plain number"),
+        (["inf"], "not a plain number"),
+        (["1e999"], "not a plain number"),
+        (["good"], "--task classification"),
+        ([[1, 2]], "--task multi_label"),
+        ([3, 3], "Every training row has the number 3"),
+        ([1e9, 1e9 + 1], "Subtract"),
+    ],
+)
+def test_what_cannot_be_learnt_is_refused(load, bert, labels, message):
+    with pytest.raises(UserError, match=message):
+        load(bert, [{"text": "x", "label": label} for label in labels], "--task regression")
+
+
+def test_a_head_without_a_bias_is_refused_for_years(load, decoder):
+    with pytest.raises(UserError, match="choose an encoder"):
+        load(decoder, [{"text": "x", "label": year} for year in (1990, 2020)], "--task regression")
+
+
+def test_a_code_for_a_missing_value_is_pointed_out(load, bert):
+    data, _ = load(bert, [{"text": "x", "label": n} for n in [1, 2, 3, 4, 5] * 10 + [-999]], "--task regression")
+    assert "-999 will outweigh them" in data.summary["remarks"][0]
