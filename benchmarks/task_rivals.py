@@ -1,4 +1,5 @@
 """A stock Trainer for each task, as an expert sets it: dynamic padding, rows grouped by length, half precision.
+Each new head starts at the labels' mean or frequencies, as the kit's does.
 
 python benchmarks/task_rivals.py TASK MODEL TRAIN_FILE VALIDATION_FILE ARGUMENTS_AS_JSON
 """
@@ -6,6 +7,7 @@ python benchmarks/task_rivals.py TASK MODEL TRAIN_FILE VALIDATION_FILE ARGUMENTS
 import json
 import statistics
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -53,6 +55,8 @@ def token_classification(name: str, tokenizer, train: Dataset) -> tuple:
         return {**tokens, "labels": labels}
 
     model = transformers.AutoModelForTokenClassification.from_pretrained(name, id2label=dict(enumerate(tags)))
+    counts = Counter(tag for row in train["tags"] for tag in row)
+    model.classifier.bias.data = torch.tensor([counts[tag] / counts.total() for tag in tags]).log()
     return model, encode, transformers.DataCollatorForTokenClassification(tokenizer)
 
 

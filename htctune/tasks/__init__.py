@@ -13,11 +13,11 @@ from htctune.tasks.token_classification import TokenClassification
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
+    "causal": Causal,
     "multi_label": MultiLabel,
     "regression": Regression,
     "token_classification": TokenClassification,
     "seq2seq": Seq2Seq,
-    "causal": Causal,
 }
 
 

@@ -1,5 +1,6 @@
 """One label for each text, or pair of texts."""
 
+from collections import Counter
 from typing import Any, ClassVar
 
 from htctune.data.columns import Layout
@@ -66,7 +67,7 @@ class Classification(Task):
 
     def fit(self, rows: Any, balances_classes: bool) -> None:
         if balances_classes:
-            self.balance(column(rows, "label"))
+            self.balance(Counter(column(rows, "label")))
 
     def weight_of(self, rows: list[Encoded]) -> float:
         return len(rows) if self.class_weights is None else sum(self.weights[row["label"]] for row in rows)

@@ -83,17 +83,15 @@ class MultiLabel(Task):
         )
 
     def fit(self, rows: Any, balances_classes: bool) -> None:
-        from htctune.worker.pretrained import output_layer
+        from htctune.worker.pretrained import start_new_head_at
 
         counts = Counter(name for names in column(rows, "classes") for name in names)
         with_label = self.zeros(1).new_tensor([counts[name] for name in self.model.config.id2label.values()])
         odds = with_label.clamp(min=1) / (len(rows) - with_label).clamp(min=1)
-        bias = output_layer(self.model)[1].bias
         if balances_classes:  # the rows that have a label weigh as much as those that lack it
             self.class_weights = 1 / odds
-        elif bias is not None and not bias.any():
-            # A new head starts at each label's frequency, or the first steps would wear the body down to learn it.
-            bias.data.copy_(odds.log())
+        else:
+            start_new_head_at(odds.log(), self.model)
 
     def labels(self, row: Encoded) -> Any:
         return [float(name in row["classes"]) for name in self.model.config.id2label.values()]

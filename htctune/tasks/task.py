@@ -163,9 +163,8 @@ class Task:
     def fit(self, rows: Any, balances_classes: bool) -> None:
         """Take from the training rows what the loss needs to know of them all."""
 
-    def balance(self, labels: Iterable[str]) -> None:
-        """Give each class the same weight in the loss, however seldom it is among these labels."""
-        counts = Counter(labels)
+    def balance(self, counts: Counter[str]) -> None:
+        """Give each class the same weight in the loss, however few targets it has."""
         classes = self.model.config.id2label.values()
         self.weights = {name: counts.total() / len(counts) / counts.get(name, counts.total()) for name in classes}
         self.class_weights = self.zeros(1).new_tensor(list(self.weights.values()))

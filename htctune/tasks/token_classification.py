@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import Counter
 from typing import Any, ClassVar
 
 from htctune.data.columns import Layout
@@ -132,8 +133,14 @@ class TokenClassification(Task):
         )
 
     def fit(self, rows: Any, balances_classes: bool) -> None:
+        from htctune.worker.pretrained import start_new_head_at
+
+        counts = Counter(tag for tags in column(rows, "tags") for tag in tags if tag)
         if balances_classes:
-            self.balance(tag for tags in column(rows, "tags") for tag in tags if tag)
+            self.balance(counts)
+        else:
+            shares = [(counts[tag] or 1) / counts.total() for tag in self.model.config.id2label.values()]
+            start_new_head_at(self.zeros(1).new_tensor(shares).log(), self.model)
 
     def weight_of(self, rows: list[Encoded]) -> float:
         if self.class_weights is None:

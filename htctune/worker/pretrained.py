@@ -53,6 +53,13 @@ def output_layer(model: Any) -> tuple[str, torch.nn.Linear]:
     ][-1]
 
 
+def start_new_head_at(logits: torch.Tensor, model: Any) -> None:
+    """Those of the labels' frequencies. Otherwise the first steps would wear the body down to learn them."""
+    bias = output_layer(model)[1].bias
+    if bias is not None and not bias.any():
+        bias.data.copy_(logits)
+
+
 def fit_head_to_labels(model: Any, old_labels: list[str], labels: list[str]) -> list[str]:
     """Put a pretrained head's outputs in the order of `labels`, or else start it anew and return its name."""
     name, head = output_layer(model)

@@ -88,7 +88,7 @@ def test_labels_that_may_be_codes_stay_apart_and_are_said(load, bert, labels):
     ids=lambda value: str(value)[:20],
 )
 def test_labels_of_another_task_get_its_name(load, bert, labels, task):
-    with pytest.raises(UserError, match=rf"rows.jsonl, line \d.*the task {task}"):
+    with pytest.raises(UserError, match=rf"rows.jsonl, line \d.*--task {task}"):
         load(bert, rows_with(labels))
 
 

@@ -61,7 +61,7 @@ def test_check_finds_what_the_files_show(kit, spoil, message):
     assert message in htctune(kit, "check", "image=run.sh", "--model_name_or_path", "data/model", code=2)
 
 
-@pytest.mark.parametrize(("family", "message"), [("Roberta", "it is an encoder"), ("Bart", "only the decoder")])
+@pytest.mark.parametrize(("family", "message"), [("Roberta", "it is an encoder"), ("Bart", "--task seq2seq")])
 def test_a_model_that_is_no_language_model_is_refused(tmp_path, decoder, family, message):
     getattr(transformers, f"{family}Config")().save_pretrained(shutil.copytree(decoder, tmp_path / "model"))
     with pytest.raises(UserError, match=message):
