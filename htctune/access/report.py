@@ -6,6 +6,7 @@ from typing import Any
 
 from htctune.access.runs import RunView
 from htctune.errors import UserError
+from htctune.log import score
 from htctune.storage.record import Record, is_number
 from htctune.tasks import TASKS, main_metrics
 
@@ -57,7 +58,7 @@ def cell(name: str, value: Any) -> str:
         return ""
     if not (name.startswith("eval_") and is_number(value)):
         return str(value)
-    return f"{value:.3e}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"  # an error in small units would show as 0
+    return score(value)
 
 
 def as_csv(rows: list[Line]) -> str:

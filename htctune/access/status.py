@@ -12,7 +12,7 @@ from htctune.access import slots
 from htctune.access.condor import QueuedJob
 from htctune.access.runs import JobEvent, RunView
 from htctune.errors import MachineError, UserError
-from htctune.log import duration, printable
+from htctune.log import duration, printable, score
 from htctune.pools import too_long_for_ospool
 from htctune.storage.record import Record, is_number, why_stuck
 from htctune.tasks import main_metrics
@@ -87,7 +87,7 @@ def _progress(run: RunView) -> list[str]:
 def _last_metric(record: Record) -> str:
     scores = {name: value for name, value in (record.metrics or record.evaluation).items() if is_number(value)}
     name = next((name for name in main_metrics([record.settings.get("task")]) if name in scores), None)
-    return f"{name.removeprefix('eval_')} {scores[name]:.3f}" if name else ""
+    return f"{name.removeprefix('eval_')} {score(scores[name], 3)}" if name else ""
 
 
 def explain_hold(run: str, event: JobEvent, queued: QueuedJob | None = None) -> str:

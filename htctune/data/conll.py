@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from htctune.data.columns import Layout, MissingColumns, find_columns
+from htctune.data.columns import Layout, MissingColumns, find_columns, fold
 from htctune.data.examples import MAX_CHARACTERS
 from htctune.data.rows import USUAL_TABLE, Row, Table, as_text, read_lines, wrong_encoding
 from htctune.errors import UserError
 
 COMMENT = re.compile(r"-DOCSTART-|# .*=")  # a word can be "#" too
+WORD_HEADINGS, TAG_HEADINGS = "word words token tokens form".split(), "tag tags label labels ner nertag nertags".split()
 
 Sentence = list[tuple[int, list[str]]]  # the number and the cells of each line
 
@@ -25,18 +26,21 @@ def read_conll(
     if not wants_words(layouts):
         raise MissingColumns(f"{name}: a CoNLL file holds words and their tags.", ["tokens", "tags"])
     header = table.columns
+    may_begin_with_ids = not header
     remarks: list[str] = []
     for sentence in _sentences(as_text(file, encoding), name, encoding, table.separator, remarks):
+        if not header and (header := _written_header(sentence[0][1], layouts[0])):
+            may_begin_with_ids = False
+            if not (sentence := sentence[1:]):
+                continue
         place = f"{name}, line {sentence[0][0]}"
         header = header or _usual_header(len(sentence[0][1]), layouts[0], place)
         _require_width(sentence, len(header), name)
         cells = zip(*(cells for _, cells in sentence), strict=True)
         row = Row.of(place, dict(zip(header, map(list, cells), strict=True)), find_columns(header, layouts, name))
-        if not table.columns and _is_numbered(sentence):
-            raise UserError(
-                f"{place}: the first column counts the words. Name all columns in order, such as "
-                "--columns number,tokens,tags."
-            )
+        if may_begin_with_ids and len(header) > 2 and len(sentence) > 3:
+            _refuse_ids([cells[0] for _, cells in sentence], place)
+            may_begin_with_ids = False  # a later sentence may well be a row of numbers
         row.remarks.extend(remarks)
         remarks.clear()
         yield row
@@ -74,6 +78,13 @@ def _cells(line: str, separator: str | None) -> list[str]:
     return [cell for cell in line.split(" ") if cell]
 
 
+def _written_header(cells: list[str], layout: Layout) -> list[str] | None:
+    """If the first line names one column of words and one of tags."""
+    roles = dict.fromkeys(WORD_HEADINGS, layout["words"]) | dict.fromkeys(TAG_HEADINGS, layout["label"])
+    header = cells if set(cells) >= set(layout.values()) else [roles.get(fold(cell), cell) for cell in cells]
+    return header if all(header.count(name) == 1 for name in layout.values()) else None
+
+
 def _usual_header(width: int, layout: Layout, place: str) -> list[str]:
     """The word comes first, and its tag last."""
     if width < 2:
@@ -92,7 +103,9 @@ def _require_width(sentence: Sentence, width: int, name: str) -> None:
             )
 
 
-def _is_numbered(sentence: Sentence) -> bool:
-    first_cells = [cells[0] for _, cells in sentence]
-    counts = [[str(start + index) for index in range(len(sentence))] for start in (0, 1)]
-    return len(sentence) > 3 and len(sentence[0][1]) > 2 and first_cells in counts
+def _refuse_ids(words: list[str], place: str) -> None:
+    if len(set(words)) == 1 or all(re.search(r"\d", word) for word in words):
+        raise UserError(
+            f"{place}: the first column ({', '.join(words[:3])}, ...) holds numbers or ids, and not the words. "
+            "Name all columns in order, such as --columns number,tokens,tags."
+        )

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from htctune.data.chat import ChatRenderer
 from htctune.data.examples import Example
-from htctune.data.model_facts import length_limit, longest_answer
+from htctune.data.model_facts import has_lost_its_output_layer, length_limit, longest_answer
 from htctune.data.rows import Encoded
 from htctune.data.sources import ModelSource
 from htctune.data.template import DEFAULT_TEMPLATE, REFUSALS
@@ -31,6 +31,11 @@ class Encoder:
             raise UserError(f"{model.name} has no tokenizer files. Save the tokenizer beside the model.")
         if reason := task.why_unfit(self.config):
             raise UserError(f"Cannot use {model.name} for --task {settings.task}: {reason}. Choose another.")
+        if task.writes_text and has_lost_its_output_layer(self.config) and settings.old_run is None:
+            raise UserError(
+                f"{model.name} was saved as a classifier, without the output layer that it would need to write. "
+                "Name the model that it was trained from."
+            )
         task.set_up_tokenizer(tokenizer, model.name)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token

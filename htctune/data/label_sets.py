@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from htctune.data.examples import Example
-from htctune.data.labels import Labels
+from htctune.data.labels import MISSING, Labels
 from htctune.errors import UserError
 
 
@@ -38,7 +38,13 @@ class Topics(SeveralLabels):
             )
         super().check()
         if self.rows.keys() == {1}:
-            self.doubts.append("Each row has exactly one label. If it can have no more, give --task classification.")
+            self.doubts.append(
+                "Each row has exactly one label. If a text has a row for each of its labels, join them as in a;b. "
+                "If it can have only one, give --task classification."
+            )
+        for label, place in self.places.items():
+            if label.casefold() in (*MISSING, "character(0)"):
+                self.doubts.append(f"{place}: {label!r} counts as a label. If it means that none applies, empty it.")
         if self.rows[0]:
             self.doubts.append(f"{self.rows[0]:,} row(s) have no label, and teach the model that none applies.")
         if unused := [label for label in self.seen if label not in self.places]:

@@ -13,6 +13,7 @@ MAX_LABELS = 10_000
 MAX_LABEL_CHARACTERS = 200
 MAX_SCORES = 10  # as many as half stars have; more fractions than that are no classes
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", ".")  # as R, Excel, pandas and Stata write an empty cell
 SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?)")
 SEVERAL = (
     "Give --task multi_label for several labels on one text, or --task token_classification for one on each word. "
@@ -99,7 +100,8 @@ class Labels:
         for label, place in self.places.items():
             parts = _parts(label)
             is_bracketed = label[0] + label[-1] == "[]" and not has_intervals
-            if len(parts) > 1 and (is_bracketed or known >= set(map(_plain, parts))):
+            is_tuple = re.fullmatch(r"""c?[({]['"].*[)}]""", label)
+            if len(parts) > 1 and (is_bracketed or is_tuple or known >= set(map(_plain, parts))):
                 raise UserError(f"{place}: the label {label!r} looks like a list. {SEVERAL}")
 
     def in_order(self) -> list[str]:

@@ -21,6 +21,17 @@ MAX_TARGET_LENGTH = 512
 TOO_LARGE_FOR_FP16 = re.compile(r"t5|pegasus|switch_transformers")
 
 
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("Classification") for name in config.architectures or [])
+
+
+def has_lost_its_output_layer(config: Any) -> bool:
+    """A classifier is saved without one, so only a model that writes with its embeddings can write again."""
+    # Flan-T5 and mT5, known by their gates, have a layer of their own whatever their config says.
+    shares_embeddings = getattr(config, "tie_word_embeddings", False) and not getattr(config, "is_gated_act", False)
+    return is_classifier(config) and not shares_embeddings
+
+
 def has_model(model_class: str, config: Any) -> bool:
     """Whether that class of transformers, such as AutoModelForCausalLM, loads this kind of model."""
     # By its full path, since without torch transformers exports only stand-ins.

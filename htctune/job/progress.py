@@ -7,7 +7,7 @@ from typing import IO, Any
 from htctune.job import slot
 from htctune.job.run import Run
 from htctune.job.tracking import Event, Tracker
-from htctune.log import duration, log
+from htctune.log import duration, log, score
 from htctune.pools import too_long_for_ospool
 from htctune.storage.record import METRICS_FILE, metric_events, to_json
 
@@ -78,7 +78,7 @@ class Progress:
         if "loss" in event:
             return f"{where}: loss {event['loss']:.4f}, {duration(self.run.record.seconds_left or 0)} left"
         scores = {name: value for name, value in event.items() if name != "epoch" and isinstance(value, float)}
-        return f"{where}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+        return f"{where}: " + ", ".join(f"{name} {score(value)}" for name, value in scores.items())
 
     def _warn_of_short_grace(self, step_seconds: float) -> None:
         needed = step_seconds + self.checkpoint_bytes / SLOW_STORAGE_BYTES_PER_SECOND

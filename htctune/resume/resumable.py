@@ -171,6 +171,8 @@ class Resumable(Saving):
             position.evaluated_step, self.is_evaluating = step, False
             is_best = self._determine_best_metric(metrics, None) and self.args.load_best_model_at_end
             self.state.best_global_step = None  # or Trainer would look for a folder that is long gone
+            if self.state.best_metric == 0 and str(self.args.metric_for_best_model).endswith("f1"):
+                self.state.best_metric = None  # F1 stays at 0 for the first steps, which must not use up the patience
             if is_best:
                 position.best_step = step
                 if ranks.is_main():

@@ -114,7 +114,7 @@ def usage(tasks: Tasks) -> str:
     for name, field in OWN_FIELDS.items():
         default = f" Default: {field.default}." if field.default else ""
         lines.append(f"  --{name:<25}{field.metadata['help']}{default}")
-    lines += ["", *(f"  --task {name:<20}{task.summary}" for name, task in tasks.items())]
+    lines += ["", *(f"  --task {name:<22}{task.summary}" for name, task in tasks.items())]
     return "\n".join([*lines, "", "Any name from TrainingArguments works too, such as --learning_rate."])
 
 

@@ -14,7 +14,8 @@ from htctune.settings import Settings
 from htctune.tasks.task import Task, Tensor, column, named_outputs, texts_layout
 
 MARK = "mark for "  # begins the role of a column of 0 and 1
-MARKS = dict.fromkeys(["1", "1.0", "true", "yes"], True) | dict.fromkeys(["0", "0.0", "false", "no", ""], False)
+MARKS = dict.fromkeys(["1", "1.", "1.0", "true", "yes"], True)
+MARKS |= dict.fromkeys(["0", "0.", "0.0", "false", "no", ""], False)
 THRESHOLD = 0.5  # a label applies if its score is higher
 
 
@@ -135,6 +136,8 @@ def _listed(row: Row, encoding: str) -> list[str]:
         if len(set(text) & set(",;|")) > 1:
             raise UserError(f'{place}: {text[:60]!r} has two kinds of separator. Use one, or a list: ["a, b", "c"].')
         items = re.split("[,;|\n]", text)
+        if any(re.search(r"[(\[{][^)\]}]*$", item) for item in items[:-1]):
+            raise UserError(f'{place}: {text[:60]!r} has a separator inside brackets. Write a list: ["a (b, c)", "d"].')
     labels = [label for item in items if (label := cell_text(item, place, encoding).strip())]
     if len(set(labels)) < len(labels):
         if set(map(str.casefold, labels)) <= MARKS.keys():

@@ -9,18 +9,19 @@ import numpy as np
 
 from htctune.data.columns import Layout
 from htctune.data.examples import Example, column_place, text_of, text_to_judge
-from htctune.data.labels import NUMBER
+from htctune.data.labels import MISSING, NUMBER
 from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.tasks.task import Task, Tensor, column, named_outputs, texts_layout
 
-MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", ".")  # as R, Excel, pandas and Stata write an empty cell
 LARGEST = 1e18  # its square still fits fp32
 # How many standard deviations the mean may lie from 0: fp32 has seven digits, and a decoder's head has no bias.
 MAX_OFFSET, MAX_DECODER_OFFSET = 1e5, 10
-FAR_OUT = 30  # times the width of the middle nine tenths
+SLOW_DECODER_OFFSET = 3
+CODES = (9, 98, 99, 998, 999, 9998, 9999, 99999)  # with either sign, surveys write these for a missing answer
+FAR_OUT, FAR_OUT_FOR_A_CODE = 30, 1.5  # times the width of the middle nine tenths
 
 
 class Regression(Task):
@@ -67,14 +68,13 @@ class Regression(Task):
                 f"The numbers lie too close to {numbers.mean():.7g} for this model to tell them apart. "
                 f"Subtract that from each{other_model}."
             )
-        low, middle, high = np.quantile(numbers, [0.05, 0.5, 0.95], method="nearest")
-        furthest = numbers[np.abs(numbers - middle).argmax()]
-        if abs(furthest - middle) > FAR_OUT * (high - low) > 0:
-            return [
-                f"Most numbers lie between {low:g} and {high:g}, so {furthest:g} will outweigh them. If it is a code "
-                "for a missing value, empty its cells. If not, consider learning the logarithms."
-            ]
-        return []
+        remarks = _outliers(numbers)
+        if is_decoder and offset > SLOW_DECODER_OFFSET:
+            remarks.append(
+                f"A decoder's head has no constant term, and is slow to learn numbers around {numbers.mean():.4g}. "
+                "Subtract that from each, or choose an encoder, such as BERT."
+            )
+        return remarks
 
     @staticmethod
     def show(row: Encoded, tokenizer: Any) -> str:
@@ -133,6 +133,21 @@ class Regression(Task):
 
 def _numbers(rows: Any) -> np.ndarray:
     return np.fromiter(map(float, column(rows, "label")), float)
+
+
+def _outliers(numbers: np.ndarray) -> list[str]:
+    ordinary = numbers[~np.isin(np.abs(numbers), CODES)]
+    if not len(ordinary):
+        return []
+    low, middle, high = np.quantile(ordinary, [0.05, 0.5, 0.95], method="nearest")
+    furthest = numbers[np.abs(numbers - middle).argmax()]
+    widths = FAR_OUT_FOR_A_CODE if abs(furthest) in CODES else FAR_OUT
+    if not abs(furthest - middle) >= widths * (high - low) > 0:
+        return []
+    return [
+        f"Most numbers lie between {low:g} and {high:g}, so {furthest:g} will outweigh them. If it is a code "
+        "for a missing value, empty its cells. If not, consider learning the logarithms."
+    ]
 
 
 def _number_of(row: Row, encoding: str) -> str | None:

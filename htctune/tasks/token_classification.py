@@ -184,7 +184,7 @@ def _list_of(row: Row, role: str, encoding: str) -> list[str]:
     if items is None:
         raise UserError(
             f'{place}: expected a list for the whole sentence, such as ["Ada", "wrote"]. For a word on each line, save '
-            "a .conll file without a header. For one label on the whole text, give --task classification."
+            "a .conll file. For one label on the whole text, give --task classification."
         )
     if any(isinstance(item, list | dict) for item in items):
         raise UserError(f"{place}: expected a word or a tag for each word, but found spans. Export the data as CoNLL.")

@@ -40,6 +40,7 @@ def add_adapter(
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Model has `tie_word_embeddings")  # merging.py unties them to merge
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft then sets as GPT-2 needs it
             model = get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"lora_modules: {error}\nName the layers to adapt with --lora_modules.") from None

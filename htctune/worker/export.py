@@ -58,10 +58,10 @@ def _merged(
 
 
 def _save_whole(model: Any, folder: Path, tokenizer: Any) -> None:
-    model.config.use_cache = True  # Trainer turned it off
     if not model.can_generate():
         model.save_pretrained(folder)
         return
+    model.config.use_cache = True  # Trainer turned it off
     generation = model.generation_config
     stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
     if tokenizer.eos_token_id not in stops:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
-from htctune.data.model_facts import weight_sizes
+from htctune.data.model_facts import is_classifier, weight_sizes
 from htctune.data.sources import ADAPTER_CONFIG, ModelSource, model_files
 from htctune.errors import UserError, first_line
 from htctune.log import log
@@ -32,16 +32,13 @@ def load_model(
     model, new_layers = load_base(source, settings, labels, tokenizer, dtype, task)
     if not task.writes_text and (old_labels := _labels_of_head(source)):
         is_kept = pretrained.old_places(old_labels, _classes_of(model, task))
-        fate = (
-            "kept"
-            if is_kept
-            else f"replaced, since the data {'has other labels' if labels else 'may have other units'}"
-        )
+        difference = "has other labels" if labels or len(old_labels) > 1 else "may have other units"
+        fate = "kept" if is_kept else f"replaced, since the data {difference}"
         log.info(f"The model's head, for {', '.join(old_labels[:8])}{', ...' * (len(old_labels) > 8)}, is {fate}.")
     elif new_layers:
         log.info(f"These layers have no pretrained weights, and start at random: {', '.join(new_layers)}.")
     if source.adapter:
-        log.info(f"{source.name} is an adapter, and is merged into its base first.")
+        log.info(f"{source.name} is an adapter, and is merged into its base first. A head that it has is left behind.")
     if task.writes_text:
         pretrained.require_a_place_for(tokenizer.eos_token, model, source.name, tokenizer)
     rehearse_saving(model, tokenizer, source, settings, task)
@@ -110,8 +107,7 @@ def _classes_of(model: Any, task: Any) -> list[str]:
 def _labels_of_head(source: ModelSource) -> list[str]:
     """Empty unless the model was saved as a classifier."""
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    is_classifier = any(name.endswith("Classification") for name in config.architectures or [])
-    return [str(label) for _, label in sorted(config.id2label.items())] if is_classifier else []
+    return [str(label) for _, label in sorted(config.id2label.items())] if is_classifier(config) else []
 
 
 def _only_torchs_own_kernels(folder: Path) -> dict[str, Any]:

@@ -25,7 +25,9 @@ def merge(model: Any) -> Any:
             output = getattr(ends[1], "base_layer", ends[1])
             output.weight = torch.nn.Parameter(output.weight.detach().clone())
             base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
-    return model.merge_and_unload()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+        return model.merge_and_unload()
 
 
 def with_earlier_adapter(base: Any, folder: Path, name: str) -> Any:

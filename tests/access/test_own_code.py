@@ -59,7 +59,7 @@ def test_check_finds_a_missing_optimizer_and_a_model_of_the_wrong_kind(kit):
     (kit / "image.sub").write_text("built_image = run.sh\n")
     output = htctune(kit, "check", "--task=causal", "--model_name_or_path=data/t5", "--optim=adamw_bnb_8bit", code=2)
     problems = " ".join(line for line in output.splitlines() if line.startswith("problem"))
-    assert "needs the package bitsandbytes" in problems and "no model of the kind t5" in problems
+    assert "needs the package bitsandbytes" in problems and "which is for --task seq2seq" in problems
 
 
 def test_check_knows_which_optimizers_need_no_package():

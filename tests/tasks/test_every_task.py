@@ -109,3 +109,9 @@ def test_trainers_own_evaluation_gives_the_same_loss_and_takes_a_metric(tmp_path
     hooked, _ = build(tmp_path, model, f"--task {task}", compute_metrics=lambda found: {"rows": len(found.label_ids)})
     expected, found = plain.evaluate(), hooked.evaluate()
     assert (found["eval_loss"], found["eval_rows"]) == (expected["eval_loss"], len(plain.eval_dataset))
+
+
+@pytest.mark.parametrize("task", ["multi_label", "regression", "token_classification"])
+def test_t5_is_delivered_for_the_tasks_with_a_head_too(tmp_path, t5, task):
+    process = Job(tmp_path, f"--task {task} --model_name_or_path {t5} --max_steps 1").finish()
+    assert "answers as the trained one does" in process.output

@@ -6,7 +6,7 @@ import pytest
 from datasets import ClassLabel, Dataset, Features, List, Value
 
 from htctune.errors import UserError
-from tests.harness import KIT, Job, ask_pipeline
+from tests.harness import KIT, Job, ask_pipeline, events
 
 SAMPLE = KIT / "data/requests.csv"
 
@@ -19,6 +19,10 @@ SAMPLE = KIT / "data/requests.csv"
         ("a.tsv", "x\ta|b\ny\t\nz\tB\n", "--columns text,label"),
         ("a.csv", "text,label\nx,\"['a', 'b']\"\ny,[]\nz,['b']\n", ""),
         ("a.csv", "text,label\nx,['a' 'b']\ny,[]\nz,[b]\n", ""),
+        ("a.tsv", "text\tlabel\nx\t('a', 'b')\ny\t()\nz\t('b',)\n", ""),
+        ("a.tsv", "text\tlabel\nx\t{'b', 'a'}\ny\tset()\nz\t{'b'}\n", ""),
+        ("a.tsv", "text\tlabel\nx\t{a,b}\ny\t{}\nz\t{b}\n", ""),
+        ("a.tsv", 'text\tlabel\nx\tc("a", "b")\ny\t\nz\tb\n', ""),
         ("a.jsonl", '{"text":"x","label":["a","b"]}{"text":"y","label":[]}{"text":"z","label":"b"}', ""),
         ("a.csv", "b,text,A\n1,x,TRUE\n0,y,\n1.0,z,no\n", "--label_columns a,b"),
     ],
@@ -34,6 +38,9 @@ def test_each_form_gives_the_same_rows(load_text, name, content, flags):
     [
         ('text,label\nx,"a, b; c"\n', "", "line 2.*two kinds of separator"),
         ('text,label\nx,"[0, 1, 0]"\n', "", "line 2.*--label_columns"),
+        ("text,label\nx,[0. 1. 0.]\n", "", "line 2.*--label_columns"),
+        ('text,label\nx,"{""choices"": [""a"", ""b""]}"\n', "", "line 2.*cannot read the list"),
+        ('text,label\nx,"health (body, mind), work"\n', "", "line 2.*inside brackets"),
         ("text,a,b\nx,1,2\n", "--label_columns a,b", "line 2, column 'b': expected 0 or 1"),
         ("text,a,b\nx,1,0\n", "", "--label_columns"),
         ("text,label\nx,\ny,\n", "", "two or more labels"),
@@ -44,6 +51,23 @@ def test_each_form_gives_the_same_rows(load_text, name, content, flags):
 def test_what_is_ambiguous_or_of_another_task_is_refused(load_text, content, flags, message):
     with pytest.raises(UserError, match=message):
         load_text("multi_label", "a.csv", content, flags)
+
+
+def test_brackets_inside_labels_stay_and_a_missing_value_is_pointed_out(load_text):
+    data = load_text("multi_label", "a.csv", "text,label\nx,(a) work;pay (low)\ny,NA\n")
+    assert data.labels == ["(a) work", "NA", "pay (low)"]
+    assert any("line 3: 'NA' counts as a label" in remark for remark in data.summary["remarks"])
+
+
+def test_early_stopping_waits_while_f1_is_still_zero(tmp_path, bert):
+    rows = tmp_path / "rows.csv"
+    rows.write_text("text,label\n" + "held,a\nidle,b\nrunning,c\ndone,d\n" * 4)
+    flags = f"--task multi_label --model_name_or_path {bert} --train_file {rows} --validation_file {rows}"
+    flags += " --learning_rate 0.005 --max_steps 100 --eval_steps 2 --early_stopping_patience 2"
+    process = Job(tmp_path, flags).finish()
+    scores = [event["eval_micro_f1"] for event in events(process.results) if "eval_micro_f1" in event]
+    assert scores[:3] == [0, 0, 0] and process.record["metrics"]["eval_micro_f1"] == max(scores) > 0
+    assert "stopped early" in process.output
 
 
 def test_a_data_set_brings_its_names(load, tmp_path, bert):

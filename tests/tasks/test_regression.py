@@ -84,6 +84,14 @@ def test_a_head_without_a_bias_is_refused_for_years(load, decoder):
         load(decoder, [{"text": "x", "label": year} for year in (1990, 2020)], "--task regression")
 
 
-def test_a_code_for_a_missing_value_is_pointed_out(load, bert):
-    data, _ = load(bert, [{"text": "x", "label": n} for n in [1, 2, 3, 4, 5] * 10 + [-999]], "--task regression")
-    assert "-999 will outweigh them" in data.summary["remarks"][0]
+def test_a_head_without_a_bias_is_warned_of_ratings_far_from_zero(load, decoder):
+    data, _ = load(decoder, [{"text": "x", "label": rating} for rating in (2.5, 3.5)], "--task regression")
+    assert "around 3. Subtract" in data.summary["remarks"][0]
+
+
+@pytest.mark.parametrize(("code", "count"), [(-999, 1), (-999, 20), (-9, 1), (9, 5), (500, 1), (7, 0)])
+def test_a_code_for_a_missing_value_is_pointed_out(load, bert, code, count):
+    data, _ = load(
+        bert, [{"text": "x", "label": n} for n in [1, 2, 3, 4, 5] * 10 + [code] * count], "--task regression"
+    )
+    assert (f"{code} will outweigh them" in str(data.summary["remarks"])) == bool(count)

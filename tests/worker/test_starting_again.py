@@ -68,6 +68,22 @@ def test_the_new_run_begins_with_the_delivered_body(tmp_path, delivered, kind, t
     assert all(parameter.requires_grad for parameter in model.parameters()) and not hasattr(model, "peft_config")
 
 
+@pytest.mark.parametrize(
+    ("model", "task", "changes"),
+    [
+        ("decoder", "causal", {"tie_word_embeddings": False}),
+        ("t5", "seq2seq", {"feed_forward_proj": "gated-gelu", "is_gated_act": True}),
+    ],
+)
+def test_a_classifier_that_has_lost_its_output_layer_cannot_write_again(tmp_path, request, model, task, changes):
+    base = request.getfixturevalue(model)
+    config = transformers.AutoConfig.from_pretrained(base, **changes)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "classifier")
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path / "classifier")
+    with pytest.raises(UserError, match="without the output layer"):
+        build(tmp_path, tmp_path / "classifier", f"--task {task}")
+
+
 def test_a_new_adapter_on_an_old_one_resumes_and_comes_home_whole(tmp_path, delivered):
     flags = f"--task causal --model_name_or_path {delivered['adapter'][0]} --lora_rank 2 {SHORT}"
     job = Job(tmp_path / "evicted", flags)
