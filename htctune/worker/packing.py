@@ -12,6 +12,8 @@ import torch
 # In these, a token's position enters with its embedding, and nothing in the encoder depends on it.
 FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 MAX_WIDTH = 128  # beside a longer row, the short ones would pay too much for attention
+EXTRA_WIDTH = 16
+TOKENS = 2048  # of a micro-batch, so that a step of short rows seldom leaves a few for a second
 
 
 def can_pack(model: Any) -> bool:
@@ -23,20 +25,20 @@ def can_pack(model: Any) -> bool:
 def packed(model: Any, lengths: list[int]) -> Iterator[None]:
     """For one micro-batch, whose rows have these lengths."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    encoder, width = base.base_model.encoder, max(lengths)
+    encoder, longest, width = base.base_model.encoder, max(lengths), _tightest_width(lengths)
     starts, lines = _places(lengths, width)
-    rows, positions = (torch.arange(width) < torch.tensor(lengths)[:, None]).nonzero(as_tuple=True)
-    when_padded, when_packed = rows * width + positions, starts[rows] + positions  # each token's place
+    rows, positions = (torch.arange(longest) < torch.tensor(lengths)[:, None]).nonzero(as_tuple=True)
+    when_padded, when_packed = rows * longest + positions, starts[rows] + positions  # each token's place
     owners = torch.full((lines * width,), -1).index_copy(0, when_packed, rows).view(lines, 1, width)
 
     def pack(_: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        states = _moved(args[0], when_padded, when_packed, lines)
+        states = _moved(args[0], when_padded, when_packed, lines, width)
         is_foreign = owners[..., None] != owners[..., None, :]
         mask = states.new_zeros(is_foreign.shape).masked_fill(is_foreign, -torch.inf)
         return (states, *args[1:]), kwargs | {"attention_mask": mask}
 
     def unpack(_: Any, __: Any, output: Any) -> None:
-        output.last_hidden_state = _moved(output.last_hidden_state, when_packed, when_padded, len(lengths))
+        output.last_hidden_state = _moved(output.last_hidden_state, when_packed, when_padded, len(lengths), longest)
 
     def keep_first_tokens(_: Any, args: tuple) -> tuple:
         return tuple(states.flatten(0, 1)[starts, None] for states in args)
@@ -48,6 +50,12 @@ def packed(model: Any, lengths: list[int]) -> Iterator[None]:
         way_back = encoder.register_forward_hook(unpack)
     with way_back, encoder.register_forward_pre_hook(pack, with_kwargs=True):
         yield
+
+
+def _tightest_width(lengths: list[int]) -> int:
+    """Lines a little wider than the longest row often leave fewer gaps."""
+    widths = range(max(lengths), max(lengths) + EXTRA_WIDTH)
+    return min(widths, key=lambda width: width * _places(lengths, width)[1])
 
 
 def _places(lengths: list[int], width: int) -> tuple[torch.Tensor, int]:
@@ -63,8 +71,8 @@ def _places(lengths: list[int], width: int) -> tuple[torch.Tensor, int]:
     return torch.tensor(starts), len(filled)
 
 
-def _moved(states: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor, lines: int) -> torch.Tensor:
+def _moved(states: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor, lines: int, width: int) -> torch.Tensor:
     """That many lines of zeros, with tokens from `states`. Both kinds of place count through all the lines."""
-    _, width, size = states.shape
+    size = states.shape[-1]
     tokens = states.flatten(0, 1).index_select(0, sources)
     return states.new_zeros(lines * width, size).index_copy(0, targets, tokens).view(lines, width, size)

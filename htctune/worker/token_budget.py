@@ -50,6 +50,7 @@ class TokenBudgetTrainer(Trainer):
         if args.device.type == "cpu":
             if task.packs_rows and packing.can_pack(self.model):
                 self.memory.budget.packed_width = packing.MAX_WIDTH
+                self.memory.budget.tokens = token_budget or packing.TOKENS
             cpu.tune_allocators()
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
             scaler.scale(torch.zeros((), device=args.device))
