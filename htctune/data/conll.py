@@ -1,5 +1,6 @@
 """Reads CoNLL files: a word and its tag on each line, and an empty line after each sentence."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import IO
@@ -25,22 +26,24 @@ def read_conll(
     """Each sentence is a row, and each of its cells is a list."""
     if not wants_words(layouts):
         raise MissingColumns(f"{name}: a CoNLL file holds words and their tags.", ["tokens", "tags"])
-    header = table.columns
-    may_begin_with_ids = not header
     remarks: list[str] = []
-    for sentence in _sentences(as_text(file, encoding), name, encoding, table.separator, remarks):
-        if not header and (header := _written_header(sentence[0][1], layouts[0])):
-            may_begin_with_ids = False
-            if not (sentence := sentence[1:]):
-                continue
-        place = f"{name}, line {sentence[0][0]}"
-        header = header or _usual_header(len(sentence[0][1]), layouts[0], place)
+    sentences = _sentences(as_text(file, encoding), name, encoding, table.separator, remarks)
+    first = next(sentences, None)
+    if first is None:
+        return
+    line, first_cells = first[0]
+    header = table.columns
+    if not header and (header := _written_header(first_cells, layouts[0])):
+        first = first[1:]
+    sentences = filter(None, itertools.chain([first], sentences))
+    if not header:
+        header = _usual_header(len(first_cells), layouts[0], f"{name}, line {line}")
+        sentences = _refusing_ids(sentences, name)
+    columns = find_columns(header, layouts, name)
+    for sentence in sentences:
         _require_width(sentence, len(header), name)
         cells = zip(*(cells for _, cells in sentence), strict=True)
-        row = Row.of(place, dict(zip(header, map(list, cells), strict=True)), find_columns(header, layouts, name))
-        if may_begin_with_ids and len(header) > 2 and len(sentence) > 3:
-            _refuse_ids([cells[0] for _, cells in sentence], place)
-            may_begin_with_ids = False  # a later sentence may well be a row of numbers
+        row = Row.of(f"{name}, line {sentence[0][0]}", dict(zip(header, map(list, cells), strict=True)), columns)
         row.remarks.extend(remarks)
         remarks.clear()
         yield row
@@ -103,9 +106,19 @@ def _require_width(sentence: Sentence, width: int, name: str) -> None:
             )
 
 
-def _refuse_ids(words: list[str], place: str) -> None:
-    if len(set(words)) == 1 or all(re.search(r"\d", word) for word in words):
-        raise UserError(
-            f"{place}: the first column ({', '.join(words[:3])}, ...) holds numbers or ids, and not the words. "
-            "Name all columns in order, such as --columns number,tokens,tags."
-        )
+def _refusing_ids(sentences: Iterator[Sentence], name: str) -> Iterator[Sentence]:
+    """With three columns or more, the first may number the words or name their document."""
+    has_seen_words = False  # after which a sentence may well be a row of numbers
+    for sentence in sentences:
+        line, first_cells = sentence[0]
+        words = [cells[0] for _, cells in sentence]
+        if len(first_cells) > 2 and len(words) > 3:
+            is_count = words in ([str(number) for number, _ in enumerate(words, start)] for start in (0, 1))
+            may_be_ids = len(set(words)) == 1 or all(re.search(r"\d", word) for word in words)
+            if is_count or (may_be_ids and not has_seen_words):
+                raise UserError(
+                    f"{name}, line {line}: the first column ({', '.join(words[:3])}, ...) holds numbers or ids, and "
+                    "not the words. Name all columns in order, such as --columns number,tokens,tags."
+                )
+            has_seen_words = True
+        yield sentence

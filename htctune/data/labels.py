@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from htctune.data.examples import Example, cell_text, column_place
+from htctune.data.lists import BRACKETED
 from htctune.data.rows import Row
 from htctune.errors import UserError
 
@@ -99,9 +100,9 @@ class Labels:
         known = {_plain(part) for label in self.places if len(parts := _parts(label)) == 1 for part in parts}
         for label, place in self.places.items():
             parts = _parts(label)
-            is_bracketed = label[0] + label[-1] == "[]" and not has_intervals
-            is_tuple = re.fullmatch(r"""c?[({]['"].*[)}]""", label)
-            if len(parts) > 1 and (is_bracketed or is_tuple or known >= set(map(_plain, parts))):
+            may_be_interval = has_intervals and len(parts) == 2 and not re.search("['\"{]", label)
+            is_bracketed = BRACKETED.fullmatch(label) and not may_be_interval
+            if len(parts) > 1 and (is_bracketed or known >= set(map(_plain, parts))):
                 raise UserError(f"{place}: the label {label!r} looks like a list. {SEVERAL}")
 
     def in_order(self) -> list[str]:

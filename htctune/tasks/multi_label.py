@@ -136,7 +136,7 @@ def _listed(row: Row, encoding: str) -> list[str]:
         if len(set(text) & set(",;|")) > 1:
             raise UserError(f'{place}: {text[:60]!r} has two kinds of separator. Use one, or a list: ["a, b", "c"].')
         items = re.split("[,;|\n]", text)
-        if any(re.search(r"[(\[{][^)\]}]*$", item) for item in items[:-1]):
+        if any(max(map(item.rfind, "([{")) > max(map(item.rfind, ")]}")) for item in items[:-1]):
             raise UserError(f'{place}: {text[:60]!r} has a separator inside brackets. Write a list: ["a (b, c)", "d"].')
     labels = [label for item in items if (label := cell_text(item, place, encoding).strip())]
     if len(set(labels)) < len(labels):

@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 
 class Memory:
-    def __init__(self, model: Any, args: Any, token_budget: int | None) -> None:
-        self.model, self.args, self.token_budget = model, args, token_budget
+    def __init__(self, model: Any, args: Any, token_budget: int | None, packs_rows: bool = False) -> None:
+        self.model, self.args, self.token_budget, self.packs_rows = model, args, token_budget, packs_rows
         self.checkpoints_activations = False
         self.budget = self._full_budget()
         self.micro_batch: list[Encoded] = []  # the one under way
@@ -53,9 +53,8 @@ class Memory:
         args = self.args
         # Newer versions of transformers have renamed this argument.
         is_asked_for = any(vars(args).get(f"{name}_checkpointing") for name in ("activation", "gradient"))
-        budget = budget_for(
-            self.model, args.device, args.bf16 or args.fp16, self.checkpoints_activations or is_asked_for
-        )
+        checkpoints_activations = self.checkpoints_activations or is_asked_for
+        budget = budget_for(self.model, args.device, args.bf16 or args.fp16, checkpoints_activations, self.packs_rows)
         budget.tokens = self.token_budget or budget.tokens
         return budget
 

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from htctune.data.rows import Encoded, lengths
 from htctune.sizes import CUDA_OVERHEAD, activation_bytes_per_token, training_state_bytes
+from htctune.worker import packing
 
 CPU_TOKENS, MAX_GPU_TOKENS = 1024, 32_768
 # Another micro-batch has a fixed cost, which is about that of this many tokens of padding.
@@ -27,9 +28,17 @@ class Budget:
     packed_width: int = 0  # rows up to this length are laid end to end, so their padding costs nothing
 
 
-def budget_for(model: Any, device: torch.device, half_precision: bool, checkpoints_activations: bool = False) -> Budget:
+def budget_for(
+    model: Any,
+    device: torch.device,
+    half_precision: bool,
+    checkpoints_activations: bool = False,
+    packs_rows: bool = False,
+) -> Budget:
     """Follows from the kind of device and the model, never from what happens to be free."""
     if device.type != "cuda":
+        if packs_rows and packing.can_pack(model):  # a step of short rows then seldom needs a second micro-batch
+            return Budget(2 * CPU_TOKENS, CPU_PADDING, packing.MAX_WIDTH)
         # With an encoder and a decoder, a token passes only half of the weights that each micro-batch has to visit.
         has_two_halves = model is not None and model.config.is_encoder_decoder and model.can_generate()
         return Budget(2 * CPU_TOKENS, 4 * CPU_PADDING) if has_two_halves else Budget(CPU_TOKENS, CPU_PADDING)

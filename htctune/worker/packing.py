@@ -12,8 +12,7 @@ import torch
 # In these, a token's position enters with its embedding, and nothing in the encoder depends on it.
 FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 MAX_WIDTH = 128  # beside a longer row, the short ones would pay too much for attention
-EXTRA_WIDTH = 16
-TOKENS = 2048  # of a micro-batch, so that a step of short rows seldom leaves a few for a second
+EXTRA_WIDTH = 16  # lines a little wider than the longest row often leave fewer gaps
 
 
 def can_pack(model: Any) -> bool:
@@ -26,7 +25,8 @@ def packed(model: Any, lengths: list[int]) -> Iterator[None]:
     """For one micro-batch, whose rows have these lengths."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     encoder, longest, width = base.base_model.encoder, max(lengths), _tightest_width(lengths)
-    starts, lines = _places(lengths, width)
+    places, lines = _places(lengths, width)
+    starts = torch.tensor(places)
     rows, positions = (torch.arange(longest) < torch.tensor(lengths)[:, None]).nonzero(as_tuple=True)
     when_padded, when_packed = rows * longest + positions, starts[rows] + positions  # each token's place
     owners = torch.full((lines * width,), -1).index_copy(0, when_packed, rows).view(lines, 1, width)
@@ -53,12 +53,11 @@ def packed(model: Any, lengths: list[int]) -> Iterator[None]:
 
 
 def _tightest_width(lengths: list[int]) -> int:
-    """Lines a little wider than the longest row often leave fewer gaps."""
     widths = range(max(lengths), max(lengths) + EXTRA_WIDTH)
     return min(widths, key=lambda width: width * _places(lengths, width)[1])
 
 
-def _places(lengths: list[int], width: int) -> tuple[torch.Tensor, int]:
+def _places(lengths: list[int], width: int) -> tuple[list[int], int]:
     """Each row goes into the first line that has room. Gives where each starts, and the number of lines."""
     filled: list[int] = []
     starts = []
@@ -68,7 +67,7 @@ def _places(lengths: list[int], width: int) -> tuple[torch.Tensor, int]:
             filled.append(0)
         starts.append(line * width + filled[line])
         filled[line] += length
-    return torch.tensor(starts), len(filled)
+    return starts, len(filled)
 
 
 def _moved(states: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor, lines: int, width: int) -> torch.Tensor:

@@ -46,11 +46,8 @@ class TokenBudgetTrainer(Trainer):
         self.balances_classes = getattr(args, "class_weights", None) == "balanced"
         if self.train_dataset is not None and self._is_encoded_by_task(self.train_dataset):
             self.task.fit(self.train_dataset, self.balances_classes)
-        self.memory = Memory(self.model, args, token_budget)
+        self.memory = Memory(self.model, args, token_budget, task.packs_rows)
         if args.device.type == "cpu":
-            if task.packs_rows and packing.can_pack(self.model):
-                self.memory.budget.packed_width = packing.MAX_WIDTH
-                self.memory.budget.tokens = token_budget or packing.TOKENS
             cpu.tune_allocators()
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
             scaler.scale(torch.zeros((), device=args.device))

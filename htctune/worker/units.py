@@ -7,10 +7,13 @@ import torch
 
 from htctune.worker.pretrained import output_layer
 
+# A new head gives small outputs. It learns sooner if an output of 1 stands for several standard deviations.
+STEPS_PER_OUTPUT = 3
+
 
 @dataclass(frozen=True)
 class Units:
-    """An answer is `zero + step * output`."""
+    """The mean of the user's numbers, and their standard deviation."""
 
     zero: float = 0.0
     step: float = 1.0
@@ -25,14 +28,15 @@ def answer_in(model: Any, mean: float, spread: float) -> Units:
         return model.units
     _, layer = output_layer(model)
     units = model.units = Units(0.0 if layer.bias is None else mean, spread)
+    scale = STEPS_PER_OUTPUT * units.step
 
     def convert_output(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
-        return output.float() * units.step + units.zero
+        return output.float() * scale + units.zero
 
     def convert_weights(_: Any, state: dict[str, torch.Tensor], prefix: str, __: Any) -> None:
-        state[f"{prefix}weight"] = state[f"{prefix}weight"] * units.step
+        state[f"{prefix}weight"] = state[f"{prefix}weight"] * scale
         if layer.bias is not None:
-            state[f"{prefix}bias"] = state[f"{prefix}bias"] * units.step + units.zero
+            state[f"{prefix}bias"] = state[f"{prefix}bias"] * scale + units.zero
 
     layer.register_forward_hook(convert_output)
     layer.register_state_dict_post_hook(convert_weights)

@@ -84,6 +84,8 @@ def test_labels_that_may_be_codes_stay_apart_and_are_said(load, bert, labels):
         ([["a"], ["a", "b"]], "multi_label"),
         (["a", "b", "a; b"], "multi_label"),
         (["['a']", "['b', 'c']"], "multi_label"),
+        (["('a', 'b')", "('b', 'c')"], "multi_label"),
+        (["{a,b}", "{b,c}"], "multi_label"),
     ],
     ids=lambda value: str(value)[:20],
 )

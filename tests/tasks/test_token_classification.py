@@ -82,6 +82,7 @@ def test_a_data_set_brings_its_names(load, tmp_path, bert):
         ("a.conll", "Ada\tB-a\nleft\t0\n", "'0' is a number"),
         ("a.conll", "Ada\tO\n", "no entity to learn"),
         ("a.conll", "1 a O\n2 b O\n3 c O\n4 d B-a\n", "numbers or ids"),
+        ("a.conll", "a x O\nb x O\nc x O\nd x O\n\n1 a O\n2 b O\n3 c O\n4 d B-a\n", "line 6.*numbers or ids"),
         ("a.conll", "2-1 a O\n2-2 b O\n2-3 c O\n2-4 d B-a\n", "numbers or ids"),
         ("a.conll", "doc a O\ndoc b O\ndoc c O\ndoc d B-a\n", "numbers or ids"),
         ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', r"2 word\(s\) and 1 tag"),
