@@ -117,8 +117,8 @@ def _refusing_ids(sentences: Iterator[Sentence], name: str) -> Iterator[Sentence
             may_be_ids = len(set(words)) == 1 or all(re.search(r"\d", word) for word in words)
             if is_count or (may_be_ids and not has_seen_words):
                 raise UserError(
-                    f"{name}, line {line}: the first column ({', '.join(words[:3])}, ...) holds numbers or ids, and "
-                    "not the words. Name all columns in order, such as --columns number,tokens,tags."
+                    f"{name}, line {line}: the first column ({', '.join(words[:3])}, ...) holds "
+                    "numbers or ids, and not the words. Name all columns in order, as in --columns number,tokens,tags."
                 )
             has_seen_words = True
         yield sentence
