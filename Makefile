@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/installed
 OLDEST := $(VENV)/oldest
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-faults benchmark-memory benchmark-checkpoints
+.PHONY: help install demo pool test test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-prediction benchmark-faults benchmark-memory benchmark-checkpoints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -30,8 +30,9 @@ pool: $(INSTALLED) ## Open a shell with a personal HTCondor pool, to follow the 
 test: $(INSTALLED) ## Run the tests, on real processes and a personal pool
 	$(BIN)/python -m pytest -n 4 --dist loadgroup --ignore tests/container
 
-test-oldest: $(OLDEST)/installed ## Run the tests of resuming on the oldest transformers that pyproject.toml allows
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -n 4 -p no:huggingface_hub tests/resume/test_guard.py tests/resume/test_resume.py
+test-oldest: $(OLDEST)/installed ## Run the tests of resuming and generating on the oldest transformers that pyproject.toml allows
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -n 4 -p no:huggingface_hub tests/resume/test_guard.py tests/resume/test_resume.py \
+		tests/prediction/test_generation.py -k "not every_kind_of_fault"
 
 # Only what differs from the lock, in a folder that comes first on the path. That huggingface_hub has no pytest plugin.
 $(OLDEST)/installed: $(INSTALLED)
@@ -59,6 +60,9 @@ benchmark: $(INSTALLED) ## Speed against stock Trainer and TRL; DATA= names the 
 
 benchmark-tasks: $(INSTALLED) ## Speed and scores of four more tasks against stock Trainer; DATA= as above
 	$(BIN)/python -m benchmarks.tasks --data $(DATA) $(FLAGS)
+
+benchmark-prediction: $(INSTALLED) ## Speed and memory of predict.py against pipeline; DATA= as above
+	$(BIN)/python -m benchmarks.prediction --data $(DATA) $(FLAGS)
 
 benchmark-faults: $(INSTALLED) ## Put 200 kills, evictions and damages into real runs
 	$(BIN)/python -m benchmarks.faults $(FLAGS)

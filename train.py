@@ -32,6 +32,7 @@ def main() -> None:
 
     from htctune.data.encoder import Encoder
     from htctune.data.prepare import load_data, prepare
+    from htctune.prediction.testing import read_test
     from htctune.worker.export import export_model
     from htctune.worker.loading import load_model
     from htctune.worker.precision import detect_hardware
@@ -48,6 +49,7 @@ def main() -> None:
     prepared = job.once(lambda folder: prepare(settings, data_source, encoder, folder))
     data = load_data(prepared, settings, encoder)
     job.note(data=data.summary)
+    test = read_test(settings, data_source, encoder, data)  # with --test_file, to score the delivered model on
 
     # The model, with a head for the data's labels and, with --lora_rank, an adapter.
     args = training_arguments(settings, hardware, has_validation=data.validation is not None, task=task)
@@ -68,7 +70,7 @@ def main() -> None:
 
     # In place of trainer.train(): this resumes, saves on the clock and on SIGTERM, and writes results/RUN.
     what_to_save = (model, model_source, settings, data.labels, tokenizer, task, data.train)
-    job.train(trainer, export=lambda folder: export_model(folder, *what_to_save))
+    job.train(trainer, export=lambda folder: export_model(folder, *what_to_save), test=test)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ OLD_NAMES: dict[str, Any] = {
     "access.check_run": "access.check.run",
     "access.findings": "access.check.findings",
     "access.preview": "access.check.preview",
+    "access.preview:preview_data": lambda: _preview_data,
     "access.quota": "access.check.quota",
     "access.report:Row": "access.report:Line",
     "account": "storage.account",
@@ -278,6 +279,11 @@ def _with_old_methods(place: str) -> type:
         base.summed_loss = lambda self, logits, labels: self._cross_entropy(logits, labels)
     task.loss = _renaming(task.loss, piece="micro_batch")
     return task
+
+
+def _preview_data(settings: Any, source: Any, encoder: Any) -> tuple[dict[str, Any], str]:
+    data = _get("access.check.preview:sample_of")(settings, source, encoder)
+    return data.summary, encoder.task.show(data.train[0], encoder.tokenizer)
 
 
 def _make_example(row: Any, encoding: str) -> Any:

@@ -2,13 +2,21 @@
 
 from htctune.settings.arguments import ALWAYS_ON, IDLE_ARGUMENTS, REFUSED_ARGUMENTS, trainer_defaults
 from htctune.settings.flags import OWN_FIELDS
+from htctune.settings.prediction import FIELDS
 from htctune.settings.yaml_file import MAX_BYTES, MAX_NESTING
 from htctune.tasks import TASKS
 
-rows = "\n".join(
-    f"| `--{name}` | {f'`{field.default}`' if field.default else ''} | {field.metadata['help']} |"
-    for name, field in OWN_FIELDS.items()
-)
+
+def table(fields):
+    return "\n".join(
+        f"| `--{field.name}` | {f'`{field.default}`' if field.default else ''} | {field.metadata['help']} |"
+        for field in fields
+    )
+
+
+rows = table(OWN_FIELDS.values())
+prediction = table(field for name, field in FIELDS.items() if field is not OWN_FIELDS.get(name))
+shared = ", ".join(f"`--{name}`" for name, field in FIELDS.items() if field is OWN_FIELDS.get(name))
 tasks = "\n".join(
     f"| `{name}` | {task.summary} | `{task.default_model}` | {', '.join(task.higher_is_better)} |"
     for name, task in TASKS.items()
@@ -39,6 +47,16 @@ bytes and {MAX_NESTING} levels of nesting, and no aliases.
 | `--task` | What is learnt | Default model | Metrics |
 |---|---|---|---|
 {tasks}
+
+## Prediction
+
+[`predict.py` and `htctune predict`](predicting.md) take these:
+
+| Flag | Default | Meaning |
+|---|---|---|
+{prediction}
+
+They also take, as above: {shared}.
 
 ## TrainingArguments
 

@@ -20,6 +20,8 @@ KIT = Path(__file__).parent.parent.resolve()
 FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(["tests.preload", "tests.harness"])
 TIMEOUT = 300
+# Opens a short script. Looking for garbage among the libraries' objects would take a third of its time.
+QUICK_START = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n"
 TWO = {"HTCTUNE_GPUS": "2", "HTCTUNE_ALLOW_CPU": "1", "through_run_sh": True}  # processes
 
 STEP = "htctune.resume.reporting:Reporter.on_step_end"
@@ -173,7 +175,7 @@ def wait_until(condition, describe=str, pause=0.01):
 
 def ask_pipeline(task, model, inputs, **options):
     """As the model's user does: from the folder, in a new process."""
-    code = "import json, sys, transformers; task, model, inputs, options = json.load(sys.stdin)\n"
+    code = QUICK_START + "import json, sys, transformers; task, model, inputs, options = json.load(sys.stdin)\n"
     code += "print(json.dumps(transformers.pipeline(task, model=model)(inputs, **options)))"
     question = json.dumps([task, str(model), inputs, options])
     return json.loads(subprocess.check_output([sys.executable, "-c", code], input=question, text=True))

@@ -40,7 +40,7 @@ def running_pool():
 
 def copy_kit(folder):
     folder.mkdir(exist_ok=True)
-    for name in ("train.sub", "run.sh", "train.py"):
+    for name in ("train.sub", "run.sh", "train.py", "predict.py"):
         shutil.copy(KIT / name, folder)
     for name in ("htctune", "data", "recipes", "examples"):
         shutil.copytree(KIT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))

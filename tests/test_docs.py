@@ -12,8 +12,10 @@ from transformers import TrainingArguments
 from htctune.access.cli import app
 from htctune.access.request import MACROS
 from htctune.settings.flags import OWN_FIELDS
+from htctune.settings.prediction import FIELDS
 from htctune.tasks import TASKS
 from tests.harness import KIT, read_record
+from tests.prediction.rows import predictions
 
 PAGES = [KIT / "README.md", KIT / "data/README.md", *sorted((KIT / "docs").glob("*.md"))]
 SOURCE = "".join(path.read_text() for folder in ("htctune", "benchmarks") for path in (KIT / folder).rglob("*.py"))
@@ -42,7 +44,13 @@ def test_links_files_flags_and_targets_exist(page):
         assert linked.exists() and (not anchor or anchor in anchors(linked)), (target, anchor)
     for name in re.findall(r"(?<![\w/])(?:htctune|recipes|scripts|examples|tests|benchmarks|docs)/[\w/-]+\.\w+", text):
         assert (KIT / name).exists(), name
-    settings = {*OWN_FIELDS, *(field.name for field in fields(TrainingArguments)), "config", *OTHER_PROGRAMS_FLAGS}
+    settings = {
+        *OWN_FIELDS,
+        *FIELDS,
+        *(field.name for field in fields(TrainingArguments)),
+        "config",
+        *OTHER_PROGRAMS_FLAGS,
+    }
     for flag in re.findall(r"(?<![\w-])--([a-z][\w-]*)", text):
         assert flag in settings or f"--{flag}" in COMMAND_FLAGS | PARSED_FLAGS, flag
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
@@ -83,5 +91,7 @@ def test_the_tutorial(desk, hub, bert, decoder):
             desk.run(*shell, f"{commands}\n{block}")
     states = {path.parent.name: read_record(path.parent)["state"] for path in desk.folder.glob("results/*/run.json")}
     assert states.pop("long") == "stopped" and list(desk.folder.glob("results/long-step-*/model/config.json"))
-    assert len(states) == 8 and set(states.values()) == {"finished"}
+    assert len(states) == 10 and set(states.values()) == {"finished"}
+    assert "test_accuracy" in read_record(desk.results("tickets"))["metrics"]
+    assert len(predictions(desk.results("sorted"))) == 80
     assert "evicted" in [start["reason"] for start in read_record(desk.results("demo"))["starts"]]

@@ -10,8 +10,21 @@ from htctune.tasks import TASKS
 from tests.harness import KIT
 
 # Each may import those after it. The modules at the package's top, such as errors.py, come last.
-ORDER = ["selftest", "access", "tasks", "worker", "resume", "job", "data", "storage", "settings", None]
-WITHOUT_TORCH = ["access", "tasks", "data", "storage", "settings"]
+ORDER = [
+    "selftest",
+    "access",
+    "prediction",
+    "tasks",
+    "scores",
+    "worker",
+    "resume",
+    "job",
+    "data",
+    "storage",
+    "settings",
+    None,
+]
+WITHOUT_TORCH = ["access", "tasks", "scores", "data", "storage", "settings"]
 MODULES = {
     ".".join(path.relative_to(KIT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in (KIT / "htctune").rglob("*.py")
@@ -72,7 +85,7 @@ def test_only_a_task_knows_which_task_it_is():
 
 def test_the_record_has_one_writer():
     assignment = re.compile(r"\b(record|start)\.\w+(, [\w.]+)* [-+|]?= ")
-    rooms = ("job", "resume", "worker", "tasks", "data")
+    rooms = ("job", "resume", "worker", "tasks", "data", "prediction")
     files = [path for room in rooms for path in (KIT / "htctune" / room).glob("*.py")]
     assert [path.name for path in files if assignment.search(path.read_text())] == ["run.py"]
 

@@ -36,7 +36,7 @@ is_on() {
 }
 
 # HTCondor never deletes a file at home, so a model of another form needs an empty place.
-if [ -d "$results/model" ]; then
+if [ -d "$results/model" ] || [ -d "$results/predictions" ]; then
   aside=results/.replaced/$run-$(date +%Y%m%d)-$$
   if is_on start_over; then
     { mkdir -p results/.replaced && mv "$results" "$aside" && mkdir "$results"; } || refuse "Cannot move $results aside."

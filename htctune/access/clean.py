@@ -8,12 +8,13 @@ from pathlib import Path
 
 from htctune.access import condor
 from htctune.access.runs import RunView, account_of, run_names, view_of
+from htctune.access.shares import SHARES, Plan
 from htctune.errors import MachineError, UserError
 from htctune.storage.account import Account
 from htctune.storage.archive import files_in
-from htctune.storage.store import REPLACED, Store
+from htctune.storage.store import REPLACED, Store, run_folder
 
-SAVED_STATE = ("checkpoint-*", "prepared-*", "other-*")
+SAVED_STATE = ("checkpoint-*", "prepared-*", "other-*", "test-*.tar")
 
 
 @dataclass
@@ -44,7 +45,9 @@ def find_usage(staging: str | None) -> list[Usage]:
         queue, knows_queue = {}, False
     runs = [view_of(name, queue.get(name), staging) for name in sorted(run_names())]
     found = [usage for run in runs for usage in _of_run(run, run.name in queue, staging)]
-    found += _of_other_folders({run.name for run in runs}, staging or os.environ.get("STAGING"))
+    plans, staging = Plan.all_here(), staging or os.environ.get("STAGING")
+    found += [usage for plan in plans for usage in _of_shares(plan, staging)]
+    found += _of_other_folders({run.name for run in runs} | {plan.name for plan in plans}, staging)
     found += [
         Usage(path, [path], "kept: a model that was replaced") for path in sorted(Path("results", REPLACED).glob("*"))
     ]
@@ -60,6 +63,7 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None) -> Iterator[Usag
         return
     is_active = is_queued or run.state in ("idle", "running", "held")
     is_delivered = not is_active and _model_is_home(account)
+    is_home = "its predictions are home" if account.record and account.record.is_prediction else "its model is home"
     own = {found.path for found in account.checkpoints if found.record}
     discarded = {found.path for found in account.discarded_checkpoints}
 
@@ -72,11 +76,9 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None) -> Iterator[Usag
         if is_delivered:
             spare |= (saved & own) | set(folder.glob("prepared-*"))
         if is_delivered and folder != account.results and _holds_only(folder, spare, account):
-            yield Usage(folder, [folder], "its model is home", is_spare=True)
+            yield Usage(folder, [folder], is_home, is_spare=True)
             continue
-        yield Usage(
-            folder, sorted(spare), "its model is home" if is_delivered else "--start_over has discarded it", True
-        )
+        yield Usage(folder, sorted(spare), is_home if is_delivered else "--start_over has discarded it", True)
         why = "it is not this run's, or is damaged" if is_delivered else f"{run.name} is {run.state}, and may need it"
         yield Usage(folder, sorted(saved - spare), f"kept: {why}")
     if not is_active and (scratch := Path("results", f".{run.name}.scratch")).exists() and run.state == "killed":
@@ -85,7 +87,7 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None) -> Iterator[Usag
 
 def _model_is_home(account: Account) -> bool:
     """Whole, and of the very run whose checkpoints would go."""
-    record, model = Store(account.results).read_record(), account.results / "model"
+    record, model = Store(account.results).read_record(), account.delivered
     if not (record and account.record and record.state == account.record.state == "finished"):
         return False
     if record.identity != account.record.identity or record.model_files != account.record.model_files:
@@ -101,6 +103,15 @@ def _holds_only(folder: Path, spare: set[Path], account: Account) -> bool:
     record = Store(folder).read_record()
     is_same_run = record is None or (account.record is not None and record.identity == account.record.identity)
     return is_same_run and {path.name for path in folder.iterdir() if path not in spare} <= {"run.json"}
+
+
+def _of_shares(plan: Plan, staging: str | None) -> Iterator[Usage]:
+    """The copies of a prediction's input."""
+    is_whole = plan.predictions.exists()
+    remembered = [Path("logs", f"{run}.staging") for run in plan.rows]
+    stagings = {"", staging or "", *(path.read_text().strip() for path in remembered if path.is_file())}
+    for folder in filter(Path.is_dir, sorted(run_folder(plan.name, each) / SHARES for each in stagings)):
+        yield Usage(folder, [folder], "its predictions are home" if is_whole else "kept: its jobs read it", is_whole)
 
 
 def _of_other_folders(own_names: set[str], staging: str | None) -> list[Usage]:

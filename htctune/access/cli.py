@@ -133,6 +133,37 @@ def sweep(
         _send(waiting, dry_run)
 
 
+@app.command(context_settings=PASS_THROUGH)
+def predict(
+    model: Annotated[str, typer.Argument(metavar="MODEL_RUN", help="A finished run, a model's folder or a Hub id.")],
+    pattern: Annotated[str, typer.Argument(help="The file to label, or a pattern in quotes.")],
+    words: Annotated[list[str] | None, typer.Argument(metavar="[name=value ...] [--flag ...]")] = None,
+    jobs: Annotated[int, typer.Option(min=1, max=1000, help="How many jobs share the rows.")] = 1,
+    dry_run: DryRun = False,
+    local: Annotated[bool, typer.Option("--local", help="Do it here, in one process and with no pool.")] = False,
+    no_check: NoCheck = False,
+) -> None:
+    """Label a corpus across the pool. Run it again to queue only what is missing."""
+    from htctune.access.predict import Prediction
+    from htctune.access.submit import run_here
+
+    if not local:
+        use_one_thread()
+    import_without_torch()
+    prediction = Prediction(model, pattern, words or [])
+    if prediction.plan and prediction.plan.gather():
+        print(status.describe_whole(prediction.plan))
+        return
+    if not no_check:
+        _check([prediction.request] * jobs, on_a_pool=not local)
+    if local and not dry_run:
+        run_here(prediction.request)
+    waiting = prediction.requests(jobs, set(_queue(dry_run)), look_only=dry_run)
+    print(prediction.describe(len(waiting)))
+    if waiting:
+        _send(waiting, dry_run)
+
+
 @app.command("status")
 def show_status(
     runs: Runs = None,
@@ -229,24 +260,25 @@ def report(
 ) -> None:
     """Rank the runs, and draw their curves."""
     from htctune.access.page import render_page
-    from htctune.access.report import as_csv, cell, ranking
+    from htctune.access.report import as_csv, cell, ranking, with_intervals
 
     views = find_runs(runs or [], queue_if_reachable(), staging)
     for view in views:
         if view.problem:
             print(f"{view.name} is left out: {view.problem}", file=sys.stderr)
     rows = ranking(views, sort)
+    shown = with_intervals(rows)
     if format == "table":
         table = Table(box=None, pad_edge=False)
-        for name in rows[0]:
+        for name in shown[0]:
             table.add_column(Text(name), overflow="fold")
-        for row in rows:
+        for row in shown:
             table.add_row(*(Text(cell(name, value)) for name, value in row.items()))
         console.print(table)
     else:
         print(as_csv(rows) if format == "csv" else to_json(rows, indent=2), end="")
     try:
-        html.write_text(render_page(rows, views), encoding="utf-8")
+        html.write_text(render_page(shown, views), encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
     print(f"The curves are in {html}.", file=sys.stderr)

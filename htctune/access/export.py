@@ -21,6 +21,8 @@ STATE = "trainer_state.json"
 def request_for_export(source: Request, account: Account, best: bool | None) -> tuple[Request, int]:
     """Writes the new run's one checkpoint. `best` None means the best weights if they are tracked, else the latest."""
     record = account.record
+    if record and record.is_prediction:
+        raise UserError(f"{source.run} is a prediction, and has no model. Submit it again to finish it.")
     if record and record.state == "finished" and all(found.step < record.step for found in account.checkpoints):
         raise UserError(
             f"{source.run} has finished, and has no checkpoint left. Its model is results/{source.run}/model."
@@ -89,7 +91,7 @@ def _write_run(request: Request, source: Record, folder: Path, step: int) -> Non
         return
     record = replace(source, run=request.run, id=secrets.token_hex(4), exported_from=source.id, format=FORMAT)
     record = replace(record, state="stopped", step=step, checkpoint_step=step, starts=[], job=None, staging="")
-    record = replace(record, metrics={}, evaluation={}, model_files={}, error=None, updated=time.time())
+    record = replace(record, metrics={}, evaluation={}, model_files={}, test={}, error=None, updated=time.time())
     (folder / RECORD_FILE).write_bytes(record.to_json())
     kept = ("model.safetensors", "position.json", STATE, RECORD_FILE)
 
@@ -107,7 +109,7 @@ def _as_typed(settings: dict[str, Any]) -> dict[str, Any]:
             return [str(item) for item in value]
         return value if isinstance(value, str) else json.dumps(value)
 
-    of_the_job = ("run", "start_over", "use_wandb")
+    of_the_job = ("run", "start_over", "use_wandb", "test_file", "test_split", "max_new_tokens", "answer_pattern")
     defaults = {name: field.default for name, field in OWN_FIELDS.items()}
     given = {name: value for name, value in settings.items() if value not in (None, defaults.get(name))}
     return {name: as_text(value) for name, value in given.items() if name not in of_the_job}

@@ -18,6 +18,8 @@ def pack(settings: Settings, folder: Path) -> Path:
     manifest = {"for": pack_contents(settings), "revision": model.revision, "pin": model.pin}
     manifest |= {"data set": data.pins.get("data set"), "pins": data.pins | {"model": model.pin}}
     manifest |= {"base": model.base.pin} if model.base else {}
+    if data.test_pin:
+        manifest |= {"test": settings.test_file or settings.test_split, "test pin": data.test_pin}
 
     with tempfile.TemporaryDirectory(dir=folder) as name:
         drafts = Path(name)
@@ -32,7 +34,7 @@ def pack(settings: Settings, folder: Path) -> Path:
         if model.adapter:
             own_files = [path for path in model_files(model.adapter) if not path.name.startswith(("model", "pytorch"))]
             files |= {f"adapter/{path.name}": path for path in own_files}
-        for role, paths in data.files.items():
+        for role, paths in (data.files | {"test": data.test_files}).items():
             files |= {f"{role}/{index:06}-{path.name}": path for index, path in enumerate(paths)}
         with (drafts / "pack").open("wb") as file:
             checksum = write_archive(files, file)

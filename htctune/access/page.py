@@ -9,12 +9,14 @@ import jinja2
 
 from htctune.access.report import Line, cell
 from htctune.access.runs import RunView
+from htctune.log import score
 from htctune.storage.record import is_number
 from htctune.tasks import main_metrics
 
 CHARTS = {"loss": "Training loss", "eval_loss": "Validation loss", "eval_accuracy": "Validation accuracy"}
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555"]
 WIDTH, HEIGHT, MAX_POINTS = 360, 220, 500
+MAX_CLASSES = 25
 
 
 def render_page(rows: list[Line], runs: list[RunView]) -> str:
@@ -25,7 +27,33 @@ def render_page(rows: list[Line], runs: list[RunView]) -> str:
         chart for metric in dict.fromkeys([*CHARTS, *main_metrics(tasks)]) if (chart := _chart(metric, histories))
     ]
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(), autoescape=True)
-    return template.render(rows=rows, cell=cell, colours=colours, charts=charts, width=WIDTH, height=HEIGHT)
+    tests = {run.name: run.record.test for run in runs if run.record and run.record.test.get("metrics")}
+    tests = {name: tests[name] | _matrix(tests[name]) for name in colours if name in tests}
+    texts = {"cell": cell, "score": score, "listed": _listed}
+    return template.render(rows=rows, colours=colours, charts=charts, tests=tests, width=WIDTH, height=HEIGHT, **texts)
+
+
+def _matrix(test: dict[str, Any]) -> dict[str, Any]:
+    """The confusion matrix or, where that would not fit a page, its largest cells off the diagonal."""
+    cells = {(truth, guess): count for truth, guess, count in test["confusion"]}
+    order = [*test.get("order", []), *(line["label"] for line in test.get("classes", []))]
+    truths, guesses = (
+        sorted(set(side), key=lambda name: order.index(name) if name in order else len(order))
+        for side in (list(zip(*cells, strict=True)) or [(), ()])
+    )
+    if len(set(truths + guesses)) <= MAX_CLASSES:
+        return {
+            "guesses": guesses,
+            "matrix": {truth: [cells.get((truth, each), 0) for each in guesses] for truth in truths},
+        }
+    confusions = [line for line in test["confusion"] if line[0] != line[1]]
+    return {"confusions": sorted(confusions, key=lambda line: -line[2])[:MAX_CLASSES]}
+
+
+def _listed(value: Any) -> str:
+    if isinstance(value, list):
+        return "; ".join(map(_listed, value))
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _chart(metric: str, histories: list[tuple[RunView, list[dict[str, Any]]]]) -> dict[str, Any] | None:

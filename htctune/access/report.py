@@ -5,28 +5,32 @@ import io
 from typing import Any
 
 from htctune.access.runs import RunView
+from htctune.data.writers import not_a_formula
 from htctune.errors import UserError
 from htctune.log import score
+from htctune.settings.prediction import FIELDS
 from htctune.storage.record import Record, is_number
 from htctune.tasks import TASKS, main_metrics
 
 Line = dict[str, Any]  # of the table, by column
-NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over")
+NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over", "given", "is_chat")
+ENDS = ("_low", "_high")  # of a test score's interval
 
 
 def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     """One row for each run, best first. An unfinished run shows its latest evaluation."""
-    records = [(run, run.record) for run in runs if run.record]
+    records = [(run, run.record) for run in runs if run.record and (run.record.metrics or not run.record.is_prediction)]
     if not records:
         raise UserError("No run has started yet. See htctune status.")
     names = dict.fromkeys(name for _, record in records for name in record.settings if name not in NOT_COMPARED)
-    differing = [name for name in names if len({repr(record.settings.get(name)) for _, record in records}) > 1]
+    settings = {run.name: _settings_of(record) for run, record in records}
+    differing = [name for name in names if len({repr(each.get(name)) for each in settings.values()}) > 1]
     rows = []
     for run, record in records:
         metrics = record.metrics or next((event for event in reversed(run.history()) if "eval_loss" in event), {})
         row: Line = {"run": run.name, "state": run.state, "step": record.step}
-        row |= {name: record.settings.get(name) for name in differing}
-        rows.append(row | {name: value for name, value in metrics.items() if name.startswith("eval_")})
+        row |= {name: settings[run.name].get(name) for name in differing}
+        rows.append(row | {name: value for name, value in metrics.items() if name.startswith(("eval_", "test_"))})
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
     rows = [{name: row.get(name) for name in columns} for row in rows]
@@ -35,12 +39,20 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     key = next((name for name in wanted if name in columns), None)
     if key is None:
         raise UserError(f"There is no column {sort_by} to sort by. There are {', '.join(columns)}.")
+    if key.startswith("test_") and any(key in record.metrics for _, record in records):
+        raise UserError("A run that is chosen by its test score is no longer tested fairly. Sort by an eval_ column.")
     sign = -1 if key.startswith("eval_") and _higher_is_better(key, [record for _, record in records]) else 1
     # Ties go to the lower loss, and runs without a value come last.
     rows.sort(key=lambda row: row["eval_loss"] if is_number(row.get("eval_loss")) else float("inf"))
     return sorted(
         rows, key=lambda row: (0, sign * row[key]) if is_number(row[key]) else (1 + (row[key] is None), str(row[key]))
     )
+
+
+def _settings_of(record: Record) -> dict[str, Any]:
+    if not record.is_prediction:
+        return record.settings
+    return {name: value for name, value in record.settings.items() if name in FIELDS and value}
 
 
 def _higher_is_better(metric: str, records: list[Record]) -> bool:
@@ -53,18 +65,32 @@ def _higher_is_better(metric: str, records: list[Record]) -> bool:
     return next((known[name] for name in known if metric.endswith(name)), True)
 
 
+def with_intervals(rows: list[Line]) -> list[Line]:
+    """For people to read: each test score in one cell, with its interval."""
+
+    def shown(row: Line, name: str) -> Any:
+        ends: list[Any] = [row.get(name + ending) for ending in ENDS]
+        return (
+            f"{cell(name, row[name])} ({score(ends[0])} to {score(ends[1])})"
+            if all(map(is_number, ends))
+            else row[name]
+        )
+
+    ends = {name + ending for name in rows[0] if name.startswith("test_") for ending in ENDS}
+    return [{name: shown(row, name) for name in row if name not in ends} for row in rows]
+
+
 def cell(name: str, value: Any) -> str:
     if value is None:
         return ""
-    if not (name.startswith("eval_") and is_number(value)):
+    if not (name.startswith(("eval_", "test_")) and is_number(value)):
         return str(value)
     return score(value)
 
 
 def as_csv(rows: list[Line]) -> str:
     def as_text(value: Any) -> Any:
-        """A spreadsheet would run text that looks like a formula."""
-        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+        return not_a_formula(value) if isinstance(value, str) else value
 
     output = io.StringIO()
     csv.writer(output, lineterminator="\n").writerows([rows[0], *(map(as_text, row.values()) for row in rows)])

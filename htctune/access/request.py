@@ -12,6 +12,7 @@ from htctune.access.submit_lines import submit_line
 from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.settings.flags import OWN_FIELDS, make_settings, read_values, run_name
+from htctune.settings.prediction import PredictionSettings, make_prediction_settings
 from htctune.settings.script import names_in, takes_settings
 from htctune.settings.values import convert
 from htctune.storage.account import Account
@@ -19,7 +20,7 @@ from htctune.storage.store import Store, run_folder
 from htctune.tasks import TASKS
 
 MACROS = ["run", "recipe", "args", "script", "pool", "staging", "image", "python", "secrets", "wandb", "inputs"]
-MACROS += ["gpus", "gpu_memory", "cpus", "memory", "disk", "length", "model_to", "selftest"]
+MACROS += ["gpus", "gpu_memory", "cpus", "memory", "disk", "length", "model_to", "selftest", "sends_data"]
 APPEND = ("-append", "--append")
 ADJECTIVES = "amber brisk calm eager fond glad hardy jolly keen lucky merry nimble proud quiet rosy sunny".split()
 ANIMALS = "badger crane eagle ferret gecko heron ibis koala lynx marten newt otter puffin robin seal wren".split()
@@ -46,12 +47,26 @@ class Request:
         return not self.script_flags and ("script" not in self.macros or takes_settings(self.script))
 
     @property
+    def predicts(self) -> bool:
+        """Whether it is predict.py, or such a copy."""
+        return "script" in self.macros and takes_settings(self.script, "read_prediction_settings")
+
+    @property
+    def takes_a_recipe(self) -> bool:
+        return self.uses_settings or self.predicts
+
+    @property
     def staging(self) -> str:
         return defaults.staging(self.macros)
 
     @property
     def inputs(self) -> list[str]:
         return [name.strip() for name in self.macros.get("inputs", "").split(",") if name.strip()]
+
+    @property
+    def sent(self) -> list[str]:
+        """The user's files and folders that travel with the job."""
+        return self.inputs if self.macros.get("sends_data") == "false" else ["data", *self.inputs]
 
     def __post_init__(self) -> None:
         # However W&B is asked for, its key has to travel.
@@ -70,6 +85,9 @@ class Request:
 
     def settings(self) -> Settings:
         return make_settings(self.run, self.values, TASKS, names_in(self.script))
+
+    def prediction_settings(self) -> PredictionSettings:
+        return make_prediction_settings(self.run, self.values)
 
     def store(self) -> Store:
         return Store(run_folder(self.run, self.staging))
@@ -94,7 +112,7 @@ def parse_request(words: list[str]) -> Request:
         raise UserError(f"args=: {error}.") from None
 
     run = run_name([run]) if run else _memorable_name()
-    if "script" in macros and not takes_settings(Path(macros["script"])):
+    if not Request(run, macros).takes_a_recipe:
         return Request(run, macros, script_flags=flags)
     return Request(run, macros, read_values(flags))
 
@@ -116,7 +134,7 @@ def split_macros(words: list[str]) -> tuple[dict[str, str], list[str]]:
             macros[name] = value
         else:
             macros.update([submit_line(name, value, MACROS)])
-    for name in macros.keys() & {"selftest", "want_ospool", "want_campus_pools"}:
+    for name in macros.keys() & {"selftest", "sends_data", "want_ospool", "want_campus_pools"}:
         macros[name] = str(convert(name, macros[name], bool)).lower()  # HTCondor and the command must read it alike
     return macros, rest
 

@@ -1,6 +1,7 @@
 """Shows how each run is doing, and says why one is held or idle."""
 
 import time
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from rich.text import Text
 
 from htctune.access import slots
 from htctune.access.condor import QueuedJob
-from htctune.access.runs import JobEvent, RunView
+from htctune.access.runs import JobEvent, RunView, view_of
+from htctune.access.shares import Plan
 from htctune.errors import MachineError, UserError
 from htctune.log import duration, printable, score
 from htctune.pools import too_long_for_ospool
@@ -32,7 +34,32 @@ def render(runs: list[RunView], queue: dict[str, QueuedJob]) -> Group:
         table.add_row(Text(run.name), state, *(Text(printable(cell)) for cell in _progress(run)))
         job = queue.get(run.name)
         notes += filter(None, [_next_step(run, job), _warning(run, job)])
+    notes += _of_predictions(runs)
     return Group(table, *(Text(f"\n{printable(note)}") for note in notes))
+
+
+def describe_whole(plan: Plan) -> str:
+    return f"{plan.name} is whole: all {sum(plan.rows.values()):,} rows are in {plan.predictions}."
+
+
+def _of_predictions(runs: list[RunView]) -> Iterator[str]:
+    """For those that have a share among the runs. One whose shares are all home is put together."""
+    views = {run.name: run for run in runs}
+    for plan in (plan for plan in Plan.all_here() if plan.rows.keys() & views.keys()):
+        try:
+            if plan.gather():
+                yield describe_whole(plan)
+                continue
+        except UserError as error:
+            yield str(error)
+            continue
+        shares = [views.get(name) or view_of(name, None, None) for name in plan.rows]
+        done = sum(share.record.step for share in shares if share.record)
+        is_missing = any(
+            not (share.event and share.event.is_queued) and not plan.result_of(share.name) for share in shares
+        )
+        advice = " Run the same `htctune predict` again to submit what is missing." if is_missing else ""
+        yield f"{plan.name} is not whole yet: {done:,} of {sum(plan.rows.values()):,} rows are done.{advice}"
 
 
 def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
@@ -43,6 +70,8 @@ def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
     if run.record and run.state == "failed":
         return f"{run.name} failed. {run.record.error}\nFix: correct that, and submit it again."
     if run.record and run.state in ("stopped", "removed", "killed") and run.record.checkpoint_step:
+        if run.record.is_prediction:
+            return f"{run.name} has saved {run.record.checkpoint_step:,} rows. {how_to_go_on(run.record)}."
         saved = f"{run.name} has saved step {run.record.checkpoint_step}."
         return f"{saved} {how_to_go_on(run.record)}. For a model now: htctune export {run.name}"
     if run.state == "killed":
@@ -72,7 +101,7 @@ def _progress(run: RunView) -> list[str]:
         return []
     filled = BAR_WIDTH if record.state == "finished" else BAR_WIDTH * record.step // record.max_steps
     return [
-        f"{record.step}/{record.max_steps}",
+        f"{record.step}/{record.max_steps}{' rows' * record.is_prediction}",
         "#" * filled + "-" * (BAR_WIDTH - filled),
         "" if record.loss is None else f"{record.loss:.3f}",
         _last_metric(record),

@@ -38,7 +38,7 @@ class Frozen:
         self.helpers = helpers_of(self.script)
         for helper in self.helpers:
             self.files |= {str(path.relative_to(helper.parent)): path.read_bytes() for path in source_files(helper)}
-        if requests[0].uses_settings and not requests[0].is_set("selftest"):
+        if requests[0].takes_a_recipe and not requests[0].is_set("selftest"):
             self.files |= {f"{request.run}.yaml": yaml.safe_dump(request.values).encode() for request in requests}
         self.folder = Path(".frozen", xxhash.xxh64_hexdigest(repr(self.files).encode())[:12])
 
@@ -59,7 +59,7 @@ class Frozen:
             macros["inputs"] = ",".join([*first.inputs, *(str(self.folder / helper.name) for helper in self.helpers)])
         if first.is_set("selftest"):
             return macros
-        if not first.uses_settings:
+        if not first.takes_a_recipe:
             return macros | {"args": condor.quote_arguments(first.script_flags)}
         return macros | {"recipe": f"{self.folder}/{condor.EACH_RUN}.yaml"}
 
@@ -104,7 +104,7 @@ def run_here(request: Request) -> NoReturn:
         raise UserError("model_to= needs a pool. With --local, the model goes to results/RUN/model.")
     frozen = Frozen([request])
     frozen.write()
-    flags = ["--config", f"{frozen.folder}/{request.run}.yaml"] if request.uses_settings else request.script_flags
+    flags = ["--config", f"{frozen.folder}/{request.run}.yaml"] if request.takes_a_recipe else request.script_flags
     environment = os.environ | {
         "STAGING_DIR": request.staging,
         "HTCTUNE_SCRIPT": str(frozen.folder / frozen.script.name),

@@ -71,7 +71,10 @@ def name_by_content(requests: list[Request], queue: dict[str, QueuedJob]) -> Non
 
 
 def has_work_left(request: Request) -> bool:
-    """A finished run is left alone, unless its adapter is now to be merged."""
+    """A finished run is left alone, unless its adapter is now to be merged, or it is yet to be tested."""
+    record, test = request.account().record, request.values.get("test_file") or request.values.get("test_split")
+    if test and record and record.test.get("data") != test:
+        return True
     is_adapter = (run_folder(request.run) / "model/adapter_config.json").exists()
     return not request.is_finished() or (is_adapter and request.is_on("merge_lora"))
 

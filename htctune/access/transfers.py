@@ -19,7 +19,7 @@ PLACES = {
 def refuse_large_inputs(request: Request, image: str) -> None:
     if request.pool not in PLACES:
         return
-    for macro, names in (("inputs", ["data", *request.inputs]), ("image", [image])):
+    for macro, names in (("inputs", request.sent), ("image", [image])):
         for path in _files(names):
             if path.stat().st_size > LARGE_FILE_BYTES:
                 raise UserError(advice_for(path, request.pool, macro))

@@ -11,7 +11,7 @@ from typing import Any
 
 from htctune.data.examples import Example, Message, is_answer
 from htctune.data.rows import NOT_DECODED
-from htctune.data.template import INLINE_REASONING, MARK, REFUSALS, Template
+from htctune.data.template import ANSWER, INLINE_REASONING, MARK, REFUSALS, Template
 from htctune.errors import UserError
 
 BEFORE, INSIDE = "Zq7beforeZq7", "Zq7insideZq7"  # marks in the turn before an answer, and in the answer
@@ -56,6 +56,16 @@ class ChatRenderer:
         if any(reasoning.strip() not in text for reasoning in map(_reasoning_of, messages)):
             example.remarks.append("the model's chat template leaves reasoning out, so the model does not see it.")
         return text, spans
+
+    def render_question(self, example: Example) -> str:
+        """The text that the model goes on from."""
+        messages = example.messages or []
+        try:
+            self._refuse_what_is_left_out(replace(example, messages=[*messages, ANSWER]))
+            turns = list(map(self.template.as_turn, messages))
+            return self.template.render(turns, add_generation_prompt=True, **example.options)
+        except REFUSALS as error:
+            raise UserError(f"{example.place}: the model's chat template refuses this row: {error}") from None
 
     def _stitch(self, messages: list[Message], options: dict[str, Any], remarks: list[str]) -> tuple[str, Spans]:
         turns = list(map(self.template.as_turn, messages))

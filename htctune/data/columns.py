@@ -1,11 +1,15 @@
 """Finds the columns that a task reads in a header."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 from htctune.errors import UserError
 
 Layout = dict[str, str]  # a role, such as "label", and the name of its column
+QUESTION_ROLES = ("text", "pair", "words", "prompt", "context", "messages")  # the others hold the right answer
+NO_HEADER = "name all of its columns in order, such as --columns text,label."
 
 # Columns that change what a conversation means, whichever layout it has. conversations.py reads or refuses them.
 SIDE_COLUMNS = {
@@ -30,12 +34,25 @@ SIDE_COLUMNS = {
 
 
 class MissingColumns(UserError):
-    """Only the task knows what to advise, so `prepare` adds that."""
+    """Only the task knows what to advise, so `advice_on_columns` adds that."""
 
     def __init__(self, message: str, found: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.found = found
         self.has_header: bool | None = True  # None if the line that was found may be a row
+
+
+@contextmanager
+def advice_on_columns(task: Any) -> Iterator[None]:
+    try:
+        yield
+    except MissingColumns as error:
+        advice = task.advice_for(error.found)
+        if error.has_header is False:
+            advice = f"That line looks like a row. If the file has no header, {NO_HEADER}"
+        elif error.has_header is None:
+            advice += f" If that line is a row and no header, leave those flags out and {NO_HEADER}"
+        raise UserError(f"{error} {advice}") from None
 
 
 def match_header(header: Sequence[str], layouts: list[Layout], place: str) -> dict[str, int] | None:

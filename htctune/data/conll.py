@@ -20,12 +20,19 @@ def wants_words(layouts: list[Layout]) -> bool:
     return "words" in layouts[0]
 
 
+def looks_tagged(lines: Iterator[str]) -> bool:
+    """Whether most of the first lines end in a tag."""
+    top = [line for line in itertools.islice(lines, 100) if line.strip()]
+    return 2 * sum(bool(re.search(r"\s(O|[BIES]-\S+)\s*$", line[-300:])) for line in top) > len(top)
+
+
 def read_conll(
     file: IO[bytes], name: str, layouts: list[Layout], encoding: str, table: Table = USUAL_TABLE
 ) -> Iterator[Row]:
     """Each sentence is a row, and each of its cells is a list."""
     if not wants_words(layouts):
         raise MissingColumns(f"{name}: a CoNLL file holds words and their tags.", ["tokens", "tags"])
+    layout = {"label": "tags"} | layouts[0]
     remarks: list[str] = []
     sentences = _sentences(as_text(file, encoding), name, encoding, table.separator, remarks)
     first = next(sentences, None)
@@ -33,11 +40,13 @@ def read_conll(
         return
     line, first_cells = first[0]
     header = table.columns
-    if not header and (header := _written_header(first_cells, layouts[0])):
+    if not header and (header := _written_header(first_cells, layout)):
         first = first[1:]
     sentences = filter(None, itertools.chain([first], sentences))
+    if not header and len(first_cells) == 1 and table.whole:  # words that are yet to be tagged
+        header = [layout["words"]]
     if not header:
-        header = _usual_header(len(first_cells), layouts[0], f"{name}, line {line}")
+        header = _usual_header(len(first_cells), layout, f"{name}, line {line}")
         sentences = _refusing_ids(sentences, name)
     columns = find_columns(header, layouts, name)
     for sentence in sentences:

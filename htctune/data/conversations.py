@@ -21,6 +21,24 @@ PREFERENCES = (
 
 def read_conversation(row: Row, encoding: str) -> Example | None:
     """From a column of messages, or from a prompt and a completion. None if there is no answer to learn."""
+    example = _conversation(row, encoding)
+    return example if any(map(is_answer, example.messages or [])) else None
+
+
+def read_question(row: Row, encoding: str) -> Example | None:
+    """Likewise for the model to answer. If the last turn is an answer, it is set aside as the right one."""
+    example = _conversation(row, encoding)
+    messages = example.messages or []
+    if messages and messages[-1]["role"] == "assistant":
+        last = messages.pop()
+        example.answer = last["content"].strip()
+        example.is_answered = bool(example.answer) and "tool_calls" not in last
+        if "tool_calls" in last:
+            row.remarks.append("the answer calls a tool, and is not scored.")
+    return example if any(turn["role"] != "system" and turn["content"].strip() for turn in messages) else None
+
+
+def _conversation(row: Row, encoding: str) -> Example:
     _refuse_other_kinds(row)
     messages = _turns(row, "messages", encoding) if "messages" in row.cells else _exchange(row, encoding)
     messages = _with_system_prompt(row, _with_history(row, messages, encoding), encoding)
@@ -34,7 +52,7 @@ def read_conversation(row: Row, encoding: str) -> Example | None:
             f"{column_place(row, column)}: this passage is not in the conversation, so the model would learn to answer "
             "without it. Write it into a user's turn, or rename the column if it is no passage."
         )
-    return example if any(map(is_answer, messages)) else None
+    return example
 
 
 def has_preferences(columns: Iterable[str]) -> bool:
@@ -69,9 +87,10 @@ def _turns(row: Row, role: str, encoding: str, speaker: str | None = None) -> li
 
 
 def _exchange(row: Row, encoding: str) -> list[Message]:
-    are_json = all(TURNS_AS_JSON.match(str(row.cells[role])) for role in ("prompt", "completion"))
+    roles = row.cells.keys() & {"prompt", "completion"}  # a row to predict may lack the second
+    are_json = all(TURNS_AS_JSON.match(str(row.cells[role])) for role in roles)
     prompt = _turns(row, "prompt", encoding, None if are_json else "user")
-    completion = _turns(row, "completion", encoding, None if are_json else "assistant")
+    completion = _turns(row, "completion", encoding, None if are_json else "assistant") if "completion" in roles else []
     questions = [index for index, turn in enumerate(completion) if turn["role"] == "user"]
     if questions and all(_is_quoted(turn["content"], completion) for turn in prompt):  # it is the whole conversation
         prompt, completion = completion[: questions[-1] + 1], completion[questions[-1] + 1 :]

@@ -31,7 +31,7 @@ def read_delimited(
     file: IO[bytes], name: str, layouts: list[Layout], encoding: str, table: Table = USUAL_TABLE
 ) -> Iterator[Row]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    text = as_text(file, encoding)
+    text = as_text(file, encoding, newline="" if table.whole else None)  # "" leaves a cell's line breaks as they are
     top = list(itertools.islice(read_lines(text, name), HEADER_SEARCH_LINES))
     if top and "\0" in top[0]:
         raise wrong_encoding(f"{name}, line 1", encoding)
@@ -59,8 +59,9 @@ def read_delimited(
         quote = ""
     positions = match_header(header, layouts, name) or {}
     rows = _with_sound_quotes(records(quote), separator, len(header), table, remarks)
-    checked = _of_even_width(rows, header, table.doubts and len(header) - 1 not in positions.values())
-    yield from table_rows(checked, header, layouts, name, remarks)
+    may_end_empty = table.doubts and len(header) - 1 not in positions.values()
+    checked = _of_even_width(rows, header, may_end_empty, keeps_empty=table.whole)
+    yield from table_rows(checked, header, layouts, name, remarks, table.whole)
 
 
 def _find_header(
@@ -134,10 +135,12 @@ def _with_sound_quotes(records: Parsed, separator: str, width: int, table: Table
         yield place, cells
 
 
-def _of_even_width(records: Records, header: list[str], may_end_empty: bool) -> Records:
+def _of_even_width(records: Records, header: list[str], may_end_empty: bool, keeps_empty: bool) -> Records:
     first = None  # spare separators are harmless if every row has them
     for place, cells in records:
         if not "".join(cells).strip():
+            if keeps_empty and (len(cells) > 1 or len(header) == 1):  # among several columns, a blank line is no row
+                yield place, [*cells, *[""] * (len(header) - len(cells))]
             continue
         beyond = cells[len(header) :]
         if "".join(beyond).strip():

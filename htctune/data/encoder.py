@@ -17,6 +17,8 @@ from htctune.errors import UserError, first_line
 from htctune.log import log
 from htctune.settings import Settings
 
+NEW_TOKENS = 256
+
 
 class Encoder:
     def __init__(self, model: ModelSource, settings: Settings, task: Any) -> None:
@@ -40,10 +42,12 @@ class Encoder:
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
 
-        self.max_length = min(settings.max_length, length_limit(self.config, tokenizer))
+        self.max_length = min(settings.max_length or tokenizer.model_max_length, length_limit(self.config, tokenizer))
         if self.max_length < settings.max_length:
             log.info(f"max_length is lowered from {settings.max_length} to {self.max_length}, the model's limit.")
         self.max_target_length = longest_answer(settings, self.config, tokenizer)
+        self.is_chat = getattr(settings, "is_chat", False)  # whether a question goes through the template
+        self.max_new_tokens = settings.max_new_tokens or min(NEW_TOKENS, length_limit(self.config, tokenizer) // 2)
 
     def encode(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
         """For each example, its tokens and whether they were truncated."""
@@ -83,6 +87,32 @@ class Encoder:
             (encoding["input_ids"], _lie_within(encoding["offset_mapping"], answers))
             for encoding, (_, answers) in zip(encodings, rendered, strict=True)
         ]
+
+    def tokenize_prompts(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
+        """For a decoder to go on from. One that is too long loses its middle, so that it still ends in a question."""
+        limit = min(self.max_length, length_limit(self.config, self.tokenizer) - self.max_new_tokens)
+        if limit < 2:
+            raise UserError(f"--max_new_tokens {self.max_new_tokens} leaves this model no room for a text. Lower it.")
+        texts = list(map(self.prompt_for, examples))
+        rows = []
+        for text, tokens in zip(texts, self.tokenize(texts, add_special_tokens=not self.is_chat), strict=True):
+            ids = tokens["input_ids"]
+            if ids[-1:] == [self.tokenizer.eos_token_id] and not text.endswith(self.tokenizer.eos_token):
+                ids = ids[:-1]  # the tokenizer has ended what is to go on
+            kept = ids if len(ids) <= limit else ids[: limit // 2] + ids[limit // 2 - limit :]
+            rows.append(({"input_ids": kept}, len(ids) > limit))
+        return rows
+
+    def prompt_for(self, example: Example) -> str:
+        messages = example.messages or [{"role": "user", "content": example.text}]
+        if self.is_chat:
+            return self._chat.render_question(self._with_system_prompt(replace(example, messages=messages)))
+        if len(messages) > 1:
+            raise UserError(
+                f"{example.place}: the row has several turns, but {self.model.name} is no chat model. "
+                "Give it one text to go on from."
+            )
+        return messages[0]["content"]
 
     def _with_system_prompt(self, example: Example) -> Example:
         if not self.system_prompt or not example.messages:

@@ -30,6 +30,7 @@ class Example:
     answer: str = ""  # to the text
     words: list[str] = field(default_factory=list)  # of the text, if they are tagged
     entities: list[range] = field(default_factory=list)  # the words that each of the labels covers
+    is_answered: bool = False  # of a row to predict: whether it came with the right answer
 
     def characters(self) -> int:
         turns = sum(len(message["content"]) + len(_beyond_content(message)) for message in self.messages or [])
@@ -39,6 +40,10 @@ class Example:
         """What the model is given before it first answers. So the rows of one growing conversation share it."""
         opening = itertools.takewhile(lambda message: not is_answer(message), self.messages or [])
         return "\0".join([self.text, self.pair or "", *(message["content"] for message in opening)])
+
+    def as_text(self) -> str:
+        """For people to read: the text, or the last turn."""
+        return self.messages[-1]["content"] if self.messages else " | ".join(filter(None, [self.text, self.pair]))
 
     def turns(self) -> str:
         return "\0".join(message["content"] + _beyond_content(message) for message in self.messages or [])

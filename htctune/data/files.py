@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from htctune.data.columns import Layout, MissingColumns
-from htctune.data.conll import read_conll, wants_words
+from htctune.data.conll import looks_tagged, read_conll, wants_words
 from htctune.data.delimited import read_delimited
 from htctune.data.json_rows import read_json
 from htctune.data.parquet import read_parquet
@@ -34,10 +34,9 @@ def table_of(settings: Settings, paths: list[Path], layouts: list[Layout]) -> Ta
 
 def read_file(path: Path, layouts: list[Layout], encoding: str, table: Table = USUAL_TABLE) -> Iterator[Row]:
     reader = _reader_for(path, table, layouts)
-    form = [table] if reader in TAKE_A_TABLE else []
     try:
         with gzip.open(path) if path.name.lower().endswith(".gz") else path.open("rb") as file:
-            yield from reader(file, str(path), layouts, encoding, *form)
+            yield from reader(file, str(path), layouts, encoding, table)
     except UnicodeError:
         raise wrong_encoding(str(path), encoding) from None
     except (OSError, EOFError, ValueError, RuntimeError, OverflowError, zlib.error, zipfile.BadZipFile) as error:
@@ -47,7 +46,8 @@ def read_file(path: Path, layouts: list[Layout], encoding: str, table: Table = U
 def _reader_for(path: Path, table: Table, layouts: list[Layout]) -> Callable[..., Iterator[Row]]:
     ending = Path(path.name.lower().removesuffix(".gz")).suffix
     reader = READERS.get(ending)
-    if wants_words(layouts) and (reader in (None, _read_text) or ending == ".tsv"):  # CoNLL has no settled ending
+    may_be_conll = reader is None or (table.guesses_conll and ending in (".txt", ".tsv"))  # it has no settled ending
+    if wants_words(layouts) and may_be_conll:
         return read_conll
     if reader in (None, _read_text) and (table.columns or table.separator):
         return read_delimited
@@ -59,13 +59,21 @@ def _reader_for(path: Path, table: Table, layouts: list[Layout]) -> Callable[...
     return reader
 
 
-def _read_text(file: IO[bytes], name: str, layouts: list[Layout], encoding: str) -> Iterator[Row]:
-    if not any(layout.keys() == {"text"} for layout in layouts):
+def _read_text(file: IO[bytes], name: str, layouts: list[Layout], encoding: str, table: Table) -> Iterator[Row]:
+    fitting = [layout for layout in layouts if layout.keys() in ({"text"}, {"prompt"}, {"words"})]
+    if not fitting:
         wanted = " and ".join(map(repr, layouts[0].values()))
         raise MissingColumns(f"{name}: plain text has no columns {wanted}. If it is a table, give --separator.")
-    for number, line in enumerate(read_lines(as_text(file, encoding), name), 1):
-        if line.strip():
-            yield Row(f"{name}, line {number}", {"text": line.removesuffix("\n")}, {"text": "text"})
+    text = as_text(file, encoding)
+    if wants_words(layouts) and looks_tagged(read_lines(text, name)):
+        raise UserError(
+            f"{name} would be read as a text on each line, but looks like CoNLL. Let its name end in .conll."
+        )
+    for number, line in enumerate(read_lines(text, name), 1):
+        if line.strip() or table.whole:
+            yield Row.of(
+                f"{name}, line {number}", dict.fromkeys(fitting[-1].values(), line.removesuffix("\n")), fitting[-1]
+            )
 
 
 READERS: dict[str, Callable[..., Iterator[Row]]] = {

@@ -18,7 +18,7 @@ datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 
 
 def load_splits(settings: Settings, source: DataSource, streaming: bool = False) -> dict[str, Any]:
-    """The data set's rows for "train" and, if it has them, for "validation"."""
+    """The data set's rows for "train" and, if it has them, for "validation" and "test"."""
     if source.packed_dataset:
         return dict(datasets.DatasetDict.load_from_disk(source.packed_dataset))
 
@@ -36,11 +36,13 @@ def load_splits(settings: Settings, source: DataSource, streaming: bool = False)
     try:
         with downloading(f"the data set {settings.dataset_name}"):
             validation = settings.validation_split or ("validation" if "validation" in load(None) else None)
-            return {"train": load(settings.train_split)} | ({"validation": load(validation)} if validation else {})
+            splits = {"train": settings.train_split, "validation": validation, "test": settings.test_split}
+            return {role: load(split) for role, split in splits.items() if split}
     except (ValueError, RuntimeError, FileNotFoundError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
             f"Cannot load the data set {settings.dataset_name}: {error}\n"
-            "Check --dataset_config, --train_split and --validation_split, or use a copy with --train_file."
+            "Check --dataset_config, --train_split, --validation_split and --test_split, "
+            "or use a copy with --train_file."
         ) from None
 
 
@@ -54,7 +56,7 @@ def class_names(split: Any, layouts: list[Layout], name: str) -> list[str] | Non
     return names and [name.strip() for name in names]  # as a label in a cell is
 
 
-def read_split(split: Any, layouts: list[Layout], name: str) -> Iterator[Row]:
+def read_split(split: Any, layouts: list[Layout], name: str, whole: bool = False) -> Iterator[Row]:
     header = split.column_names or list(next(iter(split)))
     columns = find_columns(header, layouts, name)
     names = class_names(split, layouts, name)
@@ -62,12 +64,14 @@ def read_split(split: Any, layouts: list[Layout], name: str) -> Iterator[Row]:
     features = (split.features or {}).items()
     media = {column: "media" for column, kind in features if re.search(r"\b(Image|Audio|Video|Pdf)\(", repr(kind))}
     needed = [
-        column for column in header if column in columns.values() or (is_side_column(column) and column not in media)
+        column
+        for column in header
+        if column in columns.values() or ((whole or is_side_column(column)) and column not in media)
     ]
     for number, record in enumerate(split.select_columns(needed), 1):
         row = Row.of(f"{name}, row {number}", dict.fromkeys(header) | media | without_nulls(record), columns)
         if names:
-            row.cells["label"] = _named(row.cells["label"], names)
+            row.cells["label"] = row.record[columns["label"]] = _named(row.cells["label"], names)
         yield row
 
 

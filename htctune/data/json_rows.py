@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from htctune.data.columns import Layout, find_columns, match_header, missing_columns
-from htctune.data.rows import MAX_LINE_CHARACTERS, NOT_DECODED, Row, as_text, too_long, wrong_encoding
+from htctune.data.rows import (
+    MAX_LINE_CHARACTERS,
+    NOT_DECODED,
+    USUAL_TABLE,
+    Row,
+    Table,
+    as_text,
+    too_long,
+    wrong_encoding,
+)
 from htctune.errors import UserError
 
 
@@ -23,14 +32,18 @@ def with_numbers(value: Any) -> Any:
     return json.loads(value) if isinstance(value, Number) else value
 
 
-def read_json(file: IO[bytes], name: str, layouts: list[Layout], encoding: str) -> Iterator[Row]:
+def read_json(
+    file: IO[bytes], name: str, layouts: list[Layout], encoding: str, table: Table = USUAL_TABLE
+) -> Iterator[Row]:
+    if table.whole:
+        layouts = [*layouts, {}]  # which a row without the text fits
     names: list[str] | None = None
     for line, value in _json_values(as_text(file, encoding), name, encoding):
         place = f"{name}, line {line}"
         if not isinstance(value, dict):
             raise UserError(f'{place}: each row must be an object, such as {{"text": "..."}}.')
         if list(value) != names:
-            if names and not match_header(list(value), layouts, place):
+            if names and match_header(list(value), layouts, place) is None:
                 raise UserError(f"{missing_columns(place, list(value), layouts)} Complete this row, or remove it.")
             names = list(value)
             columns = find_columns(names, layouts, place)

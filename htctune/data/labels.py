@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Self
 
 from htctune.data.examples import Example, cell_text, column_place
 from htctune.data.lists import BRACKETED
@@ -49,6 +50,12 @@ class Labels:
     spellings: dict[str, str] = field(default_factory=dict)  # the first of each label
     places: dict[str, str] = field(default_factory=dict)  # where each was first seen
     doubts: list[str] = field(default_factory=list)  # what `check` has found odd
+    held: str = "validation"  # the kind of data that `require` sees
+
+    @classmethod
+    def known(cls, labels: list[str], held: str) -> Self:
+        """Those of a model, to hold other data to."""
+        return cls(dict.fromkeys(labels), spellings={_plain(label): label for label in labels}, held=held)
 
     def learn(self, example: Example) -> None:
         if example.label is None:
@@ -70,7 +77,7 @@ class Labels:
         if example.label is not None and example.label not in self.seen:
             self.refuse_other_tasks()
             raise UserError(
-                f"{example.place}: the label {example.label!r} is in the validation data but not in the "
+                f"{example.place}: the label {example.label!r} is in the {self.held} data but not in the "
                 "training data. Correct it, or add training rows for it."
             )
 

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from htctune.data.columns import Layout, find_columns, is_side_column
-from htctune.data.rows import Row, without_nulls
+from htctune.data.rows import USUAL_TABLE, Row, Table, without_nulls
 from htctune.errors import UserError
 
 MAX_BYTES_PER_ROW = 4_000_000  # the longest text that is allowed, at four bytes for each character
 
 
-def read_parquet(file: IO[bytes], name: str, layouts: list[Layout], encoding: str) -> Iterator[Row]:
+def read_parquet(
+    file: IO[bytes], name: str, layouts: list[Layout], encoding: str, table: Table = USUAL_TABLE
+) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
@@ -18,10 +20,12 @@ def read_parquet(file: IO[bytes], name: str, layouts: list[Layout], encoding: st
         names = parquet.schema_arrow.names
         columns = find_columns(names, layouts, name)
         _refuse_huge_cells(parquet.metadata, columns, name)
-        needed = [column for column in names if column in columns.values() or is_side_column(column)]
+        needed = [column for column in names if table.whole or column in columns.values() or is_side_column(column)]
         records = (record for batch in parquet.iter_batches(256, columns=needed) for record in batch.to_pylist())
         for number, record in enumerate(records, 1):
-            yield Row.of(f"{name}, row {number}", dict.fromkeys(names) | without_nulls(record), columns)
+            row = Row.of(f"{name}, row {number}", dict.fromkeys(names) | without_nulls(record), columns)
+            row.record.update(record)  # with its nulls
+            yield row
     except pyarrow.ArrowException as error:
         raise UserError(f"Cannot read {name}: {error}. Is it whole, and of the kind its name says?") from None
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +21,8 @@ from htctune.data.reader import Reader
 from htctune.data.remarks import Counts, Remarks, describe_columns
 from htctune.data.rows import lengths
 from htctune.data.sources import DataSource
+from htctune.data.trained import note_training
+from htctune.data.writers import arrow_schema
 from htctune.errors import UserError
 from htctune.log import log
 from htctune.settings import Settings
@@ -37,6 +39,7 @@ class Data:
     validation: Dataset | None
     labels: list[str]
     summary: dict[str, Any]  # for the run's record
+    keys: dict[str, np.ndarray] = field(default_factory=dict)  # of the rows in "train" and in "validation"
 
 
 def prepare(settings: Settings, source: DataSource, encoder: Encoder, folder: Path, sample: int | None = None) -> None:
@@ -69,6 +72,8 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     encoder.tokenizer.chat_template = json.loads((folder / "chat_template").read_text())
     if summary.get("end_token"):  # so that the delivered model stops where its answers do
         encoder.tokenizer.eos_token = summary["end_token"]
+    encoder.is_chat = bool(summary.get("end_token"))
+    note_training(encoder.tokenizer, settings, encoder.is_chat)
     is_adapter = settings.lora_rank and not merges_adapter(settings, encoder.task, encoder.model)
     if is_adapter and encoder.task.writes_text and adapter_needs_its_base(encoder.model, encoder.tokenizer):
         remarks.append(
@@ -95,6 +100,7 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
         if len(rows):
             others = np.setdiff1d(np.arange(len(train)), rows, assume_unique=True)
             validation, train = (train.select(part, keep_in_memory=True) for part in (rows, others))
+            keys = {"train": keys["train"][others], "validation": keys["train"][rows]} if keys else {}
             log.info(f"Holding out {len(rows):,} rows for validation.")
         else:
             remarks.append("No row can be held out without a copy of its text in training, or the last of its class.")
@@ -106,7 +112,7 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
         raise UserError(
             "Early stopping and the best model need validation data. Give validation_file or validation_share."
         )
-    return Data(train, validation, summary["labels"], summary)
+    return Data(train, validation, summary["labels"], summary, keys)
 
 
 def _rows_to_hold_out(train: Dataset, keys: np.ndarray | None, labels: list[str], settings: Settings) -> np.ndarray:
@@ -144,15 +150,6 @@ def while_there_is_time(rows: Iterable[T]) -> Iterator[T]:
         yield row
         if time.monotonic() > deadline:
             return
-
-
-def arrow_schema(types: dict[str, str]) -> pa.Schema:
-    """From names such as "string" and "list of int32"."""
-    columns = {}
-    for column, name in types.items():
-        item = pa.type_for_alias(name.removeprefix("list of "))
-        columns[column] = pa.list_(item) if name.startswith("list of ") else item
-    return pa.schema(columns)
 
 
 def _write(examples: Iterable[Example], encoder: Encoder, path: Path, counts: Counts, remarks: Remarks) -> None:

@@ -2,10 +2,9 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from htctune.data.columns import SIDE_COLUMNS, MissingColumns
+from htctune.data.columns import NO_HEADER, SIDE_COLUMNS, advice_on_columns
 from htctune.data.examples import Example
 from htctune.data.files import read_file, table_of
 from htctune.data.hub_datasets import class_names, load_splits, read_split
@@ -15,8 +14,6 @@ from htctune.data.sources import DataSource
 from htctune.errors import UserError
 from htctune.settings import Settings
 
-NO_HEADER = "name all of its columns in order, such as --columns text,label."
-
 
 class Reader:
     def __init__(self, settings: Settings, source: DataSource, task: Any, sample: int | None = None) -> None:
@@ -24,7 +21,7 @@ class Reader:
         self.settings, self.files, self.task, self.sample = settings, source.files, task, sample
         self.name = f"the data set {settings.dataset_name}"
         self.layouts = task.layouts(settings)
-        self.table = table_of(settings, list(itertools.chain(*source.files.values())), self.layouts)
+        self.table = table_of(settings, list(itertools.chain(*source.files.values(), source.test_files)), self.layouts)
         self.splits = load_splits(settings, source, streaming=bool(sample)) if settings.dataset_name else {}
         self.roles = [role for role in ("train", "validation") if role in self.files or role in self.splits]
         with advice_on_columns(task):
@@ -86,16 +83,3 @@ class Reader:
                 f"{row.place}: {example.label!r} is both a label and its column's name, so the line that was taken for "
                 f"the header looks like a row. If the file has no header, {NO_HEADER} Otherwise rename the column."
             )
-
-
-@contextmanager
-def advice_on_columns(task: Any) -> Iterator[None]:
-    try:
-        yield
-    except MissingColumns as error:
-        advice = task.advice_for(error.found)
-        if error.has_header is False:
-            advice = f"That line looks like a row. If the file has no header, {NO_HEADER}"
-        elif error.has_header is None:
-            advice += f" If that line is a row and no header, leave those flags out and {NO_HEADER}"
-        raise UserError(f"{error} {advice}") from None

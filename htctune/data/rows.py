@@ -28,8 +28,14 @@ class Row(_Row):
     @classmethod
     def of(cls, place: str, record: Mapping[str, Any], columns: Layout) -> "Row":
         row = cls(place, {role: record[name] for role, name in columns.items()}, columns)
+        row.record.update(record)
         row.others.update({name: cell for name, cell in record.items() if name not in columns.values()})
         return row
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """All cells, by column and in the file's order."""
+        return {}
 
     @cached_property
     def others(self) -> dict[str, Any]:
@@ -55,6 +61,8 @@ class Table:
     separator: str | None = None
     quote: str | None = None  # empty if a quote is just a character
     doubts: bool = True  # whether a row that can be read in two ways is refused
+    whole: bool = False  # whether every row and cell is wanted as it stands, the empty ones too
+    guesses_conll: bool = True  # whether, for a task on words, a .txt or .tsv file is CoNLL
 
 
 USUAL_TABLE = Table()
@@ -87,10 +95,10 @@ def wrong_encoding(place: str, encoding: str) -> UserError:
     )
 
 
-def as_text(file: IO[bytes], encoding: str) -> IO[str]:
+def as_text(file: IO[bytes], encoding: str, newline: str | None = None) -> IO[str]:
     # Bad bytes pass here, and are refused later with their row and column, if that column is used.
     codec = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
-    return io.TextIOWrapper(file, codec, errors="surrogateescape")
+    return io.TextIOWrapper(file, codec, errors="surrogateescape", newline=newline)
 
 
 def read_lines(text: IO[str], name: str) -> Iterator[str]:

@@ -61,6 +61,9 @@ class DataSource:
     dataset_revision: str | None = None
     packed_dataset: Path | None = None
     pins: dict[str, str] = field(default_factory=dict)
+    # Apart from the others, since a run is not tied to what it is tested on.
+    test_files: list[Path] = field(default_factory=list)
+    test_pin: str | None = None
 
 
 @dataclass
@@ -86,12 +89,13 @@ class Pack:
         return folder
 
 
-def find_pack(settings: Settings) -> Pack | None:
+def find_pack(settings: Settings, only_model: bool = False) -> Pack | None:
     """A pack for these settings, in the places where `inputs=` puts one."""
     packs = {}
     for archive in sorted([*Path().glob(f"{PACK_PREFIX}*.tar"), *Path().glob(f"*/{PACK_PREFIX}*.tar")]):
         manifest = read_manifest(archive)
-        if manifest["for"] == pack_contents(settings):
+        wanted = pack_contents(settings)
+        if all(manifest["for"][name] == wanted[name] for name in wanted if name.startswith("model") or not only_model):
             packs[checksum_of(archive)] = Pack(archive, manifest)
         else:
             log.warning(f"Ignoring {archive}, which was packed for another model or other data.")
@@ -182,17 +186,19 @@ def find_data(
     for role, pattern in (("train", settings.train_file), ("validation", settings.validation_file)):
         if pattern:
             packed = list(files_in(pack.folder() / role).values()) if pack else []
-            source.files[role] = _matching_files(pattern) or packed
-            if not source.files[role]:
-                raise UserError(
-                    f"{role}_file: there is no file {pattern}. Check the path. "
-                    "A job sees only data/, what inputs= names, and staging."
-                )
+            source.files[role] = find_files(pattern, f"{role}_file", packed)
             source.pins[f"{role} data"] = pin(source.files[role])
+    packed_test = pack.manifest.get("test") if pack else None
+    if settings.test_file:
+        packed = list(files_in(pack.folder() / "test").values()) if pack and packed_test == settings.test_file else []
+        source.test_files = find_files(settings.test_file, "test_file", packed)
+        source.test_pin = pin(source.test_files)
 
     if not (name := settings.dataset_name):
         return source
     if pack and not Path(name).is_dir():
+        if settings.test_split not in (None, packed_test):
+            raise UserError(f"{pack.archive} lacks the split {settings.test_split}. Pack it again with --test_split.")
         source.packed_dataset, source.pins["data set"] = pack.folder() / "dataset", pack.manifest["data set"]
     elif Path(name).is_dir():
         source.pins["data set"] = pin(files_in(Path(name)).values())
@@ -202,7 +208,18 @@ def find_data(
         with downloading(f"the data set {name}"):
             source.dataset_revision = _pinned(name, pinned.get("data set")) or dataset_info(name).sha
         source.pins["data set"] = f"{name}@{source.dataset_revision}"
+    if settings.test_split:
+        source.test_pin = f"{source.pins['data set']} {settings.test_split}"
     return source
+
+
+def find_files(pattern: str, setting: str, packed: list[Path] | None = None) -> list[Path]:
+    if files := _matching_files(pattern) or packed:
+        return files
+    raise UserError(
+        f"{setting}: there is no file {pattern}. Check the path. "
+        "A job sees only data/, what inputs= names, and staging."
+    )
 
 
 def _matching_files(pattern: str) -> list[Path]:

@@ -13,7 +13,7 @@ Records = Iterator[tuple[str, Sequence[Any]]]  # the place and the cells of each
 
 
 def table_rows(
-    records: Records, header: list[str], layouts: list[Layout], name: str, remarks: list[str]
+    records: Records, header: list[str], layouts: list[Layout], name: str, remarks: list[str], whole: bool = False
 ) -> Iterator[Row]:
     """`remarks` are about the whole table, and go with its next row."""
     positions = match_header(header, layouts, name)
@@ -22,9 +22,9 @@ def table_rows(
     columns = {role: header[position].strip() for role, position in positions.items()}
     folded = [fold(cell) for cell in header]
     for place, cells in records:
-        if not any(map(has_content, cells)):
+        if not whole and not any(map(has_content, cells)):
             continue
-        if [fold(str(cell or "")[:200]) for cell in cells[: len(header)]] == folded:
+        if not whole and [fold(str(cell or "")[:200]) for cell in cells[: len(header)]] == folded:
             remarks.append("the header that stands above this row is not data, and is skipped.")
             continue
         if len(cells) <= max(positions.values()):
@@ -32,8 +32,12 @@ def table_rows(
         row = Row(place, {role: cells[position] for role, position in positions.items()}, columns)
         for position, cell in enumerate(cells):
             column = header[position].strip() if position < len(header) else ""
-            if position not in positions.values() and (column or has_content(cell)):
-                row.others[column if column and column not in row.others else f"column {position + 1}"] = cell
+            if not column and not has_content(cell):
+                continue
+            column = column if column and column not in row.record else f"column {position + 1}"
+            row.record[column] = cell
+            if position not in positions.values():
+                row.others[column] = cell
         if len(cells) < len(header):
             row.remarks.append("the row has fewer cells than the header. The last columns are taken to be empty.")
         row.remarks.extend(remarks)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from htctune.data.columns import Layout, match_header, missing_columns
-from htctune.data.rows import USUAL_TABLE, Row, Table
+from htctune.data.rows import USUAL_TABLE, Row, Table, has_content
 from htctune.data.tables import HEADER_SEARCH_LINES, Records, above_header, table_rows
 from htctune.errors import UserError
 
@@ -35,13 +35,14 @@ def _first_fitting_sheet(file: IO[bytes], name: str, layouts: list[Layout], tabl
         remarks = [f"the sheet {other.title!r} is not read." for other in sheets if other is not sheet]
         records = _records(sheet, name)
         if table.columns:
-            yield from table_rows(_padded(records, table.columns), table.columns, layouts, name, remarks)
+            yield from table_rows(_padded(records, table.columns), table.columns, layouts, name, remarks, table.whole)
             return
         skipped = 0
         for _, cells in itertools.islice(records, HEADER_SEARCH_LINES):
             header = ["" if cell is None else str(cell) for cell in cells]
             if match_header(header, layouts, name):
-                yield from table_rows(_padded(records, header), header, layouts, name, remarks + above_header(skipped))
+                remarks += above_header(skipped)
+                yield from table_rows(_padded(records, header), header, layouts, name, remarks, table.whole)
                 return
             skipped += any(header)
             widest = max(widest, header, key=len)
@@ -52,8 +53,12 @@ def _first_fitting_sheet(file: IO[bytes], name: str, layouts: list[Layout], tabl
 
 def _records(sheet: Any, name: str) -> Records:
     sheet.reset_dimensions()  # some programs store a wrong size, which would cut rows off
+    place, last = f"{name}, sheet {sheet.title}, row", 0
     for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
-        yield f"{name}, sheet {sheet.title}, row {number}", [_as_typed(cell) for cell in cells]
+        if any(map(has_content, cells)):  # below its last row, a sheet may have thousands that are only formatted
+            yield from ((f"{place} {empty}", []) for empty in range(last + 1, number))
+            yield f"{place} {number}", [_as_typed(cell) for cell in cells]
+            last = number
 
 
 def _padded(records: Records, header: list[str]) -> Records:

@@ -1,4 +1,4 @@
-"""Sees to it that results/RUN/model holds exactly one model."""
+"""Sees to it that results/RUN/model holds exactly one model, and results/RUN/predictions all rows or none."""
 
 import tempfile
 import time
@@ -10,18 +10,20 @@ from htctune.job import slot
 from htctune.log import log
 from htctune.storage.archive import files_in, write_archive
 from htctune.storage.claim import Claim, sync
-from htctune.storage.store import REPLACED
+from htctune.storage.store import MODEL, PREDICTIONS, REPLACED
 
 
-def deliver(export: Callable[[Path], None], results: Path, claim: Claim, as_archive: bool) -> dict[str, int]:
-    """Returns the size of each file in model/. With `as_archive`, it makes model.tar, which train.sub sends on."""
-    model, draft = results / "model", claim.private(results) / "model"
+def deliver(
+    export: Callable[[Path], None], results: Path, claim: Claim, as_archive: bool, kind: str = MODEL
+) -> dict[str, int]:
+    """Returns the size of each file. With `as_archive`, it makes model.tar, which train.sub sends on."""
+    model, draft = results / kind, claim.private(results) / kind
     draft.mkdir()
     export(draft)
     files = files_in(draft)
     if as_archive:
         with claim.replacing(results / "model.tar") as file:
-            write_archive({f"model/{name}": path for name, path in files.items()}, file)
+            write_archive({f"{kind}/{name}": path for name, path in files.items()}, file)
         return {}
 
     _refuse_a_mixture(model, set(files))
@@ -37,7 +39,7 @@ def deliver(export: Callable[[Path], None], results: Path, claim: Claim, as_arch
 
 def set_model_aside(results: Path) -> None:
     """For --start_over. A slot has only a copy of the folder; before-queue.sh does this at home."""
-    if slot.under_htcondor() or not (results / "model").exists():
+    if slot.under_htcondor() or not any((results / kind).exists() for kind in (MODEL, PREDICTIONS)):
         return
     (replaced := results.parent / REPLACED).mkdir(exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f"{results.name}-{time.strftime('%Y%m%d')}-", dir=replaced))

@@ -1,5 +1,6 @@
 """Checks the device that the pool handed out, and sets torch up for it."""
 
+import gc
 import os
 import re
 from collections.abc import Iterator
@@ -84,6 +85,20 @@ def tuned_for_slot(deterministic: bool) -> Iterator[None]:
         if deterministic:
             torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warned)
             options.fill_uninitialized_memory = fills_memory
+
+
+@contextmanager
+def moved_off_the_gpu(model: torch.nn.Module) -> Iterator[None]:
+    """To make room for another copy of the model."""
+    device = next(model.parameters()).device
+    if device.type != "cuda":
+        yield
+        return
+    model.to("cpu")
+    torch.cuda.empty_cache()
+    yield
+    gc.collect()
+    model.to(device)
 
 
 def device_name(device: torch.device) -> str:

@@ -62,17 +62,20 @@ class Job(Process):
         if ranks.is_main():
             self.run.note_data(data)
 
-    def end_step(self, save: Callable[[Path], object]) -> None:
+    def end_step(
+        self, save: Callable[[Path], object], step: int | None = None, seconds_left: float | None = None
+    ) -> None:
         """For a script without a Trainer: count a step, and call `save(folder)` if the clock or a signal says so.
 
         After a signal, this ends the process. The next start finds what was saved in `resume_from`.
+        A script that counts in another way, such as by rows, gives the `step` that it has reached.
         """
         self._require_begin("end_step")
         self.defers_signals = True
-        self.step += 1
+        self.step = self.step + 1 if step is None else step
         if ranks.is_main():
             self.run.open()
-            self.run.reached(self.step)
+            self.run.reached(self.step, seconds_left)
         stop_signal, is_timed = self.checkpoints.poll()
         if stop_signal:
             self.checkpoints.save_and_stop(self.step, _to_folder(save), stop_signal)

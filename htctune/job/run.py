@@ -18,7 +18,7 @@ from htctune.settings import JobSettings
 from htctune.storage.account import Account
 from htctune.storage.claim import Claim
 from htctune.storage.record import FORMAT, RECORD_FILE, RULES, Record, Start, why_stuck, without_timings
-from htctune.storage.store import Store, run_folder
+from htctune.storage.store import MODEL, Store, run_folder
 
 RECORD_SECONDS = 30
 STAGED_RECORD_SECONDS = 600  # staging is for few, large writes
@@ -30,6 +30,7 @@ class Run:
     scratch: Path
     record: Record
     start: Start  # this process's entry in the record
+    delivered: Path  # from `deliver` on
 
     def __init__(self, settings: JobSettings) -> None:
         """Reads only. Nothing is touched before `begin` has accepted the settings."""
@@ -98,7 +99,7 @@ class Run:
         self._write_record()  # first, since it says which checkpoints no longer count
         if starts_over:
             for folder in (self.store.folder, self.results):
-                Store(folder).clear(self.claim, "checkpoint-*")
+                Store(folder).clear(self.claim, "checkpoint-*", "test-*.tar")
         job_log.keep_for(self.results)
 
     def once(self, make: Callable[[Path], None]) -> Path:
@@ -108,14 +109,16 @@ class Run:
     def is_superseded(self) -> bool:
         return self.has_claim and self.claim.is_lost()
 
-    def deliver(self, export: Callable[[Path], None], metrics: dict[str, Any] | None = None) -> None:
-        """Make results/RUN/model appear whole or not at all."""
+    def deliver(self, export: Callable[[Path], None], metrics: dict[str, Any] | None = None, kind: str = MODEL) -> None:
+        """Make results/RUN/model, or another kind of folder, appear whole or not at all."""
 
         def export_with_card(folder: Path) -> None:
             export(folder)
             card.fill_in(folder, self.record, without_timings(metrics or {}))
 
-        self.record.model_files = delivery.deliver(export_with_card, self.results, self.claim, bool(self.model_url))
+        as_archive = bool(self.model_url)
+        self.record.model_files = delivery.deliver(export_with_card, self.results, self.claim, as_archive, kind)
+        self.delivered = (self.claim.private(self.results) if as_archive else self.results) / kind
 
     # What happens to the run, as it enters the record
 
@@ -140,10 +143,13 @@ class Run:
     def note_best_step(self, step: int | None) -> None:
         self.record.best_step = step
 
-    def reached(self, step: int, seconds_left: float | None = None) -> None:
+    def note_test(self, test: dict[str, Any]) -> None:
+        self.record.test = test
+
+    def reached(self, step: int, seconds_left: float | None = None, activity: str = "training") -> None:
         self.record.step = self.start.to_step = step
         self.record.seconds_left = seconds_left
-        self.start.activity = "training"
+        self.start.activity = activity
         if time.monotonic() - self.recorded > (STAGED_RECORD_SECONDS if self.staging else RECORD_SECONDS):
             self.recorded = time.monotonic()
             self.save_record()
@@ -155,8 +161,8 @@ class Run:
     def finish(self, metrics: dict[str, Any] | None) -> None:
         if self.record.checkpoint_step == self.record.step:  # a finished run shrinks to its last checkpoint
             self.store.prune(self.claim, keep=1)
-            self.store.clear(self.claim, "prepared-*", "*.damaged")
-        self.record.metrics = without_timings(metrics or {})
+            self.store.clear(self.claim, "prepared-*", "test-*.tar", "*.damaged")
+        self.record.metrics = without_timings(metrics or {}) | self.record.test.get("metrics", {})
         self.record.seconds_left = 0
         self.close("finished")
 

@@ -1,13 +1,15 @@
 """The job that `htctune.start` returns: one that can also run a Trainer."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from htctune.errors import UserError
+from htctune.errors import EXIT_CHECKPOINT, UserError
 from htctune.job import ranks, slot
+from htctune.job.aside import Paused
 from htctune.job.job import Job
 from htctune.job.process import prepare_process
 from htctune.log import start_logging
@@ -15,7 +17,9 @@ from htctune.resume.guard import require_known_trainer
 from htctune.resume.result import TrainResult
 from htctune.settings import JobSettings, Settings
 from htctune.settings.arguments import idle_arguments
-from htctune.settings.flags import take_job_settings
+from htctune.settings.flags import raise_all, take_job_settings
+from htctune.settings.mistakes import untested
+from htctune.settings.prediction import PredictionSettings
 from htctune.settings.script import names_in
 
 if TYPE_CHECKING:
@@ -39,20 +43,30 @@ class TrainingJob(Job):
     def __init__(self, read_settings: Callable[[list[str]], JobSettings]) -> None:
         super().__init__(read_settings)
         if isinstance(self.settings, Settings) and not self.run.pinned():  # a run that has begun keeps its flags
-            idle = list(idle_arguments(self.settings.trainer, names_in(Path(sys.argv[0]))))
-            if idle:
-                raise UserError("\n".join(idle))
+            raise_all(list(idle_arguments(self.settings.trainer, names_in(Path(sys.argv[0])))))
+        if isinstance(self.settings, Settings):
+            raise_all(list(untested(self.settings, names_in(Path(sys.argv[0])))))
+        if isinstance(self.settings, PredictionSettings) and ranks.count() > 1:
+            raise UserError("A prediction uses one GPU. Give gpus=1, and for more speed: htctune predict --jobs N")
 
     def begin(self, identity: dict[str, Any]) -> None:
         """`train` calls this with what it can see in the Trainer. Call it earlier to be stricter, or to use `once`."""
         if "transformers.trainer" in sys.modules:  # then refuse before the store is touched and the data is prepared
             require_known_trainer()
+        if isinstance(self.settings, Settings):
+            gc.freeze()  # the libraries' objects stay to the end, and looking through them takes seconds
         super().begin(identity)
 
-    def train(self, trainer: "Trainer", export: Callable[[Path], None] | None = None) -> TrainResult:
+    def train(
+        self,
+        trainer: "Trainer",
+        export: Callable[[Path], None] | None = None,
+        test: Callable[[Job], None] | None = None,
+    ) -> TrainResult:
         """Train from the newest checkpoint, write results/RUN/model, and return the final metrics.
 
         On SIGTERM, this saves and ends the process. `export` replaces `trainer.save_model`.
+        `test` is called once the model has been delivered.
         """
         from htctune.job.device import tuned_for_slot
         from htctune.resume.identity import identity_of
@@ -65,8 +79,29 @@ class TrainingJob(Job):
 
             with tuned_for_slot(self.settings.deterministic):
                 result = make_resumable(trainer, self).train_to_the_end(export)
-            self.step = result.global_step
+                self.step = result.global_step
+                if test:
+                    self._test(test, trainer.model)
             self.finish(metrics=result)
         except Exception as error:
             self.fail(error)
         return result
+
+    def _test(self, test: Callable[[Job], None], trained: Any) -> None:
+        from htctune.job.device import moved_off_the_gpu
+
+        def test_on_main() -> bool:
+            self.run.reached(self.step, activity="testing")
+            try:
+                test(self)
+            except Paused:
+                return False
+            return True
+
+        with moved_off_the_gpu(trained):
+            if ranks.on_main(test_on_main):
+                return
+            (self.stop_signal,) = ranks.highest(self.stop_signal)
+            if self.stop_signal:
+                self.leave_on_signal()
+            self.leave(EXIT_CHECKPOINT, "checkpoint")

@@ -48,7 +48,7 @@ REFUSED_ARGUMENTS = {
 # Arguments that would do nothing: the reason, the hooks with which they do work, and their names.
 IDLE_ARGUMENTS = [
     (
-        "train.py always trains and evaluates, and predicts nothing",
+        "train.py always trains and evaluates, and predicts when it is given --test_file",
         [],
         ["do_train", "do_eval", "do_predict"],
     ),

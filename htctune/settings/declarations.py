@@ -89,6 +89,15 @@ class Settings(JobSettings):
         None, "The share of an adapter's inputs that is dropped. Default: 0.", minimum=0
     )
 
+    test_file: str | None = setting(None, "Data to score the delivered model on, once.", may_change=True)
+    test_split: str | None = setting(None, "Likewise, a split of the data set.", may_change=True)
+    max_new_tokens: int | None = setting(
+        None, "The longest answer to write. Default: 256, or text-to-text's limit.", may_change=True, minimum=1
+    )
+    answer_pattern: str | None = setting(
+        None, "A regular expression for the part of an answer that must match exactly.", may_change=True
+    )
+
     def table_characters(self) -> tuple[str | None, str | None]:
         """The separator and the quote, which is empty if there is none."""
         separator = self.separator and SEPARATORS.get(self.separator.lower(), self.separator)

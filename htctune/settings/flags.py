@@ -40,8 +40,8 @@ def take_job_settings(arguments: list[str]) -> JobSettings:
         else:
             left.append(word)
     sys.argv[1:] = left
-    typed, problems = _typed(parse_flags(taken))
-    _raise_all(problems)
+    typed, problems = typed_values(parse_flags(taken))
+    raise_all(problems)
     return JobSettings(name, **typed)
 
 
@@ -80,7 +80,7 @@ def parse_flags(words: list[str]) -> dict[str, Any]:
 
 def make_settings(run: str, values: dict[str, Any], tasks: Tasks, names_in_script: Collection[str] = ()) -> Settings:
     settings, problems = valid_settings(run, values, tasks, names_in_script)
-    _raise_all(problems)
+    raise_all(problems)
     return settings
 
 
@@ -88,7 +88,7 @@ def valid_settings(
     run: str, values: dict[str, Any], tasks: Tasks, names_in_script: Collection[str] = ()
 ) -> tuple[Settings, list[str]]:
     """Settings from those values that are valid, and a message for each mistake."""
-    typed, problems = _typed(values)
+    typed, problems = typed_values(values)
     if "task" in typed and typed["task"] not in tasks:
         problems.append(f"task must be one of {', '.join(tasks)}, not {typed.pop('task')!r}.")
     settings = Settings(run, **{name: typed.pop(name) for name in OWN_FIELDS if name in typed})
@@ -110,19 +110,21 @@ def valid_settings(
 
 
 def usage(tasks: Tasks) -> str:
-    lines = ["Usage: ./run.sh RUN [--config RECIPE.yaml] [flags]", ""]
-    for name, field in OWN_FIELDS.items():
-        default = f" Default: {field.default}." if field.default else ""
-        lines.append(f"  --{name:<25}{field.metadata['help']}{default}")
+    lines = ["Usage: ./run.sh RUN [--config RECIPE.yaml] [flags]", "", *map(help_for, OWN_FIELDS.values())]
     lines += ["", *(f"  --task {name:<22}{task.summary}" for name, task in tasks.items())]
     return "\n".join([*lines, "", "Any name from TrainingArguments works too, such as --learning_rate."])
 
 
-def _typed(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def help_for(field: Field) -> str:
+    default = f" Default: {field.default}." if field.default else ""
+    return f"  --{field.name:<25}{field.metadata['help']}{default}"
+
+
+def typed_values(values: dict[str, Any], own: Mapping[str, Field] = OWN_FIELDS) -> tuple[dict[str, Any], list[str]]:
     typed, problems = {}, []
     for name, text in values.items():
         try:
-            field = _field(name)
+            field = own.get(name) or _field(name)
             if text is not None:
                 value = convert(name, text, field.type)
                 _check_minimum(name, value, field.metadata.get("minimum", 0))
@@ -133,8 +135,6 @@ def _typed(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _field(name: str) -> Field:
-    if name in OWN_FIELDS:
-        return OWN_FIELDS[name]
     for reason, names in REFUSED_ARGUMENTS.items():
         if name in names:
             raise UserError(f"{name} cannot be set: {reason}.")
@@ -154,6 +154,6 @@ def _check_minimum(name: str, value: Any, minimum: float | None) -> None:
         raise UserError(f"{name} must be at least {minimum}, not {value}.")
 
 
-def _raise_all(problems: list[str]) -> None:
+def raise_all(problems: list[str]) -> None:
     if problems:
         raise UserError("\n".join(problems))

@@ -16,26 +16,18 @@ def conflicts(
         yield "Give train_file or dataset_name, not both."
     if settings.validation_file and not (settings.train_file or settings.dataset_name):
         yield "validation_file needs train_file or dataset_name."
+    if settings.test_split and (settings.test_file or not settings.dataset_name):
+        yield "test_split needs dataset_name, and cannot go with test_file."
+    if (settings.max_new_tokens or settings.answer_pattern) and not (settings.test_file or settings.test_split):
+        yield "max_new_tokens and answer_pattern need test_file or test_split."
     if settings.validation_share >= 1:
         yield "validation_share must be below 1."
-    try:
-        codecs.lookup(settings.encoding)
-    except LookupError:
-        yield f"There is no encoding named {settings.encoding}. Try utf-8, cp1252 or utf-16."
-    yield from _mistakes_in_table(settings)
-    for name in sorted({name for task in tasks.values() for name in task.own_settings}):
-        readers = [task for task in tasks if name in tasks[task].own_settings]
-        if getattr(settings, name, trainer.get(name)) and settings.task not in readers:
-            yield f"{name} needs --task {' or '.join(readers)}."
+    yield from mistakes_in_reading(settings)
+    yield from of_other_tasks(settings, trainer, tasks)
     if not settings.lora_rank and (settings.lora_alpha or settings.lora_modules or settings.merge_lora):
         yield "lora_alpha, lora_modules and merge_lora need lora_rank."
     if settings.lora_dropout and (settings.lora_dropout >= 1 or not settings.lora_rank):
         yield "lora_dropout needs lora_rank, and must be below 1."
-    if columns := settings.label_columns:
-        if settings.label_column != "label":
-            yield "Give label_column or label_columns, not both."
-        if len(columns) < 2 or not all(columns) or len({name.casefold() for name in columns}) < len(columns):
-            yield "label_columns must name two or more different columns, such as joy,fear."
 
     if set(trainer.get("report_to", [])) - {"tensorboard", "none"}:
         yield "report_to takes only tensorboard or none. For W&B, use --use_wandb."
@@ -58,7 +50,34 @@ def conflicts(
             yield f"{name} must be below 1."
 
 
-def _mistakes_in_table(settings: Settings) -> Iterator[str]:
+def of_other_tasks(settings: Settings, trainer: dict[str, Any], tasks: Mapping[str, Any]) -> Iterator[str]:
+    for name in sorted({name for task in tasks.values() for name in task.own_settings}):
+        readers = [task for task in tasks if name in tasks[task].own_settings]
+        if getattr(settings, name, trainer.get(name)) and settings.task not in readers:
+            yield f"{name} needs --task {' or '.join(readers)}."
+
+
+def untested(settings: Settings, names_in_script: Collection[str]) -> Iterator[str]:
+    """An older copy of train.py would train, and pass the test data over."""
+    can_test = {"read_test", "test_file", "test_split"} & set(names_in_script)
+    if (settings.test_file or settings.test_split) and names_in_script and not can_test:
+        yield "This script would not test the model. Copy the three lines that have `test` in them from train.py."
+
+
+def mistakes_in_reading(settings: Settings) -> Iterator[str]:
+    try:
+        codecs.lookup(settings.encoding)
+    except LookupError:
+        yield f"There is no encoding named {settings.encoding}. Try utf-8, cp1252 or utf-16."
+    try:
+        re.compile(settings.answer_pattern or "")
+    except re.error as error:
+        yield f"answer_pattern is no regular expression: {error}."
+    if columns := settings.label_columns:
+        if settings.label_column != "label":
+            yield "Give label_column or label_columns, not both."
+        if len(columns) < 2 or not all(columns) or len({name.casefold() for name in columns}) < len(columns):
+            yield "label_columns must name two or more different columns, such as joy,fear."
     separator, quote = settings.table_characters()
     if separator is not None and not re.fullmatch(r"[^\w\n\r'\"]", separator):
         yield f"separator must be one character that is no letter or quote, or one of {', '.join(SEPARATORS)}."

@@ -43,15 +43,15 @@ def names_in(script: Path) -> set[str]:
     return {value for node in nodes for _, value in ast.iter_fields(node) if isinstance(value, str)}
 
 
-def takes_settings(script: Path) -> bool:
-    """Whether it is a copy of train.py: one that leaves all its flags to the kit's `read_settings`."""
+def takes_settings(script: Path, reader: str = "read_settings") -> bool:
+    """Whether it leaves all its flags to that function of the kit, as a copy of train.py does to `read_settings`."""
     imports = [node for node in _nodes(script) if isinstance(node, ast.ImportFrom)]
     from_kit = [alias.name for node in imports if (node.module or "").startswith("htctune") for alias in node.names]
     starts = [
         node for node in _nodes(script) if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("start")
     ]
-    is_passed = any(ast.unparse(node).endswith(("(read_settings)", "=read_settings)")) for node in starts)
-    return "read_settings" in from_kit and is_passed and not names_in(script) & {"argv", "argparse", "OWN_FIELDS"}
+    is_passed = any(ast.unparse(node).endswith((f"({reader})", f"={reader})")) for node in starts)
+    return reader in from_kit and is_passed and not names_in(script) & {"argv", "argparse", "OWN_FIELDS"}
 
 
 def _nodes(file: Path) -> list[ast.AST]:

@@ -12,7 +12,7 @@ from typing import Any
 from htctune.errors import UserError
 from htctune.storage.archive import peek
 from htctune.storage.record import RECORD_FILE, RULES, Record
-from htctune.storage.store import START_OVER, Store, run_folder, step_of
+from htctune.storage.store import MODEL, PREDICTIONS, START_OVER, Store, run_folder, step_of
 
 
 @dataclass
@@ -55,8 +55,14 @@ class Account:
         return [found for found in self._checkpoints if found.record and found.record.id in self.discarded]
 
     @property
+    def delivered(self) -> Path:
+        """Where the run's model is, or its predictions if it is a run of predict.py."""
+        is_prediction = self.record and self.record.is_prediction and not (self.results / MODEL).exists()
+        return self.results / (PREDICTIONS if is_prediction else MODEL)
+
+    @property
     def has_model(self) -> bool:
-        return any((self.results / "model").glob("*"))
+        return any(self.delivered.glob("*"))
 
     @property
     def has_work(self) -> bool:
@@ -86,7 +92,7 @@ class Account:
         owner = self._records.get(self.results, self.record)
         if self.has_model and not (owner and (owner.identity == identity or owner.id in self.discarded)):
             raise UserError(
-                f"{self.results / 'model'} is the model of another run by this name. "
+                f"{self.delivered} is the {self.delivered.name} of another run by this name. "
                 f"Move it away, choose a new run name, or {START_OVER}."
             )
 
@@ -95,8 +101,9 @@ class Account:
         record = self.record
         if record and record.state == "finished" and self.has_model and step < record.step:
             raise UserError(
-                f"The run {record.run} has finished, and its model is safe in results/{record.run}/model, but its "
-                f"checkpoints are gone. There is nothing left to train. Choose a new run name, or {START_OVER}."
+                f"The run {record.run} has finished, and results/{record.run}/{self.delivered.name} is safe, but its "
+                "checkpoints are gone. There is nothing left to train or to predict. "
+                f"Choose a new run name, or {START_OVER}."
             )
         if record and record.checkpoint_step and not step:
             progress = "finished" if record.state == "finished" else f"reached step {record.checkpoint_step}"

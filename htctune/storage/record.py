@@ -30,7 +30,7 @@ class Start:
     pid: int = 0
     script: str = ""  # its checksum
     versions: dict[str, str] = field(default_factory=dict)
-    activity: str = ""  # what it did last: preparing, training or evaluating
+    activity: str = ""  # what it did last: preparing, training, evaluating or testing
     error: str | None = None
 
 
@@ -62,6 +62,12 @@ class Record:
     model_files: dict[str, int] = field(default_factory=dict)  # what was delivered, with sizes
     exported_from: str | None = None  # the id of the run whose checkpoint this one only delivers
     rules: int = 1
+    test: dict[str, Any] = field(default_factory=dict)  # the counts, scores and mistakes of a test or a prediction
+
+    @property
+    def is_prediction(self) -> bool:
+        """Then its steps are rows."""
+        return "input" in self.identity and "input_file" in self.settings
 
     def to_json(self) -> bytes:
         return to_json(asdict(self), indent=2).encode()
@@ -89,7 +95,7 @@ def why_stuck(record: Record) -> str | None:
     if len(ended) < STUCK_STARTS or any(start.from_step != record.checkpoint_step for start in ended):
         return None
     last = ended[-1]
-    if last.reason == "finished":
+    if last.reason == "finished" or (last.activity == "testing" and last.reason in ("evicted", "checkpoint")):
         return None
     if last.reason == "failed":
         cause = f"The last one failed: {last.error}"

@@ -16,6 +16,8 @@ MAX_ITEMS = 8  # two checkpoints, a damaged one, run.json, prepared data, a writ
 START_OVER = "add --start_over to discard its checkpoints and begin again"
 LOGS = "logs"  # inside a run's folder: a copy of each start's log
 REPLACED = ".replaced"  # inside results/: models that had to make room
+MODEL, PREDICTIONS = "model", "predictions"  # inside a run's folder: what it delivers is one of these
+TEST_PREDICTIONS = "test_predictions.csv"
 
 
 def run_folder(run: str, staging: str | Path | None = None) -> Path:

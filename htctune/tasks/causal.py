@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from htctune.data.columns import Layout
-from htctune.data.conversations import PREFERENCES, has_preferences, read_conversation
+from htctune.data.conversations import PREFERENCES, has_preferences, read_conversation, read_question
 from htctune.data.examples import Example, text_of, within_limit
 from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
+from htctune.scores.scoring import Answer
+from htctune.scores.texts import Texts
 from htctune.settings import Settings
-from htctune.tasks.task import NO_LABEL, Backward, Task, Tensor
+from htctune.tasks.task import NO_LABEL, WRITING_SETTINGS, Backward, Task, Tensor, is_built_for
 
 
 class Causal(Task):
     summary = "A language model: the answers of a chat, or plain text."
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     sample = "data/chat.jsonl"
-    own_settings = ("prompt_column", "completion_column", "system_prompt", "label_smoothing_factor")
+    own_settings = (*WRITING_SETTINGS, "system_prompt")
     column_advice = "Name yours with --prompt_column and --completion_column, or with --text_column."
 
     model_class = "AutoModelForCausalLM"
@@ -27,6 +29,7 @@ class Causal(Task):
     writes_text = True
     model_takes_target_count = True
     higher_is_better: ClassVar = {"loss": False, "perplexity": False}
+    scoring = Texts
 
     @staticmethod
     def layouts(settings: Settings) -> list[Layout]:
@@ -91,6 +94,27 @@ class Causal(Task):
         return row.get("trained") is not None
 
     @classmethod
+    def question(cls, row: Row, encoding: str) -> Example | None:
+        return cls.example(row, encoding) if "text" in row.cells else read_question(row, encoding)
+
+    @staticmethod
+    def truth(example: Example) -> str:
+        return example.answer
+
+    @staticmethod
+    def check_question(example: Example, encoder: Any) -> None:
+        encoder.prompt_for(example)
+
+    @staticmethod
+    def encode_questions(examples: list[Example], encoder: Any) -> list[tuple[list[Encoded], bool]]:
+        return [([row], is_truncated) for row, is_truncated in encoder.tokenize_prompts(examples)]
+
+    @staticmethod
+    def was_learnt_by(config: dict[str, Any]) -> bool:
+        writes = is_built_for(config, "ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        return writes and not config.get("is_encoder_decoder")
+
+    @classmethod
     def model_class_for(cls, config: Any) -> str:
         """Some models that also see images, such as Mistral 3, have no class for text alone."""
         sees_images = not has_model(cls.model_class, config) and has_model(cls.model_class, config.get_text_config())
@@ -146,16 +170,13 @@ class Causal(Task):
     def metrics(self, loss: float) -> dict[str, float]:
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
-    def predict(self, rows: list[Encoded], tokenizer: Any, max_new_tokens: int = 256) -> list[dict[str, Any]]:
+    def predict(self, rows: list[Encoded], tokenizer: Any, max_new_tokens: int | None = None) -> list[Answer]:
         """Greedily, what follows the tokens before the row's first trained one."""
-        answers = []
-        for row in rows:
-            length = row["trained"].index(True) if self.has_targets(row) else len(row["input_ids"])
-            prompt = self._as_tensors([{"input_ids": row["input_ids"][:length]}])
-            with self.autocast():
-                ids = self.model.generate(**prompt, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True)
-            answers.append({"prediction": tokenizer.decode(ids[0, length:], skip_special_tokens=True)})
-        return answers
+        from htctune.worker.generation import continue_greedily
+
+        prompts = [row["input_ids"][: row["trained"].index(True) if self.has_targets(row) else None] for row in rows]
+        with self.autocast():
+            return continue_greedily(self.model, tokenizer, prompts, max_new_tokens)
 
 
 def _all_trained(ids: list[int], text: str, tokenizer: Any) -> tuple[list[int], list[bool]]:

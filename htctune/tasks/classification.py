@@ -8,8 +8,9 @@ from htctune.data.examples import Example, text_to_judge
 from htctune.data.labels import label_of
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
+from htctune.scores.classes import OneLabel
 from htctune.settings import Settings
-from htctune.tasks.task import Task, Tensor, column, named_outputs, texts_layout
+from htctune.tasks.task import Task, Tensor, column, head_of, named_outputs, texts_layout
 
 
 class Classification(Task):
@@ -28,6 +29,8 @@ class Classification(Task):
     always_merges = True  # an adapter has no place for the labels' names
     higher_is_better: ClassVar = {"loss": False, "accuracy": True, "macro_f1": True}
     main_metric = "accuracy"
+    scoring = OneLabel
+    answer_types: ClassVar = {"prediction": "string", "score": "double"}
 
     @staticmethod
     def layouts(settings: Settings) -> list[Layout]:
@@ -47,6 +50,11 @@ class Classification(Task):
     @staticmethod
     def show(row: Encoded, tokenizer: Any) -> str:
         return f"{tokenizer.decode(row['input_ids'])!r}\nlabel: {row['label']!r}"
+
+    @staticmethod
+    def was_learnt_by(config: dict[str, Any]) -> bool:
+        outputs, problem = head_of(config)
+        return outputs > 1 and problem in (None, "single_label_classification")
 
     @staticmethod
     def model_options(labels: list[str]) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from htctune.data.label_sets import Topics
 from htctune.data.lists import list_in
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
+from htctune.scores.classes import LabelSets
 from htctune.settings import Settings
-from htctune.tasks.task import Task, Tensor, column, named_outputs, texts_layout
+from htctune.tasks.task import Task, Tensor, column, head_of, named_outputs, texts_layout
 
 MARK = "mark for "  # begins the role of a column of 0 and 1
 MARKS = dict.fromkeys(["1", "1.", "1.0", "true", "yes"], True)
@@ -40,6 +41,8 @@ class MultiLabel(Task):
     higher_is_better: ClassVar = {"loss": False, "micro_f1": True, "macro_f1": True}
     main_metric = "micro_f1"
     metric_modules = ("sklearn",)
+    scoring = LabelSets
+    answer_types: ClassVar = {"prediction": "list of string", "score": "list of double"}
 
     @staticmethod
     def layouts(settings: Settings) -> list[Layout]:
@@ -69,6 +72,19 @@ class MultiLabel(Task):
     @staticmethod
     def has_targets(row: Encoded) -> bool:
         return row.get("classes") is not None
+
+    @staticmethod
+    def truth(example: Example) -> list[str]:
+        if not example.labels:
+            example.remarks.append(
+                "the row has no label. If other rows have, it is scored as one that none applies to."
+            )
+        return sorted(set(example.labels))
+
+    @staticmethod
+    def was_learnt_by(config: dict[str, Any]) -> bool:
+        outputs, problem = head_of(config)
+        return outputs > 1 and problem in (None, "multi_label_classification")
 
     @staticmethod
     def model_options(labels: list[str]) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """A number for each text, or pair of texts, on any scale."""
 
-import math
 import re
-import warnings
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,8 +11,9 @@ from htctune.data.labels import MISSING, NUMBER
 from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
+from htctune.scores.numbers import Numbers, errors_and_correlations
 from htctune.settings import Settings
-from htctune.tasks.task import Task, Tensor, column, named_outputs, texts_layout
+from htctune.tasks.task import Task, Tensor, column, head_of, named_outputs, texts_layout
 
 LARGEST = 1e18  # its square still fits fp32
 # How many standard deviations the mean may lie from 0: fp32 has seven digits, and a decoder's head has no bias.
@@ -39,6 +38,8 @@ class Regression(Task):
     higher_is_better: ClassVar = {"loss": False, "mse": False, "mae": False, "pearson": True, "spearman": True}
     main_metric = "mse"
     metric_modules = ("sklearn", "scipy")
+    scoring = Numbers
+    answer_types: ClassVar = {"prediction": "double"}
 
     @staticmethod
     def layouts(settings: Settings) -> list[Layout]:
@@ -81,6 +82,14 @@ class Regression(Task):
         return f"{tokenizer.decode(row['input_ids'])!r}\nnumber: {row['label']}"
 
     @staticmethod
+    def truth(example: Example) -> float:
+        return float(str(example.label))
+
+    @staticmethod
+    def was_learnt_by(config: dict[str, Any]) -> bool:
+        return head_of(config)[0] == 1
+
+    @staticmethod
     def model_options(labels: list[str]) -> dict[str, Any]:
         return named_outputs(["number"]) | {"problem_type": "regression"}
 
@@ -115,17 +124,7 @@ class Regression(Task):
         return list(zip(map(self.labels, micro_batch), logits[:, 0].tolist(), strict=True))
 
     def metrics(self, loss: float) -> dict[str, float]:
-        from scipy.stats import pearsonr, spearmanr
-        from sklearn.metrics import mean_absolute_error, mean_squared_error
-
-        truths, guesses = np.array(self.outcomes).T
-        scores = dict.fromkeys(self.higher_is_better, math.nan) | {"loss": loss}
-        if np.isfinite(guesses).all():
-            scores |= {"mse": mean_squared_error(truths, guesses), "mae": mean_absolute_error(truths, guesses)}
-        if len(truths) > 1:
-            with warnings.catch_warnings(action="ignore"):  # that equal numbers have no correlation
-                scores |= {"pearson": pearsonr(truths, guesses)[0], "spearman": spearmanr(truths, guesses)[0]}
-        return {name: float(score) for name, score in scores.items()}
+        return {"loss": loss} | errors_and_correlations(*np.array(self.outcomes).T)
 
     def predict(self, rows: list[Encoded], tokenizer: Any) -> list[dict[str, Any]]:
         return [{"prediction": number} for number in self.logits(rows)[:, 0].tolist()]

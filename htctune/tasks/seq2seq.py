@@ -10,8 +10,10 @@ from htctune.data.examples import Example, column_place, text_of, within_limit
 from htctune.data.model_facts import longest_answer
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
+from htctune.scores.scoring import Answer
+from htctune.scores.texts import Texts
 from htctune.settings import Settings
-from htctune.tasks.task import Backward, Task, Tensor
+from htctune.tasks.task import WRITING_SETTINGS, Backward, Task, Tensor, is_built_for
 
 PARTS_OF_A_PROMPT = [
     name for kind in ("system prompt", "history", "instruction", "input", "passage") for name in SIDE_COLUMNS[kind]
@@ -22,7 +24,7 @@ class Seq2Seq(Task):
     summary = "One text from another, with a model such as T5 or BART."
     default_model = "google-t5/t5-small"
     sample = "data/notices.csv"
-    own_settings = ("prompt_column", "completion_column", "max_target_length", "label_smoothing_factor")
+    own_settings = (*WRITING_SETTINGS, "max_target_length")
     column_advice = "Name yours with --prompt_column and --completion_column."
     encoded_types: ClassVar = {"input_ids": "list of int32", "answer_ids": "list of int32"}
 
@@ -31,6 +33,7 @@ class Seq2Seq(Task):
     always_merges = True  # an adapter has no place for the answers' length limit
     writes_text = True
     higher_is_better: ClassVar = {"loss": False, "perplexity": False}
+    scoring = Texts
 
     @staticmethod
     def layouts(settings: Settings) -> list[Layout]:
@@ -45,18 +48,8 @@ class Seq2Seq(Task):
 
     @staticmethod
     def example(row: Row, encoding: str) -> Example | None:
-        if column := row.find(*PARTS_OF_A_PROMPT, *SIDE_COLUMNS["media"]):
-            raise UserError(
-                f"{column_place(row, column)}: the model reads only {row.columns['prompt']!r}, and would learn to "
-                "answer without this. Join the two in one column, or rename this one if it is not needed."
-            )
-        for role, name in row.columns.items():
-            if isinstance(row.cells[role], list):
-                raise UserError(
-                    f"{column_place(row, name)}: expected a text, but found a list. Give each answer a row of its own. "
-                    "For the turns of a chat, give --task causal."
-                )
-        prompt, answer = (text_of(row, role, encoding).strip() for role in ("prompt", "completion"))
+        texts = _texts(row, encoding)
+        prompt, answer = texts["prompt"], texts["completion"]
         # The answer is no part of `question()`, so all answers to one text stay on one side of a split.
         return within_limit(Example(row.place, prompt, answer=answer)) if prompt and answer else None
 
@@ -101,6 +94,23 @@ class Seq2Seq(Task):
         return row.get("answer_ids") is not None
 
     @classmethod
+    def question_layouts(cls, settings: Settings) -> list[Layout]:
+        usual = ["prompt", "source", "text"] if settings.text_column == "text" else [settings.text_column]
+        return [{"prompt": name} for name in ([settings.prompt_column] if settings.prompt_column else usual)]
+
+    @staticmethod
+    def unanswered(row: Row, encoding: str) -> Example:
+        return within_limit(Example(row.place, _texts(row, encoding)["prompt"]))
+
+    @staticmethod
+    def truth(example: Example) -> str:
+        return example.answer
+
+    @staticmethod
+    def was_learnt_by(config: dict[str, Any]) -> bool:
+        return is_built_for(config, "ForConditionalGeneration", "MTModel") and bool(config.get("is_encoder_decoder"))
+
+    @classmethod
     def why_unfit(cls, config: Any) -> str | None:
         if not config.is_encoder_decoder:
             return "it does not have both an encoder and a decoder. A decoder alone is for --task causal"
@@ -142,9 +152,24 @@ class Seq2Seq(Task):
     def metrics(self, loss: float) -> dict[str, float]:
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
-    def predict(self, rows: list[Encoded], tokenizer: Any) -> list[dict[str, Any]]:
-        """Greedily."""
-        inputs = self._as_tensors([self.inputs(row) for row in rows])
+    def predict(self, rows: list[Encoded], tokenizer: Any) -> list[Answer]:
+        from htctune.worker.generation import answer_greedily
+
         with self.autocast():
-            ids = self.model.generate(**inputs, do_sample=False, num_beams=1, use_cache=True)
-        return [{"prediction": text} for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
+            return answer_greedily(self.model, tokenizer, self._as_tensors([self.inputs(row) for row in rows]))
+
+
+def _texts(row: Row, encoding: str) -> dict[str, str]:
+    """By role."""
+    if column := row.find(*PARTS_OF_A_PROMPT, *SIDE_COLUMNS["media"]):
+        raise UserError(
+            f"{column_place(row, column)}: the model reads only {row.columns['prompt']!r}, and would learn to "
+            "answer without this. Join the two in one column, or rename this one if it is not needed."
+        )
+    for role, name in row.columns.items():
+        if isinstance(row.cells[role], list):
+            raise UserError(
+                f"{column_place(row, name)}: expected a text, but found a list. Give each answer a row of its own. "
+                "For the turns of a chat, give --task causal."
+            )
+    return {role: text_of(row, role, encoding).strip() for role in row.cells}

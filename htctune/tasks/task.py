@@ -7,20 +7,23 @@ has set up its process. So a task's file imports torch, and what needs torch, on
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
-from htctune.data.columns import Layout, fold
-from htctune.data.examples import Example
+from htctune.data.columns import QUESTION_ROLES, Layout, fold
+from htctune.data.examples import Example, text_to_judge
 from htctune.data.labels import Labels
 from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
+from htctune.scores.scoring import Answer, Scoring
 from htctune.settings import Settings
 
 Tensor = Any  # torch's
 Backward = Callable[[Tensor], None]
 NO_LABEL = -100  # which torch's losses skip
+WRITING_SETTINGS = ("prompt_column", "completion_column", "label_smoothing_factor", "max_new_tokens", "answer_pattern")
 
 # Columns that show a file to be of another task's shape, and the flags that read it.
 TELLING_COLUMNS = {
@@ -60,6 +63,9 @@ class Task:
     main_metric: ClassVar[str] = "loss"  # by which runs are compared
     metric_modules: ClassVar[tuple[str, ...]] = ()  # of the libraries that compute them
     merged_dtype: ClassVar[str] = "auto"  # of a merged model; "auto" is that of its base
+
+    scoring: ClassVar[type[Scoring] | None] = None  # of a test
+    answer_types: ClassVar[dict[str, str]] = {"prediction": "string"}  # the columns that a prediction adds to its row
 
     # From a file's row to tokens
 
@@ -118,7 +124,55 @@ class Task:
         """False for a row that `encode` did not make, such as one without a label for `trainer.predict`."""
         return isinstance(row.get("label"), str)
 
+    # From a row to predict to its answer
+
+    @classmethod
+    def question_layouts(cls, settings: Settings) -> list[Layout]:
+        """Like `layouts`, for rows that come without their answer."""
+        return [{role: each[role] for role in each if role in QUESTION_ROLES} for each in cls.layouts(settings)]
+
+    @classmethod
+    def question(cls, row: Row, encoding: str) -> Example | None:
+        """With its right answer, if the row has one. None if it has no text."""
+        if row.cells.keys() - QUESTION_ROLES and (example := cls.example(row, encoding)):
+            return replace(example, is_answered=True)
+        example = cls.unanswered(row, encoding)
+        return example if example.text.strip() else None
+
+    @staticmethod
+    def unanswered(row: Row, encoding: str) -> Example:
+        return text_to_judge(row, encoding)
+
+    @staticmethod
+    def truth(example: Example) -> Any:
+        """The right answer, in the form of a `prediction`."""
+        return example.label
+
+    @staticmethod
+    def check_question(example: Example, encoder: Any) -> None:
+        """Refuse now what `encode_questions` would refuse when its turn comes."""
+
+    @staticmethod
+    def encode_questions(examples: list[Example], encoder: Any) -> list[tuple[list[Encoded], bool]]:
+        """For each example, the rows that `predict` takes, most often one, and whether it was truncated."""
+        return [([row], is_truncated) for row, is_truncated in encoder.tokenize_texts(examples)]
+
+    @staticmethod
+    def joined(example: Example, rows: list[Encoded], answers: list[Answer]) -> Answer:
+        """The example's answer, from those to its rows."""
+        return answers[0]
+
     # The model
+
+    @staticmethod
+    def was_learnt_by(config: dict[str, Any]) -> bool:
+        """Whether a model that the kit has not trained is one for this task, by its config.json."""
+        return False
+
+    @staticmethod
+    def classes_among(outputs: list[str]) -> list[str]:
+        """The labels that `model_options` was given, from the names of the model's outputs."""
+        return outputs
 
     @classmethod
     def model_class_for(cls, config: Any) -> str:
@@ -217,7 +271,7 @@ class Task:
     def metrics(self, loss: float) -> dict[str, float]:
         return {"loss": loss}
 
-    def predict(self, rows: list[Encoded], tokenizer: Any) -> list[dict[str, Any]]:
+    def predict(self, rows: list[Encoded], tokenizer: Any) -> list[Answer]:
         """For each row, a `prediction` as the data would spell it."""
         raise NotImplementedError
 
@@ -239,6 +293,17 @@ def texts_layout(settings: Settings) -> Layout:
 def named_outputs(labels: list[str]) -> dict[str, Any]:
     """For `model_options`."""
     return {"id2label": dict(enumerate(labels)), "label2id": {label: index for index, label in enumerate(labels)}}
+
+
+def is_built_for(config: dict[str, Any], *endings: str) -> bool:
+    """For `was_learnt_by`: whether the model's class has one of these endings."""
+    return any(name.endswith(endings) for name in config.get("architectures") or [])
+
+
+def head_of(config: dict[str, Any]) -> tuple[int, str | None]:
+    """Likewise the outputs of a head on whole texts, or 0, and its problem_type."""
+    outputs = len(config.get("id2label") or "01") if is_built_for(config, "ForSequenceClassification") else 0
+    return outputs, config.get("problem_type")
 
 
 def column(rows: Any, name: str) -> Iterable[Any]:

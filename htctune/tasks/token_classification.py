@@ -2,18 +2,24 @@
 
 import bisect
 import itertools
+import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from htctune.data.columns import Layout
-from htctune.data.examples import Example, cell_text, column_place, within_limit
+from htctune.data.examples import Example, cell_text, column_place, text_of, within_limit
 from htctune.data.label_sets import EntityKinds
 from htctune.data.lists import list_in
 from htctune.data.rows import Encoded, Row, has_content
 from htctune.data.tags import OUTSIDE, as_bio, entities_in
 from htctune.errors import UserError
+from htctune.scores.entities import Entities
+from htctune.scores.scoring import Answer
 from htctune.settings import Settings
-from htctune.tasks.task import NO_LABEL, Task, Tensor, column, named_outputs
+from htctune.tasks.task import NO_LABEL, Task, Tensor, column, is_built_for, named_outputs
+
+WORD = re.compile(r"[\w\u0300-\u036f\u0900-\u0963\u0966-\u0dff]+|\S")  # with its accents and vowel signs
 
 
 class TokenClassification(Task):
@@ -40,6 +46,8 @@ class TokenClassification(Task):
     higher_is_better: ClassVar = {"loss": False, "f1": True, "precision": True, "recall": True}
     main_metric = "f1"
     metric_modules = ("seqscore",)
+    scoring = Entities
+    answer_types: ClassVar = dict.fromkeys(["prediction", "words", "entities"], "list of string")
 
     @staticmethod
     def layouts(settings: Settings) -> list[Layout]:
@@ -98,7 +106,7 @@ class TokenClassification(Task):
                 places = range(start + 1, cut + 1)
                 cut = max(places, key=lambda at: (not tags[at].startswith("I-"), row["begins_word"][at], at))
             kept = [*head, *range(start, cut), *tail]
-            part = {name: [row[name][index] for index in kept] for name in ("input_ids", "tags", "begins_word")}
+            part = {name: [row[name][index] for index in kept] for name in row}
             parts.append(part | {"classes": sorted({tag[2:] for tag in part["tags"]} - {""})})
             start = cut
         return parts
@@ -116,6 +124,43 @@ class TokenClassification(Task):
     @staticmethod
     def has_targets(row: Encoded) -> bool:
         return row.get("begins_word") is not None and row.get("tags") is not None
+
+    @classmethod
+    def question(cls, row: Row, encoding: str) -> Example | None:
+        if "label" in row.cells and has_content(row.cells["label"]):
+            return super().question(row, encoding)
+        cell = row.cells["words"]
+        is_list = isinstance(cell, list) or re.fullmatch(r"""\s*\[\s*["'].*["']\s*\]\s*""", str(cell), re.DOTALL)
+        words = _list_of(row, "words", encoding) if is_list else WORD.findall(text_of(row, "words", encoding))
+        return within_limit(Example(row.place, " ".join(words), words=words)) if any(words) else None
+
+    @staticmethod
+    def truth(example: Example) -> list[str]:
+        return as_bio(len(example.words), example.entities, example.labels)
+
+    @classmethod
+    def encode_questions(cls, examples: list[Example], encoder: Any) -> list[tuple[list[Encoded], bool]]:
+        untagged = [replace(example, entities=[], labels=[]) for example in examples]  # or the truth would steer a cut
+        rows = [row for row, _ in cls.encode(untagged, encoder)]
+        return [(cls.parts(row, encoder.max_length) if any(row["tags"]) else [], False) for row in rows]
+
+    @staticmethod
+    def joined(example: Example, rows: list[Encoded], answers: list[Answer]) -> Answer:
+        """A word without a token of its own is outside any entity."""
+        numbers = [number for row in rows for number in itertools.compress(row["word"], row["begins_word"])]
+        guesses = dict(zip(numbers, (tag for answer in answers for tag in answer["prediction"]), strict=True))
+        words = example.words
+        spans, kinds = entities_in([guesses.get(number, OUTSIDE) for number in range(len(words))], example.place, [])
+        found = [f"{kind}: {' '.join(words[at.start : at.stop])}" for at, kind in zip(spans, kinds, strict=True)]
+        return {"prediction": as_bio(len(words), spans, kinds), "words": words, "entities": found}
+
+    @staticmethod
+    def was_learnt_by(config: dict[str, Any]) -> bool:
+        return is_built_for(config, "ForTokenClassification")
+
+    @staticmethod
+    def classes_among(outputs: list[str]) -> list[str]:
+        return list(dict.fromkeys(entities_in(outputs, "The model's config.json", [])[1]))
 
     @staticmethod
     def model_options(labels: list[str]) -> dict[str, Any]:
@@ -195,7 +240,7 @@ def _aligned(example: Example, tokens: dict[str, Any]) -> Encoded:
     """Gives each token its word's tag. The later pieces of an entity's first word go on with I-."""
     word_tags = as_bio(len(example.words), example.entities, example.labels)
     word_ends = [end - 1 for end in itertools.accumulate(len(word) + 1 for word in example.words)]
-    tags, begins_word, last_word = [], [], None
+    tags, begins_word, words, last_word = [], [], [], None
     for (start, end), is_added in zip(tokens["offset_mapping"], tokens["special_tokens_mask"], strict=True):
         word = min(bisect.bisect_right(word_ends, start), len(word_ends) - 1)
         tag, begins = word_tags[word], False
@@ -209,4 +254,5 @@ def _aligned(example: Example, tokens: dict[str, Any]) -> Encoded:
             tag = OUTSIDE
         tags.append(tag)
         begins_word.append(begins)
-    return {"input_ids": tokens["input_ids"], "tags": tags, "begins_word": begins_word}
+        words.append(word)
+    return {"input_ids": tokens["input_ids"], "tags": tags, "begins_word": begins_word, "word": words}

@@ -1,11 +1,13 @@
-"""Removes what, besides matrix products, takes the time of training on a CPU."""
+"""Removes what, besides matrix products, takes the time of training and predicting on a CPU."""
 
 import ctypes
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 SHORT_ROW, VERY_SHORT_ROW = 512, 96
+PACKED_WIDTH = 32  # narrower layers gain nothing
 # Intel's matrix unit is quick, but oneDNN needs some 10 ms to write its code for each new shape of product.
 HAS_AMX = torch.cpu._is_amx_tile_supported()
 
@@ -24,10 +27,13 @@ def tune_allocators() -> None:
         # glibc hands each large tensor back to the kernel, which must then clear fresh pages for the next.
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    keep_kernels(320 if HAS_AMX else 64)
 
-    # oneDNN keeps half a megabyte of code for each shape of bf16 product, and micro-batches come in many shapes.
+
+def keep_kernels(count: int) -> None:
+    """oneDNN keeps half a megabyte of code for each shape of product, and batches come in many shapes."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "320" if HAS_AMX else "64")
+        os.environ.setdefault(name, str(count))
 
 
 @contextmanager
@@ -93,6 +99,20 @@ def attention_for(width: int) -> Iterator[None]:
             yield
     finally:
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(could_round)
+
+
+def pack_weights(model: torch.nn.Module) -> None:
+    """For a model that no longer learns. oneDNN would lay a layer's weights out anew for each product."""
+    if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
+        return
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and min(layer.weight.shape) >= PACKED_WIDTH:
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None)
+            layer.forward = partial(_packed_linear, packed, layer.bias)  # type: ignore[method-assign]
+
+
+def _packed_linear(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def _linear_in_few_shapes(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

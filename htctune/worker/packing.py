@@ -4,7 +4,7 @@ Each token attends only to its own row, so the result is that of the padded batc
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -50,6 +50,14 @@ def packed(model: Any, lengths: list[int]) -> Iterator[None]:
         way_back = encoder.register_forward_hook(unpack)
     with way_back, encoder.register_forward_pre_hook(pack, with_kwargs=True):
         yield
+
+
+def first_tokens_alone(model: Any) -> AbstractContextManager:
+    """That saving at the last attention, for rows that are not packed."""
+    if not type(model).__name__.endswith("ForSequenceClassification"):
+        return nullcontext()
+    last = model.base_model.encoder.layer[-1].attention.output
+    return last.register_forward_pre_hook(lambda _, args: tuple(states[:, :1] for states in args))
 
 
 def _tightest_width(lengths: list[int]) -> int:

@@ -15,7 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from htctune.data.sources import ModelSource
 from htctune.errors import UserError
 from htctune.log import log
-from htctune.worker.loading import from_folder, weight_shapes
+from htctune.worker.folders import from_folder
+from htctune.worker.loading import weight_shapes
 from htctune.worker.units import Units
 
 ROWS, TOKENS = 3, 64  # few, since the saved model runs on the CPU

@@ -16,7 +16,7 @@ from htctune.access.runs import JobEvent
 from htctune.access.status import explain_hold
 from htctune.access.sweep import expand
 from htctune.errors import UserError
-from tests.harness import KIT, Job, read_record, wait_until
+from tests.harness import KIT, QUICK_START, Job, read_record, wait_until
 from tests.image_kit import serve_registry
 from tests.pool import Desk
 from tests.servers import Service
@@ -27,7 +27,7 @@ MAIN = "from htctune.access.cli import main; main()"
 def htctune(folder, *words, code=0, before="", **variables):
     """Without a pool. torch is importable, and must stay unused."""
     watch = "import atexit, sys; atexit.register(lambda: sys.modules.get('torch') and print('imported torch'))"
-    command = [sys.executable, "-c", f"{watch}\n{before}\n{MAIN}", *map(str, words)]
+    command = [sys.executable, "-c", f"{QUICK_START}{watch}\n{before}\n{MAIN}", *map(str, words)]
     environment = os.environ | {"CONDOR_CONFIG": os.devnull} | variables
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     output = done.stdout + done.stderr

@@ -11,8 +11,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from htctune.data.columns import advice_on_columns
 from htctune.data.files import read_file, table_of
-from htctune.data.reader import advice_on_columns
 from htctune.data.rows import MAX_LINE_CHARACTERS
 from htctune.errors import UserError
 from htctune.settings import Settings

@@ -15,7 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tests.harness import KIT, At, Job, ask_pipeline
+from tests.harness import KIT, QUICK_START, At, Job, ask_pipeline
 from tests.tiny import CASES
 
 ENCODERS = ["Bert", "Roberta", "DebertaV2", "ModernBert"]
@@ -35,7 +35,7 @@ print(json.dumps([transformers.pipeline(task, model=folder)(inputs, **options) f
 
 def ask_each(task, processes, inputs, **options):
     question = json.dumps([task, [str(each.results / "model") for each in processes.values()], inputs, options])
-    answers = json.loads(subprocess.check_output([sys.executable, "-c", MANY], input=question, text=True))
+    answers = json.loads(subprocess.check_output([sys.executable, "-c", QUICK_START + MANY], input=question, text=True))
     return dict(zip(processes, answers, strict=True))
 
 
@@ -216,5 +216,5 @@ def test_the_card_describes_the_run_and_its_lines_work(unbroken):
     )
     assert data == {"train_file": "data/sample.csv"} | record["data"]
     lines = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
-    output = subprocess.check_output([sys.executable, "-c", lines], cwd=unbroken.folder, text=True)
+    output = subprocess.check_output([sys.executable, "-c", QUICK_START + lines], cwd=unbroken.folder, text=True)
     assert any(label in output for label in data["labels"])

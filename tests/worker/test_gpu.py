@@ -6,7 +6,8 @@ import signal
 import pytest
 import torch
 
-from tests.harness import STEP, At, Job
+from tests.harness import KIT, STEP, At, Job
+from tests.prediction.rows import predictions, read_table
 
 GPUS = torch.cuda.device_count()
 CPU_STANDS_IN = not GPUS and bool(os.environ.get("HTCTUNE_ALLOW_CPU"))
@@ -28,6 +29,16 @@ def test_a_deterministic_run_resumes_exactly(tmp_path, decoder, task, precision)
     job.evict_at(9)
     assert job.finish().outcome == whole.outcome
     assert whole.record["starts"][0]["device"] == (torch.cuda.get_device_name() if GPUS else "CPU")
+
+
+@pytest.mark.parametrize(("task", "data"), [("classification", "sample.csv"), ("causal", "chat.jsonl")])
+def test_a_test_on_the_card_answers_as_a_prediction_on_the_cpu(tmp_path, decoder, task, data):
+    flags = f"--model_name_or_path {decoder} --task {task} --learning_rate 0.01 --max_steps 60 --tf32 false"
+    tested = Job(tmp_path / "card", f"{flags} --test_file {KIT}/data/{data}").finish()
+    flags = f"--model_name_or_path {tested.results}/model --input_file {KIT}/data/{data} --use_cpu"
+    on_cpu = predictions(Job(tmp_path / "cpu", flags, script=KIT / "predict.py").finish().results)
+    pairs = zip(read_table(tested.results / "test_predictions.csv"), on_cpu, strict=True)
+    assert sum(one["prediction"] == other["prediction"] for one, other in pairs) >= 0.9 * len(on_cpu)
 
 
 def leave_little_room(*_):

@@ -42,7 +42,7 @@ def check_code(request: Request, findings: Findings) -> None:
         elif "script" in request.macros or files[1:]:
             helpers = f", and so do its helpers: {', '.join(map(str, files[1:]))}" if files[1:] else ""
             findings.add("script", f"{script} compiles{helpers}.")
-        if not request.uses_settings:
+        if not request.takes_a_recipe:
             findings.add(
                 "script", f"Only {script} knows its flags, model and data. Try it with --local.", "not checked"
             )

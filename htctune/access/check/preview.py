@@ -9,7 +9,7 @@ from htctune import sizes
 from htctune.data.encoder import Encoder
 from htctune.data.hub import downloading
 from htctune.data.model_facts import delivers_all_weights, overflows_in_fp16, weight_sizes
-from htctune.data.prepare import load_data, prepare, while_there_is_time
+from htctune.data.prepare import Data, load_data, prepare, while_there_is_time
 from htctune.data.reader import Reader
 from htctune.data.remarks import Counts
 from htctune.data.sources import DataSource, ModelSource, model_files
@@ -31,12 +31,11 @@ class Estimate:
     seconds_per_token: float = 0
 
 
-def preview_data(settings: Settings, source: DataSource, encoder: Encoder) -> tuple[dict[str, Any], str]:
-    """The data's summary and its first row. The first rows are tokenized, and the rest of a file is checked."""
+def sample_of(settings: Settings, source: DataSource, encoder: Encoder) -> Data:
+    """The first rows are tokenized, and the rest of a file is checked."""
     with tempfile.TemporaryDirectory() as folder:
         prepare(settings, source, encoder, Path(folder), sample=SAMPLE_ROWS)
-        data = load_data(Path(folder), settings, encoder)
-        return data.summary, encoder.task.show(data.train[0], encoder.tokenizer)
+        return load_data(Path(folder), settings, encoder)  # its files are mapped, and outlive the folder
 
 
 def read_files(settings: Settings, source: DataSource) -> None:

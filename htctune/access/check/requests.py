@@ -7,6 +7,7 @@ from pathlib import Path
 from htctune.access import condor, registry, slots
 from htctune.access.check.code import check_code
 from htctune.access.check.findings import Findings
+from htctune.access.check.prediction import check_prediction
 from htctune.access.check.quota import room_on
 from htctune.access.check.run import RunCheck
 from htctune.access.request import MACROS, Request
@@ -26,6 +27,8 @@ def check(requests: list[Request], on_a_pool: bool = True) -> Findings:
     needs = _check_pool(first, findings) if on_a_pool else {}
     runs = RunCheck(findings, needs, on_a_pool)
     check_code(first, findings)
+    if first.predicts:
+        check_prediction(first, findings, needs, on_a_pool)
     for request in requests:
         if request.uses_settings and not request.is_set("selftest"):
             runs.check(request)

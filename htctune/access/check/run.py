@@ -1,13 +1,12 @@
 """Checks a run's settings, model, data and name, with the code that the job will use."""
 
-import fnmatch
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 from htctune.access.check.code import check_hooks, check_optimizer
 from htctune.access.check.findings import Findings
+from htctune.access.check.travel import require_token, require_travel
 from htctune.access.request import Request
 from htctune.access.transfers import warning_for_model
 from htctune.data.remarks import describe_columns
@@ -23,10 +22,10 @@ from htctune.data.sources import (
 )
 from htctune.errors import UserError
 from htctune.pools import too_long_for_ospool
-from htctune.secrets import read_env_file
 from htctune.settings import Settings
 from htctune.settings.arguments import idle_arguments
 from htctune.settings.flags import valid_settings
+from htctune.settings.mistakes import untested
 from htctune.settings.script import names_in
 from htctune.sizes import MEGABYTES_PER_SOLD_GIGABYTE
 from htctune.storage.archive import fingerprint
@@ -48,7 +47,7 @@ class RunCheck:
             findings.add("settings", f"This command does not know your task {task}. {advice}", "not checked")
             return
         settings, problems = valid_settings(request.run, request.values, TASKS, names)
-        for problem in problems:
+        for problem in [*problems, *untested(settings, names)]:
             findings.add("settings", problem, "problem")
         account = model = data = None
         with findings.about("run name"):
@@ -72,13 +71,14 @@ class RunCheck:
             model = find_model(settings, pinned, pin=pin)
         with findings.about("data"):
             data = find_data(settings, pinned, pin=pin)
-        if self.on_a_pool and not _sends_pack(request):
+        if self.on_a_pool:
             with findings.about("inputs"):
-                _check_that_files_travel(request, settings, model)
+                require_travel(request, settings, model)
 
         if packs and model and data:
             with findings.about("inputs"):
                 _refuse_stale_packs(packs, settings, data.pins | {"model": model.pin})
+                _require_packed_test(packs, request, settings, data)
 
         if account and not problems:
             with findings.about("run name"):
@@ -108,16 +108,19 @@ class RunCheck:
             with findings.about("model"):
                 encoder = Encoder(model, settings, TASKS[settings.task])
                 parameters, needs_token = preview.model_facts(model)
-                if needs_token and self.on_a_pool and not (_sends_pack(request) or _sends_token(request)):
-                    raise UserError(f"{model.name} is gated or private. Put HF_TOKEN in .env, and add secrets=true.")
+                if needs_token and self.on_a_pool:
+                    require_token(request, model)
                 findings.add("model", f"{model.name}, with {parameters / 1e6:,.1f}M parameters.")
                 estimate = preview.estimate(settings, encoder, parameters, has_image)
                 self._compare_resources(estimate)
         if data:
             with findings.about("data"):
                 if encoder:
-                    summary, row = preview.preview_data(settings, data, encoder)
-                    self._describe_data(summary, row)
+                    sample = preview.sample_of(settings, data, encoder)
+                    summary = sample.summary
+                    self._describe_data(summary, encoder.task.show(sample.train[0], encoder.tokenizer))
+                    if data.test_pin is not None:
+                        self._look_at_test(settings, data, encoder, sample)
                     if estimate and self.on_a_pool and request.pool == "ospool":
                         tokens = preview.training_tokens(settings, summary["train"])
                         self._forecast(tokens * estimate.seconds_per_token / (self.needs.get("RequestGPUs") or 1))
@@ -148,6 +151,16 @@ class RunCheck:
             self.findings.add("data", "The rest would take too long to read here. The job checks it.", "not checked")
         self.findings.add("one row", row if len(row) < 1500 else f"{row[:700]} ... {row[-700:]}")
 
+    def _look_at_test(self, settings: Settings, source: DataSource, encoder: Any, sample: Any) -> None:
+        from htctune.data.held_back import read_held_back
+        from htctune.data.prepare import while_there_is_time
+
+        with self.findings.about("test"):
+            survey = read_held_back(settings, source, encoder, sample, while_there_is_time).survey
+            self.findings.add("test", f"Read {survey.describe()}.")
+            for remark in survey.remarks:
+                self.findings.add("test", remark, "warning")
+
     def _forecast(self, seconds: float) -> None:
         if advice := too_long_for_ospool(seconds):
             self.findings.add("duration", f"By a rough estimate: {advice}", "warning")
@@ -167,20 +180,6 @@ class RunCheck:
         self.findings.add("resources", text, "warning" if short else "ok")
 
 
-def _check_that_files_travel(request: Request, settings: Settings, model: ModelSource | None) -> None:
-    names = [settings.model_name_or_path, settings.dataset_name, model.base.name if model and model.base else None]
-    folders = [name for name in names if name and Path(name).is_dir()]
-    for name in filter(None, [settings.train_file, settings.validation_file, *folders]):
-        path = Path(os.path.normpath(name))
-        if path.is_absolute():  # a job without a container sees this machine's files
-            arrives = "python" in request.macros or (request.staging and path.is_relative_to(request.staging))
-        else:
-            sent = ["data", *request.inputs]
-            arrives = any(path.is_relative_to(item) or fnmatch.fnmatch(item, name) for item in sent)
-        if not arrives:
-            raise UserError(f"{name} would not reach the job. Move it into data/, or add its relative path to inputs=.")
-
-
 def _refuse_stale_packs(packs: list[Path], settings: Settings, pins: dict[str, str]) -> None:
     """A job sees only the pack, and could not know that the user's files have changed since."""
     matching = [path for path in packs if read_manifest(path)["for"] == pack_contents(settings)]
@@ -192,15 +191,17 @@ def _refuse_stale_packs(packs: list[Path], settings: Settings, pins: dict[str, s
                 raise UserError(f"The {name} has changed since {path} was made. Run htctune pack again.")
 
 
+def _require_packed_test(packs: list[Path], request: Request, settings: Settings, data: DataSource) -> None:
+    test = settings.test_file or settings.test_split
+    if not test or (settings.test_file and any(Path(test).is_relative_to(item) for item in request.sent)):
+        return
+    for path in (path for path in packs if read_manifest(path)["for"] == pack_contents(settings)):
+        manifest = read_manifest(path)
+        if manifest.get("test") != test or (settings.test_file and manifest["test pin"] != data.test_pin):
+            raise UserError(f"{path} lacks the test data {test} as it is now. Run htctune pack again.")
+
+
 def _arrives_by_itself(pin_name: str, settings: Settings) -> bool:
     """Then the job prefers it to the pack's copy."""
     paths = [settings.model_name_or_path, settings.train_file, settings.validation_file, settings.dataset_name]
     return Path(dict(zip(PINS, paths, strict=True))[pin_name] or "").is_relative_to("data")
-
-
-def _sends_token(request: Request) -> bool:
-    return (request.is_set("secrets") or request.is_set("wandb")) and "HF_TOKEN" in read_env_file()
-
-
-def _sends_pack(request: Request) -> bool:
-    return any(PACK_PREFIX in name for name in request.inputs)

@@ -1,0 +1,144 @@
+"""Turns `htctune predict MODEL_RUN PATTERN` into one run of predict.py for each share of the input."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import xxhash
+
+from htctune.access import condor
+from htctune.access.request import Request, parse_request
+from htctune.access.shares import Plan
+from htctune.access.splitting import rows_of_shares, write_shares
+from htctune.access.transfers import PLACES
+from htctune.data.corpus import input_corpus
+from htctune.data.inputs import find_input
+from htctune.data.sources import ModelSource, find_model
+from htctune.data.survey import survey_input
+from htctune.data.trained import ANSWER_COLUMNS, as_trained
+from htctune.errors import UserError
+from htctune.log import printable, size
+from htctune.pools import LARGE_FILE_BYTES
+from htctune.settings.flags import run_name
+from htctune.storage.archive import fingerprint
+from htctune.storage.record import RECORD_FILE
+from htctune.storage.store import MODEL, Store, run_folder
+from htctune.tasks import TASKS
+
+UNNAMED = "unnamed-prediction"
+OF_THE_FILES = ("encoding", "columns", "separator", "quote")  # which a share, being JSON or Parquet, does without
+
+
+class Prediction:
+    def __init__(self, model: str, pattern: str, words: list[str]) -> None:
+        """Its name follows from the model, the input and the settings, so the same command finds the same runs."""
+        if words and not words[0].startswith("-") and "=" not in words[0]:
+            raise UserError(
+                f"Expected one PATTERN, but found {words[0]} too. Put the pattern in quotes: 'corpus/*.csv'"
+            )
+        request = parse_request([f"run={UNNAMED}", "script=predict.py", *words])
+        if not request.predicts:
+            raise UserError(f"{request.script} is missing, or no copy of predict.py. Run: htctune init --upgrade")
+        if "model_to" in request.macros:
+            raise UserError("model_to= is for models. Predictions come home, where they are put together.")
+        request.values |= {"model_name_or_path": _model_of(model), "input_file": pattern}
+        settings = request.prediction_settings()
+        self.files, self.source = find_input(settings), find_model(settings, {})
+        self.settings = settings = as_trained(settings, self.source, TASKS)
+
+        self.identity = settings.identity() | {"model": self.source.pin, "input": fingerprint(self.files)}
+        self.identity |= {name: getattr(settings, name) for name in ("keep_columns", "output_format", "answer_pattern")}
+        if request.run == UNNAMED:
+            checksum = xxhash.xxh32_hexdigest(json.dumps(self.identity, sort_keys=True).encode())[:6]
+            path = Path(settings.model_name_or_path)
+            stem = re.sub(r"[^A-Za-z0-9._-]", "-", path.parent.name if path.name == MODEL else path.name).lstrip("._-")
+            request.run = f"{stem[:60] or MODEL}-predict-{checksum}"
+        if Path("train.sub").is_file() and "sends_data" not in Path("train.sub").read_text(encoding="utf-8"):
+            raise UserError("This train.sub would send all of data/ with each job. Run: htctune init --upgrade")
+        request.macros["sends_data"] = "false"
+        request.macros["inputs"] = ",".join([*request.inputs, *_files_of(self.source)])
+        self.request = request
+        self.plan = Plan.read(request.run)
+        if self.plan and self.plan.identity != self.identity:
+            raise UserError(f"{request.run} was begun with another model, input or settings. Give run= a new name.")
+        if self.plan and settings.start_over and any(map(self.plan.result_of, self.plan.rows)):
+            raise UserError(f"Shares of {request.run} have finished, and stay. To start over, give run= a new name.")
+
+    def requests(self, jobs: int, busy: set[str], look_only: bool) -> list[Request]:
+        """For the shares that are neither home nor `busy`. Reads the input, and writes the missing shares."""
+        from htctune.data.encoder import Encoder
+
+        if Store(run_folder(self.request.run)).read_record():
+            raise UserError(f"{self.request.run} is a run of its own. Give run= a new name.")
+        encoder = Encoder(self.source, self.settings, TASKS[self.settings.task])
+        corpus = input_corpus(self.settings, self.files, encoder)
+        if not self.plan:
+            survey = survey_input(corpus, encoder)
+            for line in [f"Input: {survey.describe()}.", *(f"Warning: {remark}" for remark in survey.remarks)]:
+                print(printable(line))
+            corpus.reads_answers = False
+            rows = rows_of_shares(corpus, survey, jobs)
+            digits = len(str(len(rows)))
+            runs = [run_name([f"{self.request.run}-{index + 1:0{digits}}of{len(rows)}"]) for index in range(len(rows))]
+            kept = survey.kept_columns(self.settings.keep_columns)
+            self.plan = Plan(self.request.run, self.identity, dict(zip(runs, rows, strict=True)), kept, survey.used)
+            if survey.answered and len(rows) > 1:
+                print("Warning: The input has answers. For scores over all of its rows, give --jobs 1.")
+        plan, staging = self.plan, self.request.staging
+        waiting = [run for run in plan.rows if run not in busy and not plan.result_of(run)]
+        if not look_only:
+            plan.write()
+            corpus.reads_answers = False
+            paths = {run: plan.share_file(run, staging) for run in waiting}
+            if missing := {run: path for run, path in paths.items() if not path.exists()}:
+                write_shares(corpus, plan, missing)
+            self._refuse_large(list(paths.values()))
+        return [self._request_for(run, plan) for run in waiting]
+
+    def describe(self, waiting: int) -> str:
+        rows = self.plan.rows if self.plan else {}
+        return (
+            f"{sum(rows.values()):,} rows in {len(rows)} share(s), of which {len(rows) - waiting} are finished or in "
+            f"the queue. Once all have finished, `htctune status` puts them in results/{self.request.run}/predictions."
+        )
+
+    def _request_for(self, run: str, plan: Plan) -> Request:
+        whole = self.request
+        left_out = [*OF_THE_FILES, *([*ANSWER_COLUMNS, "answer_pattern"] if len(plan.rows) > 1 else [])]
+        values = {name: value for name, value in whole.values.items() if name not in left_out}
+        values["input_file"] = str(plan.share_file(run, whole.staging))
+        values |= {"keep_columns": plan.kept} if plan.kept else {}
+        values |= {"model_revision": self.source.revision} if self.source.revision else {}
+        sent = [] if whole.staging else [str(plan.share_file(condor.EACH_RUN, ""))]
+        return replace(whole, run=run, values=values, macros=whole.macros | {"inputs": ",".join(whole.inputs + sent)})
+
+    def _refuse_large(self, shares: list[Path]) -> None:
+        largest = max((path.stat().st_size for path in shares), default=0)
+        if largest > LARGE_FILE_BYTES and self.request.pool in PLACES and not self.request.staging:
+            raise UserError(
+                f"A share has {size(largest)}, and files over 1 GB must not travel from the access point. "
+                f"Give staging=, or delete results/{self.request.run} and give more --jobs."
+            )
+
+
+def _model_of(name: str) -> str:
+    """A run's model, or else the folder or Hub id that was named."""
+    if "/" not in name and (run_folder(name) / MODEL).is_dir():
+        return str(run_folder(name) / MODEL)
+    if "/" not in name and not Path(name).is_dir():
+        raise UserError(
+            f"There is no model in results/{name}/model. If the run has not finished: htctune export {name}. "
+            "For a model from the Hub, give its whole id, with the owner."
+        )
+    folder = Path(name, MODEL) if Path(name, MODEL).is_dir() else Path(name)
+    is_here = folder.is_dir() and folder.absolute().is_relative_to(Path.cwd())
+    return os.path.relpath(folder) if is_here else str(folder)
+
+
+def _files_of(source: ModelSource) -> list[str]:
+    """What has to travel for the model. Folders that are named by their full path are read where they are."""
+    paths = [Path(each.name) for each in (source, source.base) if each and not each.on_hub]
+    paths += [paths[0].with_name(RECORD_FILE)] if paths and paths[0].name == MODEL else []
+    return [str(path) for path in paths if path.exists() and not path.is_absolute()]

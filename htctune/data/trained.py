@@ -1,0 +1,71 @@
+"""Notes in a delivered model how it was trained, so that prediction can treat text alike."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from htctune.data.sources import ModelSource
+from htctune.errors import UserError
+from htctune.settings import Settings
+from htctune.settings.flags import raise_all
+from htctune.settings.mistakes import of_other_tasks
+from htctune.settings.prediction import PredictionSettings
+from htctune.storage.record import RECORD_FILE
+
+NOTE = "htctune"  # in tokenizer_config.json, which every form of model has
+QUESTION_COLUMNS = ("text_column", "prompt_column")
+ANSWER_COLUMNS = ("label_column", "label_columns", "completion_column")
+NOTED = ("task", "text_pair_column", *QUESTION_COLUMNS, *ANSWER_COLUMNS)
+
+
+def note_training(tokenizer: Any, settings: Settings, is_chat: bool) -> None:
+    tokenizer.init_kwargs[NOTE] = {name: getattr(settings, name) for name in NOTED} | {"is_chat": is_chat}
+
+
+def as_trained(settings: PredictionSettings, source: ModelSource, tasks: Mapping[str, Any]) -> PredictionSettings:
+    """The settings, with the model's own wherever the user gave none."""
+    tokenizer = _read(source.tokenizer_folder / "tokenizer_config.json")
+    note = tokenizer.get(NOTE) or _note_from_record(source)
+    has_template = "chat_template" in tokenizer or any(source.tokenizer_folder.glob("chat_template.*"))
+    task = _task_for(settings.task, note.get("task"), source, tasks)
+    if note and settings.text_pair_column and not note.get("text_pair_column"):
+        raise UserError(f"{source.name} was trained on single texts. Leave --text_pair_column out.")
+    settings = replace(settings, task=task, is_chat=note.get("is_chat", has_template))
+    for names in (QUESTION_COLUMNS, ANSWER_COLUMNS, ["text_pair_column"]):
+        if not set(names) & set(settings.given):
+            settings = replace(settings, **{name: note[name] for name in names if note.get(name)})
+
+    raise_all(list(of_other_tasks(settings, {}, tasks)))
+    if settings.system_prompt and not settings.is_chat:
+        raise UserError(f"--system_prompt would do nothing: {source.name} is no chat model. Leave it out.")
+    if source.adapter and not tasks[task].writes_text:
+        raise UserError(f"{source.name} is an adapter, which does not name its labels. Name the merged model.")
+    return settings
+
+
+def _task_for(given: str, noted: str | None, source: ModelSource, tasks: Mapping[str, Any]) -> str:
+    config = _read(source.folder / "config.json")
+    fitting = (
+        [noted] if noted and noted in tasks else [name for name, task in tasks.items() if task.was_learnt_by(config)]
+    )
+    if not fitting:
+        raise UserError(f"{source.name} has not been trained for any task that the kit knows. Train it first.")
+    if given and given not in fitting:
+        raise UserError(f"{source.name} is a model for --task {fitting[0]}, and not for {given}. Leave --task out.")
+    return given or fitting[0]
+
+
+def _note_from_record(source: ModelSource) -> dict[str, Any]:
+    """The first release noted nothing in the model, but the run's record may still lie beside it."""
+    folder = source.tokenizer_folder
+    settings = _read(folder.parent / RECORD_FILE).get("settings", {}) if folder.name == "model" else {}
+    return {name: settings[name] for name in NOTED if name in settings}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError:
+        raise UserError(f"{path} is cut short or damaged. Copy it again.") from None

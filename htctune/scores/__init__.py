@@ -1,0 +1,1 @@
+"""Scores predictions against the right answers, each metric with an interval."""

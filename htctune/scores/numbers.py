@@ -1,0 +1,46 @@
+"""Scores for a number on each text."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from htctune.scores.scoring import Answer, Scoring
+
+RANGES = 5  # in place of classes, for the confusion matrix
+
+
+class Numbers(Scoring):
+    modules = ("sklearn", "scipy")
+
+    def outcome(self, truth: float, answer: Answer) -> tuple[float, float]:
+        return truth, answer["prediction"]
+
+    def gravity(self, truth: float, answer: Answer, outcome: Any) -> float | None:
+        return abs(truth - answer["prediction"]) or None
+
+    def metrics(self, table: np.ndarray, counts: np.ndarray) -> dict[str, float]:
+        return errors_and_correlations(*np.repeat(table, counts, axis=0).T)
+
+    def details(self, table: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
+        truths, guesses = np.repeat(table, counts, axis=0).T
+        borders = np.unique(np.quantile(truths, np.linspace(0, 1, RANGES + 1)[1:-1], method="lower"))
+        names = [*(f"up to {border:.6g}" for border in borders), f"over {borders[-1]:.6g}"]
+        ranges = borders.searchsorted(np.stack([truths, guesses], axis=1)).tolist()
+        self.confusion.update((names[truth], names[guess]) for truth, guess in sorted(ranges))
+        always = errors_and_correlations(truths, np.full_like(truths, truths.mean()))
+        baseline = {"always": f"{truths.mean():.6g}", "mse": always["mse"], "mae": always["mae"]}
+        return {"baseline": baseline, "order": names}
+
+
+def errors_and_correlations(truths: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
+    from scipy.stats import pearsonr, spearmanr
+    from sklearn.metrics import mean_absolute_error, mean_squared_error
+
+    scores = dict.fromkeys(["mse", "mae", "pearson", "spearman"], np.nan)
+    if np.isfinite(guesses).all():
+        scores |= {"mse": mean_squared_error(truths, guesses), "mae": mean_absolute_error(truths, guesses)}
+    if len(truths) > 1:
+        with warnings.catch_warnings(action="ignore"):  # that equal numbers have no correlation
+            scores |= {"pearson": pearsonr(truths, guesses)[0], "spearman": spearmanr(truths, guesses)[0]}
+    return {name: float(score) for name, score in scores.items()}

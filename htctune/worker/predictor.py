@@ -1,0 +1,144 @@
+"""Loads a delivered model, and answers rows in sorted batches that fit the device."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+
+from htctune.data.encoder import Encoder
+from htctune.data.model_facts import weight_sizes
+from htctune.data.rows import Encoded
+from htctune.errors import UserError, first_line, is_out_of_gpu_memory
+from htctune.job.device import device_name
+from htctune.log import log
+from htctune.settings import Settings
+from htctune.worker import cpu, gpu, packing
+from htctune.worker.folders import from_folder, without_adapter
+from htctune.worker.micro_batches import MAX_GPU_TOKENS
+from htctune.worker.precision import Hardware, detect_hardware
+
+CPU_TOKENS = 2048
+# A model that writes reads all its weights for each token, so it needs many rows at once. Its cache limits them.
+CPU_CACHE_BYTES, GPU_CACHE_SHARE, MAX_WRITING_ROWS = 1e9, 0.4, 256
+
+
+class Predictor:
+    def __init__(self, settings: Settings, encoder: Encoder, precision: dict[str, Any] | None = None) -> None:
+        """`precision` may have use_cpu, bf16 and fp16. By default, they are taken from the settings."""
+        self.encoder, self.tokenizer = encoder, encoder.tokenizer
+        precision = precision or {name: getattr(settings, name, None) for name in ("use_cpu", "bf16", "fp16")}
+        hardware = detect_hardware(precision, encoder.model)
+        self.model = model = _load(encoder, hardware, _dtype_for(encoder, hardware, precision))
+        self.new_tokens = 0
+        if encoder.task.writes_text:
+            own_limit = model.config.is_encoder_decoder and (model.generation_config.max_length or 1) - 1
+            self.new_tokens = settings.max_new_tokens or own_limit or encoder.max_new_tokens
+            model.generation_config.max_new_tokens, model.generation_config.max_length = self.new_tokens, None
+        else:
+            encoder.task.set_up_model(model, self.tokenizer, settings)
+        model.register_forward_hook(_refuse_nan)
+        self.task = encoder.task(model, self.tokenizer.pad_token_id, 0.0, nullcontext)
+        self.tokens = settings.token_budget or self._tokens_that_fit()
+        self.device_name = device_name(model.device)
+        if not hardware.has_gpu:
+            if self.new_tokens:
+                cpu.tune_allocators()
+            else:  # a batch's shapes seldom come again, and the kernels of earlier ones would fragment the memory
+                cpu.keep_kernels(8)
+            cpu.pack_weights(model)
+        log.info(f"Predicting with {encoder.model.name} on {self.device_name}, in {str(model.dtype)[6:]}.")
+
+    def answers(self, rows: list[Encoded], is_done: Callable[[int], bool]) -> Iterator[dict[int, dict[str, Any]]]:
+        """For each batch, the answers by their row's index.
+
+        A batch is passed over only as a whole. So a resumed job forms the same ones, and rounds alike.
+        """
+        waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]["input_ids"]))
+        while waiting:
+            width = len(rows[waiting[0]]["input_ids"]) + self.new_tokens
+            size = max(1, self.tokens // width)
+            batch = waiting[: min(size, MAX_WRITING_ROWS) if self.new_tokens else size]
+            if not all(map(is_done, batch)):
+                answers = self._if_it_fits([rows[index] for index in batch])
+                if answers is None:
+                    self._make_room(len(batch), width)
+                    continue
+                yield dict(zip(batch, answers, strict=True))
+            waiting = waiting[len(batch) :]
+
+    def _if_it_fits(self, rows: list[Encoded]) -> list[dict[str, Any]] | None:
+        model = self.model
+        try:
+            with torch.inference_mode(), ExitStack() as changes:
+                if model.device.type == "cuda":
+                    capability = torch.cuda.get_device_capability(model.device)
+                    changes.enter_context(gpu.quick_attention(capability, model.dtype != torch.float32))
+                if packing.can_pack(model):
+                    changes.enter_context(packing.first_tokens_alone(model))
+                return self.task.predict(rows, self.tokenizer)
+        except RuntimeError as error:
+            if not is_out_of_gpu_memory(error):
+                raise
+        return None
+
+    def _make_room(self, rows: int, width: int) -> None:
+        if rows == 1:
+            raise UserError(
+                f"A single row of {width} tokens does not fit this GPU. Submit again with a larger gpu_memory=."
+            )
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.tokens = rows * width // 2
+        log.info(f"Out of GPU memory. Going on in batches of {self.tokens} tokens.")
+
+    def _tokens_that_fit(self) -> int:
+        """Follows from the kind of device and the model, never from what happens to be free."""
+        model, on_gpu = self.model, self.model.device.type == "cuda"
+        if not self.new_tokens:
+            return MAX_GPU_TOKENS if on_gpu else CPU_TOKENS
+        config = model.config.get_text_config(decoder=True)
+        heads = getattr(config, "num_attention_heads", 1)
+        width = getattr(config, "hidden_size", 1024) * (getattr(config, "num_key_value_heads", None) or heads) / heads
+        bytes_per_token = 2 * getattr(config, "num_hidden_layers", 24) * width * model.dtype.itemsize
+        room = GPU_CACHE_SHARE * torch.cuda.get_device_properties().total_memory if on_gpu else CPU_CACHE_BYTES
+        return int(room / bytes_per_token)
+
+
+def _dtype_for(encoder: Encoder, hardware: Hardware, precision: dict[str, Any]) -> torch.dtype:
+    """As `pipeline` has it, that of the saved weights, unless the device lacks it."""
+    is_asked_for = precision.get("bf16") or precision.get("fp16")
+    if encoder.task.merged_dtype != "auto":
+        if is_asked_for:
+            log.warning("Half precision is too coarse for this task's answers, so that setting is ignored.")
+        return getattr(torch, encoder.task.merged_dtype)
+    return hardware.dtype if is_asked_for or hardware.dtype == encoder.config.dtype else torch.float32
+
+
+def _load(encoder: Encoder, hardware: Hardware, dtype: torch.dtype) -> Any:
+    source = encoder.model
+    weight_sizes(source)  # which names a damaged file
+    try:
+        with without_adapter(source.with_weights()) as folder:
+            model, report = from_folder(folder, encoder.task, dtype=dtype)
+    except (ImportError, ValueError, RuntimeError) as error:
+        raise UserError(f"Cannot load {source.name}: {first_line(error)}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{source.name} has no weights for {missing[0]}, so it would answer at random. Train it first.")
+    if source.adapter:
+        from peft import PeftModel
+
+        from htctune.worker.merging import merge
+
+        adapted = PeftModel.from_pretrained(model, source.adapter, torch_device="cpu", autocast_adapter_dtype=False)
+        model = merge(adapted) if dtype == torch.float32 else adapted.get_base_model()  # a merge would round
+    return model.to("cuda" if hardware.has_gpu else "cpu").eval()
+
+
+def _refuse_nan(model: Any, _: Any, output: Any) -> None:
+    if output.logits.sum(dtype=torch.float32).isnan() and output.logits.isnan().any():
+        advice = (
+            "Its weights are broken." if model.dtype == torch.float32 else "Start again with --bf16 false --fp16 false."
+        )
+        raise UserError(f"The model's output is not a number. {advice}")
