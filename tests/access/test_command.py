@@ -241,8 +241,11 @@ def test_an_installed_command_runs_a_sweep_on_the_pool(pool, bert, sources, sour
 
     ranked = json.loads(desk.run(*command, "report", "--format", "json", "--sort", "accuracy").rpartition("]")[0] + "]")
     assert [row["eval_accuracy"] for row in ranked] == sorted((row["eval_accuracy"] for row in ranked), reverse=True)
-    assert (len(ranked), ranked[0]["learning_rate"]) == (4, 0.01)
-    assert len(read_record(desk.results(runs[0]))["starts"]) == 2
+    records = {run: read_record(desk.results(run)) for run in runs}
+    assert {row["run"]: (row["learning_rate"], row["eval_loss"]) for row in ranked} == {
+        run: (record["settings"]["learning_rate"], record["metrics"]["eval_loss"]) for run, record in records.items()
+    }
+    assert len(records[runs[0]]["starts"]) == 2
     if staging:
         assert sorted(path.name for path in (staging / "results" / runs[0]).iterdir()) == [
             "checkpoint-120.tar",

@@ -51,9 +51,10 @@ def test_its_predictions_are_the_pipelines(tmp_path, decoder):
     trainer.save_model(str(tmp_path / "model"))
     questions = [json.loads(line)["messages"][:1] for line in (KIT / "data/chat.jsonl").read_text().splitlines()[:4]]
     answers = ask_pipeline("text-generation", tmp_path / "model", questions, max_new_tokens=8, do_sample=False)
-    expected = [{"prediction": answer[0]["generated_text"][-1]["content"]} for answer in answers]
-    assert trainer.task.predict(rows[:4], trainer.processing_class, max_new_tokens=8) == expected
-    assert all(answer["prediction"].strip() for answer in expected)
+    expected = [answer[0]["generated_text"][-1]["content"] for answer in answers]
+    ours = trainer.task.predict(rows[:4], trainer.processing_class, max_new_tokens=8)
+    assert [answer["prediction"] for answer in ours] == expected
+    assert all(text.strip() for text in expected)
 
 
 def test_a_subclass_decides_the_labels_and_counts_them(tmp_path, decoder, monkeypatch):
