@@ -11,8 +11,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.measure import KIT, RUN_SH, Measurement, measure, print_header, print_row, spread
-from htctune.data.sources import find_model
+from htctune.data.sources import ModelSource, find_model
 from htctune.settings import Settings
+from htctune.worker.precision import detect_hardware
 
 NEW_TOKENS = 256
 
@@ -29,7 +30,7 @@ class Work:
 WORK = {
     "imdb": Work("imdb_train.tsv", "Text", "Sentiment", 600, (1, 2, 8)),
     "banking77": Work("banking77_train.csv", "text", "category", 5000, (4, 8, 16, 64)),
-    "gsm8k": Work("gsm8k_test.jsonl", "question", None, 64, (16, 32, 64)),
+    "gsm8k": Work("gsm8k_test.jsonl", "question", None, 256, (32, 64, 128)),
 }
 
 
@@ -48,8 +49,7 @@ def write_corpus(work: Work, data: Path, rows: int, target: Path) -> Path:
 
 def model_for(work: Work, data: Path, folder: Path) -> Path:
     if work.label_column is None:
-        settings = Settings("benchmark", model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct")
-        return find_model(settings, {}).with_weights()
+        return _writer().with_weights()
     flags = f"--text_column {work.text_column} --label_column {work.label_column} --max_steps 10 --validation_share 0"
     measure([RUN_SH, "model", "--train_file", str(data / work.file), *flags.split()], folder)
     return folder / "results/model/model"
@@ -65,7 +65,8 @@ def run_kit(work: Work, model: Path, corpus: Path) -> tuple[Measurement, list[di
 
 def run_pipeline(work: Work, model: Path, corpus: Path, batch_size: int) -> tuple[Measurement, list[dict]]:
     words = [KIT / "benchmarks/pipeline_rival.py", model, corpus, "answers.jsonl", batch_size]
-    words += [] if work.label_column else [NEW_TOKENS]
+    if not work.label_column:  # left to itself, pipeline would compute in bf16 where the processor only emulates it
+        words += [NEW_TOKENS, "bfloat16" if detect_hardware({}, _writer()).precision == "bf16" else "float32"]
     with tempfile.TemporaryDirectory() as name:
         return measure([sys.executable, "-P", *map(str, words)], Path(name)), _read(Path(name, "answers.jsonl"))
 
@@ -81,7 +82,8 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> list[list[s
     work = WORK[name]
     model = model_for(work, options.data, folder)
     corpus = write_corpus(work, options.data, options.rows or work.rows, folder / "corpus.jsonl")
-    trials = {size: run_pipeline(work, model, corpus, size) for size in options.batch_sizes or work.batch_sizes}
+    half = write_corpus(work, options.data, (options.rows or work.rows) // 2, folder / "half.jsonl")
+    trials = {size: run_pipeline(work, model, half, size) for size in options.batch_sizes or work.batch_sizes}
     best = min(trials, key=lambda size: trials[size][0].seconds)
     for size, (process, answers) in trials.items():
         print(
@@ -91,11 +93,13 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> list[list[s
     runs: dict[str, list[Measurement]] = {f"pipeline, batch {best}": [], "kit": []}
     theirs, ours = runs.values()
     for _ in range(options.rounds):
-        theirs.append(run_pipeline(work, model, corpus, best)[0])
+        process, their_answers = run_pipeline(work, model, corpus, best)
+        theirs.append(process)
         process, answers = run_kit(work, model, corpus)
         ours.append(process)
+        print(f"{name}: pipeline {theirs[-1].seconds:.1f} s, kit {process.seconds:.1f} s", flush=True)
     speed_up = median(run.seconds for run in theirs) / median(run.seconds for run in ours)
-    ends = [["", ""], [agreement(answers, trials[best][1]), f"{speed_up:.2f}"]]
+    ends = [["", ""], [agreement(answers, their_answers), f"{speed_up:.2f}"]]
     return [
         [name, script, spread([run.seconds for run in each]), _memory(each), *end]
         for (script, each), end in zip(runs.items(), ends, strict=True)
@@ -109,6 +113,10 @@ def grow(options: argparse.Namespace, folder: Path) -> list[list[str]]:
         process, _ = run_kit(work, model, write_corpus(work, options.data, rows, folder / "corpus.jsonl"))
         lines.append([f"banking77, {rows:,} rows", "kit", f"{process.seconds:.1f} s", _memory([process]), "", ""])
     return lines
+
+
+def _writer() -> ModelSource:
+    return find_model(Settings("benchmark", model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct"), {})
 
 
 def _memory(runs: list[Measurement]) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-LEG = 16  # tokens that are written before the rows that have ended are taken out
+LEG = 4  # tokens that are written before the rows that have ended are taken out
 READING_TOKENS = {"cpu": 2048, "cuda": 16_384}  # of the prompts, in one pass
 NEW_TOKENS = 256  # unless the model's generation_config says how many
 
@@ -38,7 +38,7 @@ def continue_greedily(
 
     written: list[list[int]] = [[] for _ in prompts]
     going_on, leg = written, LEG
-    cache = _read_in_groups(model, ids, mask)
+    cache = _with_room(_read_in_groups(model, ids, mask), left)
     while left and going_on:
         config.max_new_tokens = min(leg, left)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # older versions lack the newer name
@@ -48,30 +48,51 @@ def continue_greedily(
         for row, tokens in zip(going_on, new.tolist(), strict=True):
             row += tokens
         left -= new.shape[1]
-        kept = torch.isin(new, stops).any(1).logical_not().nonzero()[:, 0]
-        going_on = [going_on[index] for index in kept.tolist()]
+        kept = _rows_going_on(torch.isin(new, stops).any(1).tolist())
+        going_on = [going_on[index] for index in kept]
         ids, mask = output.sequences[kept], pad(mask, (0, new.shape[1]), value=1)[kept]
-        cache = _handed_on(output.past_key_values, kept)
+        cache = _with_room(output.past_key_values, left) if kept and left else None
+        if cache:
+            cache.reorder_cache(ids.new_tensor(kept))
         leg = LEG if cache else left  # without a cache, the rows are read once more, and written to their end
     return [_answer(row, config.eos_token_id, tokenizer) for row in written]
 
 
-class _RoomyLayer(DynamicLayer):
-    """Has room for the next leg. transformers' own layer copies all that it holds for each new token."""
+def _rows_going_on(has_ended: list[bool]) -> list[int]:
+    """The last rows take the places of those that have ended, so that little of the cache has to move."""
+    rows = [row for row, ended in enumerate(has_ended) if not ended]
+    return [rows.pop() if has_ended[place] else place for place in range(len(rows))]
 
-    def __init__(self, layer: Any, rows: torch.Tensor) -> None:
+
+class _RoomyLayer(DynamicLayer):
+    """Has room for all that may be written. transformers' own layer copies all that it holds for each new token."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+    def __init__(self, layer: Any, new_tokens: int) -> None:
         super().__init__()
         self.lazy_initialization(layer.keys, layer.values)
-        self.rooms = [pad(states[rows], (0, 0, 0, LEG)) for states in (layer.keys, layer.values)]
-        self.keys, self.values = (room[:, :, :-LEG] for room in self.rooms)
+        self.rooms = [pad(states, (0, 0, 0, new_tokens)) for states in (layer.keys, layer.values)]
+        self._fill_to(layer.get_seq_length())
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> Any:
         start = self.get_seq_length()
-        end = start + key_states.shape[2]
-        self.rooms[0][:, :, start:end] = key_states
-        self.rooms[1][:, :, start:end] = value_states
-        self.keys, self.values = (room[:, :, :end] for room in self.rooms)
+        self._fill_to(start + key_states.shape[2])
+        self.keys[:, :, start:] = key_states
+        self.values[:, :, start:] = value_states
         return self.keys, self.values
+
+    def reorder_cache(self, rows: torch.Tensor) -> None:
+        for place, row in enumerate(rows.tolist()):
+            if place != row:
+                self.keys[place] = self.keys[row]
+                self.values[place] = self.values[row]
+        self.rooms = [room[: len(rows)] for room in self.rooms]
+        self._fill_to(self.get_seq_length())
+
+    def _fill_to(self, end: int) -> None:
+        self.keys, self.values = (room[:, :, :end] for room in self.rooms)
 
 
 def _read_in_groups(model: Any, ids: torch.Tensor, mask: torch.Tensor) -> Any:
@@ -95,20 +116,18 @@ def _read_in_groups(model: Any, ids: torch.Tensor, mask: torch.Tensor) -> Any:
             whole[group, :, 1 - width :] = part
     for layer in cache.layers:
         layer.update(wholes.pop(0), wholes.pop(0))
-    return _handed_on(cache, torch.arange(len(ids), device=ids.device))
+    return cache
 
 
-def _handed_on(cache: Any, rows: torch.Tensor) -> Any:
-    """The cache of those rows. None if it holds more than attention's keys and values, as Mamba's does."""
+def _with_room(cache: Any, new_tokens: int) -> Any:
+    """None if the cache holds more than attention's keys and values, as Mamba's does."""
     layers: list[Any] = cache.layers if type(cache) is DynamicCache else []
     kinds = set(map(type, layers))
-    if not (len(rows) and kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer, _RoomyLayer}):
+    if not (kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer, _RoomyLayer}):
         return None
     for index, layer in enumerate(layers):
-        if layer.is_sliding or not layer.get_seq_length():
-            layer.reorder_cache(rows)
-        else:
-            layers[index] = _RoomyLayer(layer, rows)
+        if type(layer) is DynamicLayer and layer.get_seq_length():
+            layers[index] = _RoomyLayer(layer, new_tokens)
     return cache
 
 

@@ -21,7 +21,7 @@ from htctune.worker.precision import Hardware, detect_hardware
 
 CPU_TOKENS = 2048
 # A model that writes reads all its weights for each token, so it needs many rows at once. Its cache limits them.
-CPU_CACHE_BYTES, GPU_CACHE_SHARE, MAX_WRITING_ROWS = 1e9, 0.4, 256
+CPU_CACHE_BYTES, GPU_CACHE_SHARE, MAX_WRITING_ROWS = 2.5e9, 0.4, 256
 
 
 class Predictor:

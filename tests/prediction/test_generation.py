@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from htctune.worker.generation import continue_greedily
+from htctune.worker.generation import LEG, continue_greedily
 from tests import tiny
 from tests.prediction.rows import ROWS
 
@@ -31,7 +31,7 @@ def test_writing_in_legs_gives_what_generate_gives_each_row_alone(tmp_path, monk
     prompts = tokenizer([row["text"] for row in ROWS["classification"][:10]])["input_ids"]
 
     alone = [model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=40)[0, len(ids) :] for ids in prompts]
-    assert len({len(ids) // 16 for ids in alone}) > 1
+    assert len({len(ids) // LEG for ids in alone}) > 2
     texts = [
         tokenizer.decode([token for token in ids if token not in stops], skip_special_tokens=True) for ids in alone
     ]
