@@ -13,7 +13,7 @@ from htctune.storage.record import Record, is_number
 from htctune.tasks import TASKS, main_metrics
 
 Line = dict[str, Any]  # of the table, by column
-NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over", "given", "is_chat")
+NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over", "pause_at_step", "given", "is_chat")
 ENDS = ("_low", "_high")  # of a test score's interval
 
 
@@ -27,7 +27,7 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     differing = [name for name in names if len({repr(each.get(name)) for each in settings.values()}) > 1]
     rows = []
     for run, record in records:
-        metrics = record.metrics or next((event for event in reversed(run.history()) if "eval_loss" in event), {})
+        metrics = record.metrics or _latest_evaluation(run, record)
         row: Line = {"run": run.name, "state": run.state, "step": record.step}
         row |= {name: settings[run.name].get(name) for name in differing}
         rows.append(row | {name: value for name, value in metrics.items() if name.startswith(("eval_", "test_"))})
@@ -47,6 +47,12 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     return sorted(
         rows, key=lambda row: (0, sign * row[key]) if is_number(row[key]) else (1 + (row[key] is None), str(row[key]))
     )
+
+
+def _latest_evaluation(run: RunView, record: Record) -> dict[str, Any]:
+    if record.state == "paused":
+        return record.evaluation
+    return next((event for event in reversed(run.history()) if "eval_loss" in event), {})
 
 
 def _settings_of(record: Record) -> dict[str, Any]:

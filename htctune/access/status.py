@@ -69,7 +69,7 @@ def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
         return f"{run.name} has been idle for {_since(run.event.time)}. {_explain_idle(job)}"
     if run.record and run.state == "failed":
         return f"{run.name} failed. {run.record.error}\nFix: correct that, and submit it again."
-    if run.record and run.state in ("stopped", "removed", "killed") and run.record.checkpoint_step:
+    if run.record and run.state in ("stopped", "paused", "removed", "killed") and run.record.checkpoint_step:
         if run.record.is_prediction:
             return f"{run.name} has saved {run.record.checkpoint_step:,} rows. {how_to_go_on(run.record)}."
         saved = f"{run.name} has saved step {run.record.checkpoint_step}."

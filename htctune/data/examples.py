@@ -31,6 +31,7 @@ class Example:
     words: list[str] = field(default_factory=list)  # of the text, if they are tagged
     entities: list[range] = field(default_factory=list)  # the words that each of the labels covers
     is_answered: bool = False  # of a row to predict: whether it came with the right answer
+    group: str = ""  # its value in --group_column
 
     def characters(self) -> int:
         turns = sum(len(message["content"]) + len(_beyond_content(message)) for message in self.messages or [])
@@ -67,6 +68,11 @@ def text_to_judge(row: Row, encoding: str) -> Example:
     if column := row.find(*SIDE_COLUMNS["media"]):
         row.remarks.append(f"the model does not see the image, sound or video in {column!r}, only the text.")
     return within_limit(Example(row.place, text, pair))
+
+
+def group_in(cell: Any, place: str, encoding: str) -> str:
+    is_repeated = isinstance(cell, list) and len(set(map(str, cell))) == 1  # CoNLL has it on each word's line
+    return cell_text(cell[0] if is_repeated else cell, place, encoding).strip()
 
 
 def within_limit(example: Example) -> Example:

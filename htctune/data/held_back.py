@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from htctune.data import split
+from htctune.data.columns import fold
 from htctune.data.corpus import Corpus, Item
 from htctune.data.encoder import Encoder
+from htctune.data.examples import group_in
 from htctune.data.hub_datasets import load_splits
 from htctune.data.prepare import Data
+from htctune.data.rows import Row
 from htctune.data.sources import DataSource
 from htctune.data.survey import Survey, require_answers, survey_of
 from htctune.errors import UserError
@@ -47,6 +48,8 @@ def read_held_back(
     def noting_keys() -> Iterator[Item]:
         for item in sample(corpus) if sample else corpus:
             if item.question and item.truth is not None:
+                if column := _group_column(item.row, settings):
+                    item.question.group = group_in(item.row.record[column], item.row.place, settings.encoding)
                 keys.extend(split.keys_of(item.question))
             yield item
 
@@ -54,9 +57,19 @@ def read_held_back(
     require_answers(corpus, survey)
     if unanswered := survey.rows - survey.without_text - survey.answered:
         survey.remarks.append(f"{unanswered:,} test row(s) have no answer, and are not scored.")
-    own = np.frombuffer(keys, np.uint64).reshape(-1, 2)
+    own = split.read_keys(bytes(keys))
     seen = {role: split.count_overlap(others, own) for role, others in data.keys.items()}
     at_least = "At least " if data.summary["train"].get("unsampled") else ""
     for role in filter(seen.get, seen):
         survey.remarks.append(f"{at_least}{seen[role]:,} test row(s) have a text that {WHERE_SEEN[role]}.")
+    if settings.group_column and not any(fold(name) == fold(settings.group_column) for name in survey.columns):
+        survey.remarks.append(f"The test data has no {settings.group_column!r}, so its groups may be trained on too.")
+    elif settings.group_column and (shared := split.count_overlap(data.keys["train"], own, split.GROUP)):
+        survey.remarks.append(f"{at_least}{shared:,} test row(s) are of a group that {WHERE_SEEN['train']}.")
     return HeldBack(corpus, survey, source.test_pin, {f"also_in_{role}": count for role, count in seen.items()})
+
+
+def _group_column(row: Row, settings: Settings) -> str | None:
+    return settings.group_column and next(
+        (name for name in row.record if fold(name) == fold(settings.group_column)), None
+    )

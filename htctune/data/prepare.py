@@ -4,16 +4,15 @@ import itertools
 import json
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import Dataset
 
-from htctune.data import split
+from htctune.data import split, validation
 from htctune.data.encoder import Encoder
 from htctune.data.examples import Example
 from htctune.data.model_facts import adapter_needs_its_base, merges_adapter
@@ -83,51 +82,56 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     if settings.old_run:
         remarks += _compare_with_first_start(summary, settings.old_run)
     splits = {path.stem: Dataset.from_file(str(path)) for path in sorted(folder.glob("*.arrow"))}
-    keys = {path.stem: split.read_keys(path) for path in folder.glob("*.keys")}
+    keys = {path.stem: split.read_keys(path.read_bytes()) for path in folder.glob("*.keys")}
     for role in splits:
         counts = Counts(**{name: value for name, value in summary[role].items() if name != "unsampled"})
         log.info(f"{role.capitalize()} data: {counts.describe(summary['max_length'])}.")
     if "columns" in summary:
         log.info(describe_columns(summary))
 
-    train, validation = splits["train"], splits.get("validation")
-    if "validation" in keys and (overlap := split.count_overlap(keys["train"], keys["validation"])):
-        summary["overlap"] = overlap
-        remarks.append(f"{overlap:,} validation row(s) have a text that is also trained on, which flatters the scores.")
-    if validation is None and settings.validation_share and len(train) > 1:
-        rows = _rows_to_hold_out(train, keys.get("train"), summary["labels"], settings)
-        summary["held_out"] = len(rows)
-        if len(rows):
-            others = np.setdiff1d(np.arange(len(train)), rows, assume_unique=True)
-            validation, train = (train.select(part, keep_in_memory=True) for part in (rows, others))
-            keys = {"train": keys["train"][others], "validation": keys["train"][rows]} if keys else {}
-            log.info(f"Holding out {len(rows):,} rows for validation.")
-        else:
-            remarks.append("No row can be held out without a copy of its text in training, or the last of its class.")
+    data = Data(splits["train"], splits.get("validation"), summary["labels"], summary, keys)
+    if "validation" in keys:
+        _note_leaks(data, settings)
+    if data.validation is None and (settings.folds or (settings.validation_share and len(data.train) > 1)):
+        _hold_out(data, settings)
     if not summary["train"].get("unsampled"):
-        remarks += encoder.task.check_rows(train, encoder.config)
+        remarks += encoder.task.check_rows(data.train, encoder.config)
     for remark in remarks:
         log.warning(remark)
-    if validation is None and needs_evaluations(settings, settings.trainer):
+    if data.validation is None and needs_evaluations(settings, settings.trainer):
         raise UserError(
             "Early stopping and the best model need validation data. Give validation_file or validation_share."
         )
-    return Data(train, validation, summary["labels"], summary, keys)
+    return data
 
 
-def _rows_to_hold_out(train: Dataset, keys: np.ndarray | None, labels: list[str], settings: Settings) -> np.ndarray:
-    # The split follows --data_seed alone, so that runs with different --seed share their validation rows.
-    order = np.random.RandomState(settings.trainer.get("data_seed", 42)).permutation(len(train))
-    count = min(max(1, round(len(train) * settings.validation_share)), len(train) - 1)
-    if keys is None or settings.old_run is not None:
-        return np.sort(order[:count])
-    if "classes" in train.column_names:
-        classes = split.one_row_for_each_class(train.data["classes"], order)
-    elif labels:
-        classes = pc.index_in(train.data["label"], pa.array(labels)).to_numpy()
-    else:
-        classes = np.zeros(len(train), int)
-    return split.hold_out(keys, classes, order, count)
+def _hold_out(data: Data, settings: Settings) -> None:
+    summary, whole, remarks = data.summary, data.train, data.summary["remarks"]
+    is_sample = "unsampled" in summary["train"] and (summary["train"]["unsampled"] or settings.dataset_name)
+    if is_sample:  # its first rows may all be of one group
+        settings = replace(settings, folds=None, group_column=None)
+    keys = data.keys.get("train")
+    rows = validation.rows_to_hold_out(whole, keys, data.labels, settings)
+    summary["held_out"] = len(rows)
+    if not len(rows):
+        remarks.append("No row can be held out without a copy of its text in training, or the last of its class.")
+        return
+    others = np.setdiff1d(np.arange(len(whole)), rows, assume_unique=True)
+    data.validation, data.train = (whole.select(part, keep_in_memory=True) for part in (rows, others))
+    if keys is not None:
+        data.keys = {"train": keys[others], "validation": keys[rows]}
+    fold = f": fold {settings.fold} of {settings.folds}" if settings.folds else ""
+    log.info(f"Holding out {len(rows):,} rows for validation{fold}.")
+    if settings.group_column:
+        _note_leaks(data, settings)
+    if settings.folds and (untrained := validation.untrained_classes(data.train, data.labels)):
+        remarks.append(f"This fold holds every row of {', '.join(map(repr, untrained[:10]))}, so none is trained on.")
+
+
+def _note_leaks(data: Data, settings: Settings) -> None:
+    if overlap := split.count_overlap(data.keys["train"], data.keys["validation"]):
+        data.summary["overlap"] = overlap
+    data.summary["remarks"] += validation.leaks(data.keys, settings)
 
 
 def _compare_with_first_start(summary: dict[str, Any], first: dict[str, Any]) -> list[str]:

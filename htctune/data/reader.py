@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from htctune.data.columns import NO_HEADER, SIDE_COLUMNS, advice_on_columns
-from htctune.data.examples import Example
+from htctune.data.examples import Example, column_place, group_in
 from htctune.data.files import read_file, table_of
 from htctune.data.hub_datasets import class_names, load_splits, read_split
 from htctune.data.remarks import Counts, Remarks
@@ -20,10 +20,13 @@ class Reader:
         """With `sample`, only that many rows of a data set are downloaded."""
         self.settings, self.files, self.task, self.sample = settings, source.files, task, sample
         self.name = f"the data set {settings.dataset_name}"
-        self.layouts = task.layouts(settings)
+        group = {"group": settings.group_column} if settings.group_column else {}
+        self.layouts = [layout | group for layout in task.layouts(settings)]
         self.table = table_of(settings, list(itertools.chain(*source.files.values(), source.test_files)), self.layouts)
         self.splits = load_splits(settings, source, streaming=bool(sample)) if settings.dataset_name else {}
         self.roles = [role for role in ("train", "validation") if role in self.files or role in self.splits]
+        if settings.folds and "validation" in self.roles:
+            self.roles.remove("validation")
         with advice_on_columns(task):
             names = class_names(self.splits["train"], self.layouts, self.name) if self.splits else None
         self.declared = settings.label_columns or task.label_collector.declared(names)
@@ -32,6 +35,7 @@ class Reader:
         )
         self.sees_all_labels = not (sample and self.splits)
         self.remarks = Remarks()
+        self.group_columns: set[str] = set()  # as each file spells it
 
     def examples(self, role: str, counts: Counts) -> Iterator[Example]:
         check_label = self.labels.require if role == "validation" and self.sees_all_labels else self.labels.learn
@@ -39,15 +43,19 @@ class Reader:
             for row in self._rows(role):
                 if self.settings.old_run is not None:  # it goes on with the columns that it began with
                     self._set_others_aside(row)
+                row, group = self._take_group(row) if self.settings.group_column else (row, "")
                 offered = list(row.others)
                 example = self.task.example(row, self.settings.encoding)
                 taken = [name for name in offered if name not in row.others]
-                self.remarks.see_columns([*row.columns.values(), *taken], row.others)
+                self.remarks.see_columns([*row.columns.values(), *taken, *self.group_columns], row.others)
                 self.remarks.add(row.place, row.remarks)
                 if not example:
                     counts.dropped_empty += 1
                     counts.first_dropped = counts.first_dropped or row.place
                     continue
+                if self.settings.group_column and not group:
+                    raise UserError(f"{column_place(row, self.settings.group_column)}: the group is empty. Fill it in.")
+                example.group = group
                 if self.task.has_classes:
                     self._refuse_a_row_as_header(row, example)
                     check_label(example)
@@ -58,6 +66,8 @@ class Reader:
             self.labels.check() if self.sees_all_labels else self.labels.refuse_other_tasks()
         summary = self.remarks.summary()
         summary["remarks"] += self.labels.doubts
+        if "validation" in self.splits and self.settings.folds:
+            summary["remarks"].append("The data set's validation split is not used, since a fold takes its place.")
         return summary | {"labels": self.declared or self.labels.in_order()}
 
     def _rows(self, role: str) -> Iterator[Row]:
@@ -68,6 +78,16 @@ class Reader:
             for path in self.files[role]
             for row in read_file(path, self.layouts, self.settings.encoding, self.table)
         )
+
+    def _take_group(self, row: Row) -> tuple[Row, str]:
+        """The row as the task would get it without --group_column, which may name a passage that it reads too."""
+        columns = dict(row.columns)
+        name = columns.pop("group")
+        self.group_columns.add(name)
+        plain = Row(row.place, {role: row.cells[role] for role in columns}, columns)
+        plain.others.update(row.others if name in columns.values() else row.others | {name: row.cells["group"]})
+        plain.remarks.extend(row.remarks)
+        return plain, group_in(row.cells["group"], column_place(row, name), self.settings.encoding)
 
     def _set_others_aside(self, row: Row) -> None:
         self.remarks.see_columns([], row.others)

@@ -1,7 +1,5 @@
 """Chooses the rows to hold out, so that the score on them is honest."""
 
-from pathlib import Path
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,21 +7,23 @@ import xxhash
 
 from htctune.data.examples import Example
 
-QUESTION, WHOLE_ROW = 0, 1  # the columns of the keys
+QUESTION, WHOLE_ROW, GROUP = 0, 1, 2  # the columns of the keys
 
 
 def keys_of(example: Example) -> bytes:
-    """Two checksums, which are the same for texts that differ only in case and spacing."""
+    """Three checksums. The first two are the same for texts that differ only in case and spacing."""
     question = _plain(example.question())
-    return xxhash.xxh64_digest(question) + xxhash.xxh64_digest(question + b"\0" + _plain(example.turns()))
+    whole_row = question + b"\0" + _plain(example.turns())
+    group = example.group.encode()  # an id, in which case may count
+    return b"".join(map(xxhash.xxh64_digest, [question, whole_row, group]))
 
 
-def read_keys(path: Path) -> np.ndarray:
-    return np.fromfile(path, np.uint64).reshape(-1, 2)
+def read_keys(content: bytes) -> np.ndarray:
+    return np.frombuffer(content, np.uint64).reshape(-1, 3)
 
 
-def count_overlap(train: np.ndarray, validation: np.ndarray) -> int:
-    return int(np.isin(validation[:, QUESTION], train[:, QUESTION]).sum())
+def count_overlap(train: np.ndarray, validation: np.ndarray, key: int = QUESTION) -> int:
+    return int(np.isin(validation[:, key], train[:, key]).sum())
 
 
 def hold_out(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
@@ -37,6 +37,11 @@ def hold_out(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: in
     return rows
 
 
+def hold_out_groups(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
+    """Groups can be large, so the last may overshoot. If it had to fit, only small ones would ever be held out."""
+    return _whole_groups(keys[:, GROUP], classes, order, count, may_overshoot=True)
+
+
 def one_row_for_each_class(lists: pa.ChunkedArray, order: np.ndarray) -> np.ndarray:
     """For rows with several classes. The last row of each gets a number of its own, so that `hold_out` keeps it."""
     turns = np.argsort(order)[pc.list_parent_indices(lists).to_numpy()]
@@ -48,21 +53,24 @@ def one_row_for_each_class(lists: pa.ChunkedArray, order: np.ndarray) -> np.ndar
     return numbers
 
 
-def _whole_groups(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
+def _whole_groups(
+    keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int, may_overshoot: bool = False
+) -> np.ndarray:
     by_key = np.argsort(keys, kind="stable")
     sorted_keys = keys[by_key]
     left = np.bincount(classes)
     is_held_out = np.zeros(len(keys), bool)
     for row in order:
         group = by_key[sorted_keys.searchsorted(keys[row]) : sorted_keys.searchsorted(keys[row], "right")]
-        if group[0] != row or len(group) > count:  # by its first row alone, so that each text has the same chance
+        room = max(count, len(keys) // 2) if may_overshoot else count
+        if group[0] != row or len(group) > room:  # by its first row alone, so that each text has the same chance
             continue
         own_classes, taken = np.unique(classes[group], return_counts=True)
         if (left[own_classes] > taken).all():
             left[own_classes] -= taken
             is_held_out[group] = True
             count -= len(group)
-            if not count:
+            if count <= 0:
                 break
     return np.flatnonzero(is_held_out)
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from safetensors import SafetensorError
 
-from htctune.errors import EXIT_CHECKPOINT
+from htctune.errors import EXIT_CHECKPOINT, MachineError
 from htctune.job import ranks
 from htctune.job.process import Process
 from htctune.job.publisher import Publisher
@@ -50,6 +50,15 @@ class Checkpoints:
         if step and not self.save_unless_stored(step, save):
             log.warning(f"Step {step} could not be saved. The next start goes back to the checkpoint before.")
         self.process.leave_on_signal()
+
+    def save_and_pause(self, step: int, save: Save, evaluate: Callable[[], None] | None = None) -> NoReturn:
+        """The evaluation follows the save, so nothing that it changes can reach the rest of the run."""
+        if not self.save_unless_stored(step, save):
+            raise MachineError(f"Step {step} could not be saved, so the run cannot pause there.")
+        if evaluate:
+            evaluate()
+        log.info(f"Paused at step {step}. Submit the run again to go on.")
+        self.process.leave(0, "paused")
 
     def save_unless_stored(self, step: int, save: Save) -> bool:
         return ranks.on_main(self._stored_step) == step or self.save(step, save, is_last=True)

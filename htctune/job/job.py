@@ -27,6 +27,7 @@ class Job(Process):
         self.scratch = Path()
         self.resume_from: Path | None = None  # the unpacked checkpoint
         self.step = 0  # how many steps the run has taken, in all its starts
+        self.pause_step: int | None = None  # unless the run has had that pause
         load_env_file()
         self.settings: Any = read_settings(sys.argv[1:])
         self.run = Run(self.settings)
@@ -48,6 +49,7 @@ class Job(Process):
             return resume_from, self.run.scratch, self.run.start.from_step, self.run.old_run()
 
         self.resume_from, self.scratch, self.step, self.settings.old_run = ranks.on_main(begin_on_main)
+        self.pause_step = ranks.on_main(lambda: self.run.pause_step)
         self.checkpoints = Checkpoints(self, self.scratch, self.step)
         self.has_begun = True
 
@@ -79,6 +81,8 @@ class Job(Process):
         stop_signal, is_timed = self.checkpoints.poll()
         if stop_signal:
             self.checkpoints.save_and_stop(self.step, _to_folder(save), stop_signal)
+        if self.pause_step and self.step >= self.pause_step:
+            self.checkpoints.save_and_pause(self.step, _to_folder(save))
         if is_timed:
             self.checkpoints.save_and_go_on(self.step, _to_folder(save), is_timed)
 

@@ -42,6 +42,7 @@ class Run:
         self.has_claim = False
         self.is_open = False  # whether this start is in the record on disk
         self.was_finished = False
+        self.pause_step: int | None = None
         self.began = self.recorded = time.monotonic()
         folders.require_writable(self.store.folder, self.staging)
         self.account = Account(self.results, self.store.folder)
@@ -74,6 +75,7 @@ class Run:
         job_log.restore(resume_from, self.results)
 
         self.was_finished = record.state == "finished" and 0 < step == record.step
+        self.pause_step = self._pause_still_owed(step)
         self.start = Start(step, step, "running", socket.gethostname(), pid=os.getpid(), gpus=slot.assigned_gpus())
         self.start.script, self.start.versions = software.script_checksum(), software.versions()
         self.start.activity = "preparing"
@@ -174,7 +176,7 @@ class Run:
     def close(self, reason: str, error: str | None = None) -> None:
         if self.is_open or reason == "finished":
             self.is_open = False
-            states: dict[str, Any] = {"finished": "finished", "failed": "failed"}
+            states: dict[str, Any] = {state: state for state in ("finished", "paused", "failed")}
             self.record.state, self.record.error = states.get(reason, "stopped"), error
             self.start.reason, self.start.error = reason, error
             with suppress(Failure):
@@ -194,6 +196,16 @@ class Run:
         record.discarded = discarded
         record.rules = RULES if self.old_run() is None else record.rules
         return record
+
+    def _pause_still_owed(self, step: int) -> int | None:
+        """Submitted again, a run goes on. But HTCondor restarts the very job that paused, if it has missed its end."""
+        record, wanted = self.record, self.settings.pause_at_step
+        is_same_job = record.state == "paused" and record.job and record.job == slot.job_id()
+        has_paused = any(start.reason == "paused" and start.to_step == step for start in record.starts)
+        if wanted and (step > wanted or (step == wanted and has_paused and not is_same_job)):
+            log.info(f"The run is done with step {wanted}, so it goes on without a pause.")
+            return None
+        return wanted
 
     def _take_folders(self) -> None:
         scratch = self.results.with_name(f".{self.settings.run}.scratch")

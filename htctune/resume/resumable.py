@@ -22,7 +22,7 @@ from htctune.resume.reporting import Reporter
 from htctune.resume.result import TrainResult
 from htctune.resume.saving import Saving
 from htctune.resume.weights import load_weights
-from htctune.storage.record import without_timings
+from htctune.storage.record import metric_events, without_timings
 
 
 def make_resumable(trainer: Any, job: Job) -> "Resumable":
@@ -95,6 +95,7 @@ class Resumable(Saving):
         self.job.defers_signals = True
         self.control.should_training_stop = position.is_over
         self._evaluate_if(position.owes_evaluation)
+        self._pause_if_due()
         if position.is_in_epoch and self._is_at_end_of_epoch():  # Trainer would go on without telling the callbacks
             self.callback_handler.on_epoch_end(self.args, self.state, self.control)
             self._evaluate_if(self.control.should_evaluate)
@@ -150,6 +151,7 @@ class Resumable(Saving):
             self.stop_for(stop_signal)
 
         self._evaluate_if(should_evaluate)
+        self._pause_if_due()
         is_worth_saving = step != checkpoints.saved_step and not (control.should_training_stop or self.health.bad_steps)
         if is_worth_saving and (is_timed or should_save):
             checkpoints.save_and_go_on(step, self.write_checkpoint, is_timed)
@@ -157,7 +159,26 @@ class Resumable(Saving):
     def stop_for(self, stop_signal: int) -> NoReturn:
         self.job.checkpoints.save_and_stop(self.state.global_step, self.write_checkpoint, stop_signal)
 
+    def _pause_if_due(self) -> None:
+        step = self.state.global_step
+        if step == self.job.pause_step and not self.control.should_training_stop:
+            self.job.checkpoints.save_and_pause(step, self.write_checkpoint, self._evaluate_for_pause)
+
     # Evaluation and the best model
+
+    def _evaluate_for_pause(self) -> None:
+        """For run.json alone. An unbroken run might have none here, so the log of metrics must not get it."""
+        step, history = self.state.global_step, self.state.log_history
+        if self.eval_dataset is None:
+            return
+        if self.position.evaluated_step != step:
+            self.pop_callback(Reporter)
+            reseed(self.args.seed, "evaluation", step)
+            self.is_evaluating = True
+            self.evaluate()
+        if ranks.is_main():
+            for event in metric_events(history):
+                self.job.run.note_event(event)
 
     def _evaluate_if(self, is_due: bool) -> None:
         position, step = self.position, self.state.global_step

@@ -10,9 +10,9 @@ SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "bar": "
 QUOTES = {"none": "", "single": "'", "double": '"'}
 
 
-def setting(default: Any, help: str, *, may_change: bool = False, minimum: float | None = None) -> Any:
+def setting(default: Any, help: str, *, may_change: bool = False, minimum: float | None = None, **options: Any) -> Any:
     """`may_change` marks a setting that can differ between the starts of one run."""
-    return field(default=default, metadata={"help": help, "may_change": may_change, "minimum": minimum})
+    return field(default=default, metadata={"help": help, "may_change": may_change, "minimum": minimum}, **options)
 
 
 @dataclass
@@ -32,6 +32,9 @@ class JobSettings:
     )
     deterministic: bool = setting(
         False, "Use only deterministic kernels, so that resume is exact on a GPU too.", may_change=True
+    )
+    pause_at_step: int | None = setting(
+        None, "Save and end the job at this step. Submit again to go on.", may_change=True, minimum=1, kw_only=True
     )
 
 
@@ -97,6 +100,10 @@ class Settings(JobSettings):
     answer_pattern: str | None = setting(
         None, "A regular expression for the part of an answer that must match exactly.", may_change=True
     )
+
+    group_column: str | None = setting(None, "Rows with the same value here, such as a speaker, stay on one side.")
+    folds: int | None = setting(None, "For cross-validation: deal the rows into this many parts.", minimum=2)
+    fold: int | None = setting(None, "The part to hold out, counted from 1.", minimum=1)
 
     def table_characters(self) -> tuple[str | None, str | None]:
         """The separator and the quote, which is empty if there is none."""

@@ -17,6 +17,8 @@ from htctune.settings.values import convert
 from htctune.settings.yaml_file import read_yaml
 
 OWN_FIELDS = {field.name: field for field in fields(Settings) if field.metadata}
+JOB_SWITCHES = ("-w", "--use_wandb", "--start_over", "--deterministic")
+JOB_OPTIONS = ("--checkpoint_minutes", "--pause_at_step")
 
 Tasks = Mapping[str, Any]  # by name, as in htctune/tasks
 
@@ -35,8 +37,8 @@ def take_job_settings(arguments: list[str]) -> JobSettings:
     words = iter(arguments[1:])
     for word in words:
         flag = word.partition("=")[0]
-        if flag in ("-w", "--use_wandb", "--start_over", "--deterministic", "--checkpoint_minutes"):
-            taken += [word, next(words, "")] if word == "--checkpoint_minutes" else [word]
+        if flag in JOB_SWITCHES + JOB_OPTIONS:
+            taken += [word, next(words, "")] if word in JOB_OPTIONS else [word]
         else:
             left.append(word)
     sys.argv[1:] = left

@@ -22,6 +22,11 @@ def conflicts(
         yield "max_new_tokens and answer_pattern need test_file or test_split."
     if settings.validation_share >= 1:
         yield "validation_share must be below 1."
+    if (settings.folds or settings.fold) and not 0 < (settings.fold or 0) <= (settings.folds or 0):
+        yield "Give folds and fold together, as in --folds 5 --fold 1. The fold counts from 1 to the number of folds."
+    has_own_share = settings.validation_share != Settings.validation_share
+    if settings.folds and (settings.validation_file or settings.validation_split or has_own_share):
+        yield "With folds, one of them is the validation data. Leave out validation_file, _split and _share."
     yield from mistakes_in_reading(settings)
     yield from of_other_tasks(settings, trainer, tasks)
     if not settings.lora_rank and (settings.lora_alpha or settings.lora_modules or settings.merge_lora):

@@ -22,7 +22,7 @@ class Start:
 
     from_step: int
     to_step: int
-    reason: str  # why it ended: finished, evicted, interrupted, checkpoint, failed or killed; else running
+    reason: str  # why it ended: finished, evicted, interrupted, checkpoint, paused, failed or killed; else running
     host: str
     device: str = ""
     gpus: int = 0
@@ -40,7 +40,7 @@ class Record:
     id: str  # also the W&B run's id
     identity: dict[str, Any]  # the settings and content that every start must share
     format: int = FORMAT
-    state: Literal["running", "stopped", "failed", "finished"] = "running"
+    state: Literal["running", "stopped", "paused", "failed", "finished"] = "running"
     step: int = 0
     max_steps: int = 0
     checkpoint_step: int = 0
@@ -95,7 +95,8 @@ def why_stuck(record: Record) -> str | None:
     if len(ended) < STUCK_STARTS or any(start.from_step != record.checkpoint_step for start in ended):
         return None
     last = ended[-1]
-    if last.reason == "finished" or (last.activity == "testing" and last.reason in ("evicted", "checkpoint")):
+    is_testing = last.activity == "testing" and last.reason in ("evicted", "checkpoint")
+    if is_testing or last.reason in ("finished", "paused"):
         return None
     if last.reason == "failed":
         cause = f"The last one failed: {last.error}"

@@ -47,3 +47,10 @@ def test_it_runs_with_neither_transformers_nor_torch(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"import sys\nsys.modules.update(transformers=None, torch=None)\n{SCRIPT.read_text()}")
     assert_counted_once(Job(tmp_path, script=script).finish(prepare=send_data, through_run_sh=True))
+
+
+def test_it_pauses_and_goes_on(tmp_path):
+    job = Job(tmp_path, "--pause_at_step 10", script=SCRIPT)
+    record = job.finish(prepare=send_data).record
+    assert (record["state"], record["checkpoint_step"]) == ("paused", 10)
+    assert_counted_once(job.finish(prepare=send_data))

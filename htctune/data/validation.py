@@ -1,0 +1,67 @@
+"""Chooses the validation rows in the way that the settings ask for, and says what would flatter their scores."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from htctune.data import folds, split
+from htctune.errors import UserError
+from htctune.settings import Settings
+
+
+def rows_to_hold_out(train: Dataset, keys: np.ndarray | None, labels: list[str], settings: Settings) -> np.ndarray:
+    # The split follows --data_seed alone, so that runs with different --seed share their validation rows.
+    order = np.random.RandomState(settings.trainer.get("data_seed", 42)).permutation(len(train))
+    count = min(max(1, round(len(train) * settings.validation_share)), len(train) - 1)
+    if keys is None or settings.old_run is not None:
+        return np.sort(order[:count])
+    if "classes" in train.column_names:
+        lists = train.data["classes"]
+        classes = folds.rarest_classes(lists) if settings.folds else split.one_row_for_each_class(lists, order)
+    elif labels:
+        classes = pc.index_in(train.data["label"], pa.array(labels)).to_numpy()
+    else:
+        classes = np.zeros(len(train), int)
+
+    if settings.folds:
+        return np.flatnonzero(_folds(keys, classes, order, settings.folds, settings.group_column) + 1 == settings.fold)
+    if not settings.group_column:
+        return split.hold_out(keys, classes, order, count)
+    rows = split.hold_out_groups(keys, classes, order, count)
+    if not len(rows):
+        raise UserError(
+            f"No group of {settings.group_column!r} can be held out: each has over half of the rows, or all of a "
+            "class. Is --group_column the right column?"
+        )
+    return rows
+
+
+def leaks(keys: dict[str, np.ndarray], settings: Settings) -> Iterator[str]:
+    if shared := split.count_overlap(keys["train"], keys["validation"]):
+        yield f"{shared:,} validation row(s) have a text that is also trained on, which flatters the scores."
+    if settings.group_column and (shared := split.count_overlap(keys["train"], keys["validation"], split.GROUP)):
+        yield f"{shared:,} validation row(s) are of a group that is also trained on, which flatters the scores."
+
+
+def untrained_classes(train: Dataset, labels: list[str]) -> list[str]:
+    """Each row has to be in some fold, so a rare class may lie wholly in the one that is held out."""
+    if not labels:
+        return []
+    name = "classes" if "classes" in train.column_names else "label"
+    trained: set[str] = set()
+    for batch in train.select_columns(name).with_format("arrow").iter(10_000):
+        trained.update(pc.unique(pc.list_flatten(batch[name]) if name == "classes" else batch[name]).to_pylist())
+    return [label for label in labels if label not in trained]
+
+
+def _folds(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int, group: str | None) -> np.ndarray:
+    fold_of = folds.deal(keys[:, split.GROUP if group else split.QUESTION], classes, order, count)
+    if not group and np.bincount(fold_of, minlength=count).min() < len(keys) / count / 2:
+        fold_of = folds.deal(keys[:, split.WHOLE_ROW], classes, order, count)  # a few questions have many answers
+    if (filled := len(np.unique(fold_of))) < count:
+        kinds = f"groups in {group!r}" if group else "different rows"
+        raise UserError(f"There are only {filled} {kinds}, which is too few for {count} folds.")
+    return fold_of
