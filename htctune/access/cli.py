@@ -254,31 +254,40 @@ def clean(
 def report(
     runs: Runs = None,
     sort: Annotated[str | None, typer.Option(help="A column. Default: the task's main metric.")] = None,
-    format: Literal["table", "csv", "json"] = "table",
+    format: Literal["table", "markdown", "latex", "csv", "json"] = "table",
     html: Annotated[Path, typer.Option(help="Where to write the page with the curves.")] = Path("results/report.html"),
     staging: Staging = None,
+    by: Annotated[
+        Literal["setting", "run"] | None, typer.Option(help="What a row is. Default: run for csv and json.")
+    ] = None,
 ) -> None:
     """Rank the runs, and draw their curves."""
+    from htctune.access.markup import as_latex, as_markdown
     from htctune.access.page import render_page
-    from htctune.access.report import as_csv, cell, ranking, with_intervals
+    from htctune.access.report import as_csv, by_setting, cell, ranking, with_intervals
 
     views = find_runs(runs or [], queue_if_reachable(), staging)
     for view in views:
         if view.problem:
             print(f"{view.name} is left out: {view.problem}", file=sys.stderr)
     rows = ranking(views, sort)
-    shown = with_intervals(rows)
+    settings, members = (rows, {}) if by == "run" else by_setting(rows, views, sort)
+    shown = with_intervals(settings)
+    texts = [list(shown[0]), *([cell(name, value) for name, value in row.items()] for row in shown)]
     if format == "table":
         table = Table(box=None, pad_edge=False)
-        for name in shown[0]:
+        for name in texts[0]:
             table.add_column(Text(name), overflow="fold")
-        for row in shown:
-            table.add_row(*(Text(cell(name, value)) for name, value in row.items()))
+        for row in texts[1:]:
+            table.add_row(*map(Text, row))
         console.print(table)
+    elif format in ("markdown", "latex"):
+        print(as_markdown(texts) if format == "markdown" else as_latex(texts), end="")
     else:
+        rows = settings if by == "setting" else rows
         print(as_csv(rows) if format == "csv" else to_json(rows, indent=2), end="")
     try:
-        html.write_text(render_page(shown, views), encoding="utf-8")
+        html.write_text(render_page(shown, views, members), encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
     print(f"The curves are in {html}.", file=sys.stderr)

@@ -19,8 +19,13 @@ WIDTH, HEIGHT, MAX_POINTS = 360, 220, 500
 MAX_CLASSES = 25
 
 
-def render_page(rows: list[Line], runs: list[RunView]) -> str:
-    colours = {row["run"]: COLOURS[index % len(COLOURS)] for index, row in enumerate(rows)}
+def render_page(rows: list[Line], runs: list[RunView], members: dict[str, list[str]] | None = None) -> str:
+    """The `members` of a row, which are its seeds and folds, share its colour."""
+    colours = {
+        name: COLOURS[index % len(COLOURS)]
+        for index, row in enumerate(rows)
+        for name in [row["run"], *(members or {}).get(row["run"], [])]
+    }
     histories = [(run, run.history()) for run in runs if run.name in colours]
     tasks = [run.record.settings.get("task") for run, _ in histories if run.record]
     charts = [

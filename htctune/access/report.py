@@ -4,6 +4,7 @@ import csv
 import io
 from typing import Any
 
+from htctune.access.repeats import ENDS, SPREAD, VARIED, Line, groups_of, label_of, summary_of
 from htctune.access.runs import RunView
 from htctune.data.writers import not_a_formula
 from htctune.errors import UserError
@@ -12,9 +13,7 @@ from htctune.settings.prediction import FIELDS
 from htctune.storage.record import Record, is_number
 from htctune.tasks import TASKS, main_metrics
 
-Line = dict[str, Any]  # of the table, by column
 NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over", "pause_at_step", "given", "is_chat")
-ENDS = ("_low", "_high")  # of a test score's interval
 
 
 def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
@@ -34,14 +33,35 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
     rows = [{name: row.get(name) for name in columns} for row in rows]
-    usual = main_metrics(record.settings.get("task") for _, record in records)
+    return _best_first(rows, sort_by, [record for _, record in records])
+
+
+def by_setting(rows: list[Line], runs: list[RunView], sort_by: str | None) -> tuple[list[Line], dict[str, list[str]]]:
+    """The ranking with one row for each setting, and the runs that each row stands for."""
+    lines = {row["run"]: row for row in rows}
+    records = {run.name: run.record for run in runs if run.record and run.name in lines}
+    groups = groups_of(records)
+    members = {label_of(group): group for group in groups}
+    if len(groups) == len(rows):
+        return rows, members
+    summaries = [summary_of([lines[name] for name in group], [records[name] for name in group]) for group in groups]
+    summaries = _best_first(summaries, sort_by, list(records.values()))
+    # A mean that lacks the hard fold or the seed that diverged would look better than it is.
+    summaries.sort(key=lambda row: row["state"] not in ("finished", "paused"))
+    alike = [name for name in VARIED if len({row.get(name) for row in summaries}) == 1]
+    return [{name: value for name, value in row.items() if name not in alike} for row in summaries], members
+
+
+def _best_first(rows: list[Line], sort_by: str | None, records: list[Record]) -> list[Line]:
+    columns = list(rows[0])
+    usual = main_metrics(record.settings.get("task") for record in records)
     wanted = [sort_by, f"eval_{sort_by}"] if sort_by else [*usual, "run"]
     key = next((name for name in wanted if name in columns), None)
     if key is None:
         raise UserError(f"There is no column {sort_by} to sort by. There are {', '.join(columns)}.")
-    if key.startswith("test_") and any(key in record.metrics for _, record in records):
+    if key.startswith("test_") and any(key in record.metrics for record in records):
         raise UserError("A run that is chosen by its test score is no longer tested fairly. Sort by an eval_ column.")
-    sign = -1 if key.startswith("eval_") and _higher_is_better(key, [record for _, record in records]) else 1
+    sign = -1 if key.startswith("eval_") and _higher_is_better(key, records) else 1
     # Ties go to the lower loss, and runs without a value come last.
     rows.sort(key=lambda row: row["eval_loss"] if is_number(row.get("eval_loss")) else float("inf"))
     return sorted(
@@ -56,9 +76,9 @@ def _latest_evaluation(run: RunView, record: Record) -> dict[str, Any]:
 
 
 def _settings_of(record: Record) -> dict[str, Any]:
-    if not record.is_prediction:
-        return record.settings
-    return {name: value for name, value in record.settings.items() if name in FIELDS and value}
+    if record.is_prediction:
+        return {name: value for name, value in record.settings.items() if name in FIELDS and value}
+    return VARIED | record.settings if "task" in record.settings else record.settings  # with the default seed
 
 
 def _higher_is_better(metric: str, records: list[Record]) -> bool:
@@ -72,9 +92,11 @@ def _higher_is_better(metric: str, records: list[Record]) -> bool:
 
 
 def with_intervals(rows: list[Line]) -> list[Line]:
-    """For people to read: each test score in one cell, with its interval."""
+    """For people to read: each score in one cell, with its standard deviation or its interval."""
 
     def shown(row: Line, name: str) -> Any:
+        if is_number(row.get(name + SPREAD)):
+            return f"{cell(name, row[name])} ± {score(row[name + SPREAD])}"
         ends: list[Any] = [row.get(name + ending) for ending in ENDS]
         return (
             f"{cell(name, row[name])} ({score(ends[0])} to {score(ends[1])})"
@@ -83,6 +105,7 @@ def with_intervals(rows: list[Line]) -> list[Line]:
         )
 
     ends = {name + ending for name in rows[0] if name.startswith("test_") for ending in ENDS}
+    ends |= {name + SPREAD for name in rows[0]}
     return [{name: shown(row, name) for name in row if name not in ends} for row in rows]
 
 

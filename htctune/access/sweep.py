@@ -1,5 +1,6 @@
 """Expands a sweep file into runs."""
 
+import itertools
 import json
 import math
 import random
@@ -12,6 +13,7 @@ from typing import Any
 import xxhash
 
 from htctune.access.condor import QueuedJob
+from htctune.access.repeats import VARIED
 from htctune.access.request import Request
 from htctune.data.sources import ON_BASE, PINS, Pin, find_data, model_files, pack_contents
 from htctune.errors import UserError
@@ -26,22 +28,23 @@ from htctune.storage.store import run_folder
 def expand(path: Path, base: Request, max_jobs: int) -> list[Request]:
     """A run's name follows from its point in the grid, so the same sweep always names the same runs."""
     shared = read_yaml(path)
-    grid = shared.pop("grid", None)
-    if (
-        not grid
-        or not isinstance(grid, dict)
-        or not all(values and isinstance(values, list) for values in grid.values())
-    ):
+    grid = shared.pop("grid", None) or {}
+    is_grid = isinstance(grid, dict) and all(values and isinstance(values, list) for values in grid.values())
+    if not (is_grid and (grid or shared.get("seeds") or shared.get("folds"))):
         raise UserError(f"{path} needs `grid:`, with a list for each setting, as in `learning_rate: [1e-5, 1e-4]`.")
     if not base.uses_settings:
         raise UserError("A sweep varies the settings of train.py, so its script= must be a copy of train.py.")
     total = math.prod(map(len, grid.values()))
     count = min(total, convert("samples", shared.pop("samples", None) or str(total), int))
     seed = convert("sample_seed", shared.pop("sample_seed", None) or "0", int)
-    if not 1 <= count <= max_jobs:
-        raise UserError(f"{path} makes {count:,} runs, and the cap is {max_jobs}. Set `samples:`, or raise --max-jobs.")
+    seeds = shared.pop("seeds", None)
     if recipe := shared.pop("config", None):
         shared = read_yaml(Path(convert("config", recipe, str))) | shared
+    shared |= base.values
+    repeats = _repeats(seeds, shared, grid)
+    runs = count * math.prod(map(len, repeats.values()))
+    if not 1 <= runs <= max_jobs:
+        raise UserError(f"{path} makes {runs:,} runs, and the cap is {max_jobs}. Set `samples:`, or raise --max-jobs.")
 
     # One draw at a time, so that raising `samples` keeps the earlier runs.
     generator, numbers = random.Random(seed), dict.fromkeys(range(total) if count == total else [])
@@ -49,9 +52,26 @@ def expand(path: Path, base: Request, max_jobs: int) -> list[Request]:
         numbers[generator.randrange(total)] = None
     prefix, requests = re.sub(r"[^A-Za-z0-9._-]", "-", path.stem), {}
     for point in (_point(grid, number) for number in numbers):
-        name = run_name([f"{prefix}-{xxhash.xxh32_hexdigest(json.dumps(point, sort_keys=True).encode())[:6]}"])
-        requests[name] = Request(name, base.macros, shared | base.values | point)
+        setting = f"{prefix}-{xxhash.xxh32_hexdigest(json.dumps(point, sort_keys=True).encode())[:6]}"
+        for values in itertools.product(*repeats.values()):
+            repeat = dict(zip(repeats, map(str, values), strict=True))
+            name = run_name([setting + "".join(f"-{kind}{value}" for kind, value in repeat.items())])
+            requests[name] = Request(name, base.macros, shared | point | repeat)
     return list(requests.values())
+
+
+def _repeats(seeds: str | None, shared: dict[str, Any], grid: dict[str, Any]) -> dict[str, range]:
+    """The seeds and the folds that each point of the grid is run with."""
+    repeats = {}
+    if seeds:
+        count = convert("seeds", seeds, int)
+        if count < 1 or "seed" in grid:
+            raise UserError("`seeds:` must be 1 or more, and cannot go with `seed` in the grid.")
+        first = convert("seed", shared.get("seed") or str(VARIED["seed"]), int)
+        repeats["seed"] = range(first, first + count)
+    if shared.get("folds") and not (shared | grid).get("fold"):
+        repeats["fold"] = range(1, max(1, convert("folds", shared["folds"], int)) + 1)
+    return repeats
 
 
 def name_by_content(requests: list[Request], queue: dict[str, QueuedJob]) -> None:

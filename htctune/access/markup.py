@@ -1,0 +1,33 @@
+"""Writes a table of texts as Markdown or LaTeX, in which whatever users typed stays text."""
+
+import re
+
+LATEX_NAMES = {
+    "\\": "textbackslash",
+    "~": "textasciitilde",
+    "^": "textasciicircum",
+    "<": "textless",
+    ">": "textgreater",
+    "|": "textbar",
+    "±": "textpm",
+}
+
+
+def as_markdown(table: list[list[str]]) -> str:
+    header, *rows = ([re.sub(r"[\\`*_\[\]<>|~&$]", r"\\\g<0>", _one_line(text)) for text in row] for row in table)
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def as_latex(table: list[list[str]]) -> str:
+    header, *rows = (" & ".join(map(_for_latex, row)) + r" \\" for row in table)
+    opening = r"\begin{tabular}{" + "l" * len(table[0]) + "}"
+    return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+
+
+def _for_latex(text: str) -> str:
+    escapes = {sign: f"\\{name}{{}}" for sign, name in LATEX_NAMES.items()} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    return _one_line(text).translate(str.maketrans(escapes))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
