@@ -71,4 +71,6 @@ def _repeat_of(record: Record) -> tuple:
 
 def _each_once(values: Iterable[Any]) -> Any:
     distinct = list({repr(value): value for value in values}.values())
+    if all(map(is_number, distinct)):
+        distinct.sort()
     return distinct[0] if len(distinct) == 1 else ", ".join(map(str, distinct))

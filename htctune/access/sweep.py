@@ -93,6 +93,8 @@ def name_by_content(requests: list[Request], queue: dict[str, QueuedJob]) -> Non
 def has_work_left(request: Request) -> bool:
     """A finished run is left alone, unless its adapter is now to be merged, or it is yet to be tested."""
     record, test = request.account().record, request.values.get("test_file") or request.values.get("test_split")
+    if record and record.state == "paused" and request.values.get("pause_at_step") == str(record.step):
+        return False  # or a second try for one failed run would send all the others on
     if test and record and record.test.get("data") != test:
         return True
     is_adapter = (run_folder(request.run) / "model/adapter_config.json").exists()

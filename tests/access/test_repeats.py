@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from htctune.access.markup import as_latex, as_markdown
-from htctune.access.request import parse_request
-from htctune.access.sweep import expand
+from htctune.access.request import Request, parse_request
+from htctune.access.sweep import expand, has_work_left
 from htctune.errors import UserError
 from tests.access.test_command import htctune
 from tests.harness import Job, read_record
@@ -49,6 +49,12 @@ def test_each_setting_gets_every_seed_and_fold(tmp_path):
 def test_mistakes_in_a_sweep(tmp_path, sweep, message):
     with pytest.raises(UserError, match=message):
         runs_of(tmp_path, **sweep)
+
+
+def test_a_sweep_leaves_a_run_at_its_pause(tmp_path, classify, monkeypatch):
+    monkeypatch.chdir(Job(tmp_path, classify, staging=False).finish("--pause_at_step 2").folder)
+    requests = [Request("run", {}, values) for values in ({"pause_at_step": "2"}, {"pause_at_step": "4"}, {})]
+    assert list(map(has_work_left, requests)) == [False, True, True]
 
 
 @pytest.fixture(scope="module")
