@@ -72,6 +72,8 @@ def _best_first(rows: list[Line], sort_by: str | None, records: list[Record]) ->
 def _latest_evaluation(run: RunView, record: Record) -> dict[str, Any]:
     if record.state == "paused":
         return record.evaluation
+    if record.exported_from:  # its history is that of another run, and of other weights
+        return {}
     return next((event for event in reversed(run.history()) if "eval_loss" in event), {})
 
 

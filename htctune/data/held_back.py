@@ -35,7 +35,7 @@ def read_held_back(
     sample: Callable[[Iterable[Item]], Iterable[Item]] | None = None,
 ) -> HeldBack:
     """With `sample`, only the rows that it lets through are read, and `data` may be a sample too."""
-    task, keys = encoder.task, bytearray()
+    task, keys, ungrouped = encoder.task, bytearray(), 0
     if task.scoring is None:
         raise UserError(f"--task {settings.task} has no `scoring`, so it cannot be tested. See docs/changing.md.")
     corpus = Corpus(settings.test_file or f"the split {settings.test_split}", settings, task, source.test_files)
@@ -46,10 +46,11 @@ def read_held_back(
         corpus.labels = task.label_collector.known(data.labels, "test")
 
     def noting_keys() -> Iterator[Item]:
+        nonlocal ungrouped
         for item in sample(corpus) if sample else corpus:
             if item.question and item.truth is not None:
-                if column := _group_column(item.row, settings):
-                    item.question.group = group_in(item.row.record[column], item.row.place, settings.encoding)
+                item.question.group = _group_of(item.row, settings)
+                ungrouped += not item.question.group
                 keys.extend(split.keys_of(item.question))
             yield item
 
@@ -62,14 +63,15 @@ def read_held_back(
     at_least = "At least " if data.summary["train"].get("unsampled") else ""
     for role in filter(seen.get, seen):
         survey.remarks.append(f"{at_least}{seen[role]:,} test row(s) have a text that {WHERE_SEEN[role]}.")
-    if settings.group_column and not any(fold(name) == fold(settings.group_column) for name in survey.columns):
-        survey.remarks.append(f"The test data has no {settings.group_column!r}, so its groups may be trained on too.")
-    elif settings.group_column and (shared := split.count_overlap(data.keys["train"], own, split.GROUP)):
+    if settings.group_column and (shared := split.count_overlap(data.keys["train"], own, split.GROUP)):
         survey.remarks.append(f"{at_least}{shared:,} test row(s) are of a group that {WHERE_SEEN['train']}.")
+    if settings.group_column and ungrouped:
+        survey.remarks.append(
+            f"{ungrouped:,} test row(s) have no {settings.group_column!r}, so their groups may be trained on too."
+        )
     return HeldBack(corpus, survey, source.test_pin, {f"also_in_{role}": count for role, count in seen.items()})
 
 
-def _group_column(row: Row, settings: Settings) -> str | None:
-    return settings.group_column and next(
-        (name for name in row.record if fold(name) == fold(settings.group_column)), None
-    )
+def _group_of(row: Row, settings: Settings) -> str:
+    cells = (cell for name, cell in row.record.items() if fold(name) == fold(settings.group_column or ""))
+    return group_in(next(cells, None), row.place, settings.encoding) if settings.group_column else ""

@@ -1,5 +1,7 @@
 """Chooses the rows to hold out, so that the score on them is honest."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,13 +10,14 @@ import xxhash
 from htctune.data.examples import Example
 
 QUESTION, WHOLE_ROW, GROUP = 0, 1, 2  # the columns of the keys
+WHOLE_NUMBER = re.compile(r"^0*(\d+)(\.0*)?$")  # spreadsheets turn the id 007 into 7, and pandas into 7.0
 
 
 def keys_of(example: Example) -> bytes:
-    """Three checksums. The first two are the same for texts that differ only in case and spacing."""
+    """Three checksums, which are the same for texts that differ only in case and spacing."""
     question = _plain(example.question())
     whole_row = question + b"\0" + _plain(example.turns())
-    group = example.group.encode()  # an id, in which case may count
+    group = _plain(WHOLE_NUMBER.sub(r"\1", example.group))
     return b"".join(map(xxhash.xxh64_digest, [question, whole_row, group]))
 
 

@@ -46,15 +46,24 @@ def leaks(keys: dict[str, np.ndarray], settings: Settings) -> Iterator[str]:
         yield f"{shared:,} validation row(s) are of a group that is also trained on, which flatters the scores."
 
 
-def untrained_classes(train: Dataset, labels: list[str]) -> list[str]:
-    """Each row has to be in some fold, so a rare class may lie wholly in the one that is held out."""
-    if not labels:
-        return []
-    name = "classes" if "classes" in train.column_names else "label"
-    trained: set[str] = set()
-    for batch in train.select_columns(name).with_format("arrow").iter(10_000):
-        trained.update(pc.unique(pc.list_flatten(batch[name]) if name == "classes" else batch[name]).to_pylist())
-    return [label for label in labels if label not in trained]
+def doubts_on_fold(train: Dataset, held_out: Dataset, has_classes: bool, count: int) -> Iterator[str]:
+    """Each row has to be in some fold, however large its group or rare its class."""
+    even = (len(train) + len(held_out)) / count
+    if abs(len(held_out) - even) > even / 2 + 1:
+        yield (
+            f"This fold has {len(held_out):,} rows, and even ones would have {even:,.0f}, because equal texts and "
+            "groups stay together. A mean over the folds weighs them all alike."
+        )
+    if has_classes and (untrained := sorted(_classes_in(held_out) - _classes_in(train))):
+        yield f"This fold holds every row of {', '.join(map(repr, untrained[:10]))}, so none is trained on."
+
+
+def _classes_in(rows: Dataset) -> set[str]:
+    name = "classes" if "classes" in rows.column_names else "label"
+    found: set[str] = set()
+    for batch in rows.select_columns(name).with_format("arrow").iter(10_000):
+        found.update(pc.unique(pc.list_flatten(batch[name]) if name == "classes" else batch[name]).to_pylist())
+    return found
 
 
 def _folds(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int, group: str | None) -> np.ndarray:

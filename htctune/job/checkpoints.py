@@ -57,7 +57,8 @@ class Checkpoints:
             raise MachineError(f"Step {step} could not be saved, so the run cannot pause there.")
         if evaluate:
             evaluate()
-        log.info(f"Paused at step {step}. Submit the run again to go on.")
+        but = ", without --start_over," if self.process.run.settings.start_over else ""
+        log.info(f"Paused at step {step}. Submit the run again{but} to go on.")
         self.process.leave(0, "paused")
 
     def save_unless_stored(self, step: int, save: Save) -> bool:

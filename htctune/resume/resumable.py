@@ -15,14 +15,14 @@ from htctune.errors import UserError
 from htctune.job import device, ranks, slot
 from htctune.job.job import Job
 from htctune.job.progress import write_metrics
-from htctune.log import log
+from htctune.log import log, score
 from htctune.resume.health import Health
 from htctune.resume.randomness import ReplayableSampler, reseed
 from htctune.resume.reporting import Reporter
 from htctune.resume.result import TrainResult
 from htctune.resume.saving import Saving
 from htctune.resume.weights import load_weights
-from htctune.storage.record import metric_events, without_timings
+from htctune.storage.record import is_number, metric_events, without_timings
 
 
 def make_resumable(trainer: Any, job: Job) -> "Resumable":
@@ -175,7 +175,11 @@ class Resumable(Saving):
             self.pop_callback(Reporter)
             reseed(self.args.seed, "evaluation", step)
             self.is_evaluating = True
-            self.evaluate()
+            scores = without_timings(self.evaluate())
+            listed = (
+                f"{name} {score(value)}" for name, value in scores.items() if name != "epoch" and is_number(value)
+            )
+            log.info(f"At the pause: {', '.join(listed)}")
         if ranks.is_main():
             for event in metric_events(history):
                 self.job.run.note_event(event)

@@ -53,7 +53,9 @@ def test_mistakes_in_a_sweep(tmp_path, sweep, message):
 
 def test_a_sweep_leaves_a_run_at_its_pause(tmp_path, classify, monkeypatch):
     monkeypatch.chdir(Job(tmp_path, classify, staging=False).finish("--pause_at_step 2").folder)
-    requests = [Request("run", {}, values) for values in ({"pause_at_step": "2"}, {"pause_at_step": "4"}, {})]
+    requests = [
+        Request("run", {"pool": "local"}, values) for values in ({"pause_at_step": "2"}, {"pause_at_step": "4"}, {})
+    ]
     assert list(map(has_work_left, requests)) == [False, True, True]
 
 

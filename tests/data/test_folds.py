@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from collections import Counter
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 from htctune.data.folds import deal
 from htctune.errors import UserError
+from tests.access.test_command import htctune
 from tests.harness import Job
 
 
@@ -90,6 +92,30 @@ def test_uneven_groups_are_each_in_one_fold(split, seed):
     assert sum(len({rows[n]["Speaker"] for n in part}) for part in parts) == len({row["Speaker"] for row in rows})
 
 
+def test_ways_of_writing_an_id_are_one_group(split):
+    forms = ["{}", "{}.0", "00{}", " {} ", "{}", "{}"]
+    rows = [row | {"Speaker": forms[n // 10].format(n % 10)} for n, row in enumerate(speeches())]
+    train, held_out, _ = split(rows, "--group_column speaker --folds 5 --fold 1", "csv")
+    assert len(held_out) == 12 and not {n % 10 for n in train} & {n % 10 for n in held_out}
+
+
+def test_an_uneven_fold_and_a_question_on_both_sides_are_said(split, load, decoder, tmp_path):
+    rows = [row | {"Speaker": max(n, 39)} for n, row in enumerate(speeches())]
+    (remark,) = split(rows, "--group_column speaker --folds 3 --fold 1")[2]["remarks"]
+    assert "has 40 rows, and even ones would have 20" in remark
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"prompt": "q", "completion": f"a{n}"}) for n in range(9)))
+    assert (
+        load(decoder, flags=f"--task causal --train_file {tmp_path}/a.jsonl --folds 3 --fold 1")[0].summary["overlap"]
+        == 3
+    )
+
+
+def test_check_says_when_it_cannot_judge_the_folds(kit):
+    pd.DataFrame(speeches(3000)).sort_values("Speaker").to_csv(kit / "data/big.csv", index=False)
+    flags = "--model_name_or_path data/model --train_file data/big.csv --group_column speaker --folds 10 --fold 1"
+    assert "Folds and groups need all rows" in htctune(kit, "check", "run", f"python={sys.executable}", *flags.split())
+
+
 def test_a_text_that_two_groups_share_is_counted(split):
     rows = [row | {"text": "t0"} if number < 10 else row for number, row in enumerate(speeches())]
     assert split(rows, "--group_column speaker")[2]["overlap"] == 1
@@ -111,12 +137,17 @@ def test_conll_may_have_the_group_on_each_line(load, bert, tmp_path):
 
 def test_groups_that_given_files_share_with_training_are_counted(tmp_path, bert):
     rows = speeches(40)
-    for name, part in {"train": rows[:8], "validation": rows[8:13], "test": rows[18:22]}.items():
+    for name, part in {
+        "train": rows[:8],
+        "validation": rows[8:13],
+        "test": [*rows[18:22], {"text": "u", "label": "a"}],
+    }.items():
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, part)))
     files = " ".join(f"--{name}_file {tmp_path}/{name}.jsonl" for name in ("train", "validation", "test"))
     output = Job(tmp_path, f"--model_name_or_path {bert} {files} --group_column speaker --max_steps 1").finish().output
     assert "3 validation row(s) are of a group that is also trained on" in output
     assert "2 test row(s) are of a group that is also trained on" in output
+    assert "1 test row(s) have no 'speaker'" in output
 
 
 @pytest.mark.parametrize(

@@ -68,3 +68,12 @@ def test_status_and_report_show_it(tmp_path, classify):
     assert "has saved step 9. Submit it as before" in htctune(paused.folder, "status")
     (row,) = json.loads(htctune(paused.folder, "report", "--format", "json").rpartition("]")[0] + "]")
     assert (row["state"], row["eval_loss"]) == ("paused", paused.record["evaluation"]["eval_loss"])
+    assert f"At the pause: eval_loss {row['eval_loss']:.4f}" in paused.output
+
+
+def test_an_export_does_not_get_the_score_of_an_earlier_step(kit):
+    flags = "--model_name_or_path data/model --eval_strategy steps --eval_steps 5 --pause_at_step 9".split()
+    htctune(kit, "submit", "run", "--local", "--no-check", *flags)
+    htctune(kit, "export", "run", "--local")
+    rows = json.loads(htctune(kit, "report", "--format", "json"))
+    assert [(row["run"], row["eval_loss"] is None) for row in rows] == [("run", False), ("run-step-9", True)]

@@ -101,6 +101,7 @@ class RunCheck:
     ) -> None:
         from htctune.access.check import preview
         from htctune.data.encoder import Encoder
+        from htctune.data.prepare import is_sample
 
         findings, encoder, estimate = self.findings, None, None
         has_image = self.on_a_pool and "python" not in request.macros
@@ -119,6 +120,8 @@ class RunCheck:
                     sample = preview.sample_of(settings, data, encoder)
                     summary = sample.summary
                     self._describe_data(summary, encoder.task.show(sample.train[0], encoder.tokenizer))
+                    if (settings.folds or settings.group_column) and is_sample(summary, settings):
+                        findings.add("data", "Folds and groups need all rows. The job checks them.", "not checked")
                     if data.test_pin is not None:
                         self._look_at_test(settings, data, encoder, sample)
                     if estimate and self.on_a_pool and request.pool == "ospool":
