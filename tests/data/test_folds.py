@@ -113,7 +113,9 @@ def test_an_uneven_fold_and_a_question_on_both_sides_are_said(split, load, decod
 def test_check_says_when_it_cannot_judge_the_folds(kit):
     pd.DataFrame(speeches(3000)).sort_values("Speaker").to_csv(kit / "data/big.csv", index=False)
     flags = "--model_name_or_path data/model --train_file data/big.csv --group_column speaker --folds 10 --fold 1"
-    assert "Folds and groups need all rows" in htctune(kit, "check", "run", f"python={sys.executable}", *flags.split())
+    assert "Folds and groups need all rows" in htctune(
+        kit, "check", "run", "pool=local", f"python={sys.executable}", *flags.split()
+    )
 
 
 def test_a_text_that_two_groups_share_is_counted(split):

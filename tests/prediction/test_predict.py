@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from htctune.worker.generation import LEG
 from tests.harness import KIT, At, Job
 from tests.prediction.rows import BATCH, ROWS, corpus, predictions, write_csv, write_jsonl
 
@@ -134,7 +135,7 @@ def test_a_signal_cuts_into_a_long_answer_and_a_long_prompt_keeps_its_end(decode
     rows = [{"text": "Short?"}, {"text": "Is it long? " * 200}]
     flags = f"--model_name_or_path {decoder} --input_file {write_jsonl(tmp_path / 'in.jsonl', rows)} --token_budget 1"
     job = Job(tmp_path / "job", flags, script=KIT / "predict.py")
-    in_the_second_row = At("htctune.worker.generation:_handed_on", 10)
+    in_the_second_row = At("htctune.worker.generation:_rows_going_on", 128 // LEG + 2)
     assert rows_saved(job.start("", At(BATCH, 1, _show_prompts), in_the_second_row).wait(143)) == 1
     assert (tmp_path / "job/0.log").read_text().count("?<|im_end|>\n<|im_start|>assistant\n|128 tokens") == 1
     last = job.finish()
