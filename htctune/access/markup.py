@@ -11,6 +11,9 @@ LATEX_NAMES = {
     "|": "textbar",
     "±": "textpm",
 }
+LATEX_ESCAPES = str.maketrans(
+    {sign: f"\\{name}{{}}" for sign, name in LATEX_NAMES.items()} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+)
 
 
 def as_markdown(table: list[list[str]]) -> str:
@@ -25,8 +28,7 @@ def as_latex(table: list[list[str]]) -> str:
 
 
 def _for_latex(text: str) -> str:
-    escapes = {sign: f"\\{name}{{}}" for sign, name in LATEX_NAMES.items()} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
-    return _one_line(text).translate(str.maketrans(escapes))
+    return _one_line(text).translate(LATEX_ESCAPES)
 
 
 def _one_line(text: str) -> str:

@@ -13,6 +13,7 @@ from htctune.data.prepare import Data
 from htctune.data.rows import Row
 from htctune.data.sources import DataSource
 from htctune.data.survey import Survey, require_answers, survey_of
+from htctune.data.validation import is_sample
 from htctune.errors import UserError
 from htctune.settings import Settings
 
@@ -60,7 +61,7 @@ def read_held_back(
         survey.remarks.append(f"{unanswered:,} test row(s) have no answer, and are not scored.")
     own = split.read_keys(bytes(keys))
     seen = {role: split.count_overlap(others, own) for role, others in data.keys.items()}
-    at_least = "At least " if data.summary["train"].get("unsampled") else ""
+    at_least = "At least " if is_sample(data.summary, settings) else ""
     for role in filter(seen.get, seen):
         survey.remarks.append(f"{at_least}{seen[role]:,} test row(s) have a text that {WHERE_SEEN[role]}.")
     if settings.group_column and (shared := split.count_overlap(data.keys["train"], own, split.GROUP)):

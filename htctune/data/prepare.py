@@ -91,7 +91,7 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
 
     data = Data(splits["train"], splits.get("validation"), summary["labels"], summary, keys)
     if "validation" in keys:
-        _note_leaks(data, settings)
+        validation.note_leaks(keys, summary, settings)
     if data.validation is None and (settings.folds or (settings.validation_share and len(data.train) > 1)):
         _hold_out(data, settings)
     if not summary["train"].get("unsampled"):
@@ -107,7 +107,7 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
 
 def _hold_out(data: Data, settings: Settings) -> None:
     summary, whole, remarks = data.summary, data.train, data.summary["remarks"]
-    if is_sample(summary, settings):  # its first rows may all be of one group
+    if validation.is_sample(summary, settings):  # its first rows may all be of one group
         settings = replace(settings, folds=None, group_column=None)
     keys = data.keys.get("train")
     rows = validation.rows_to_hold_out(whole, keys, data.labels, settings)
@@ -122,21 +122,9 @@ def _hold_out(data: Data, settings: Settings) -> None:
     fold = f": fold {settings.fold} of {settings.folds}" if settings.folds else ""
     log.info(f"Holding out {len(rows):,} rows for validation{fold}.")
     if settings.group_column or settings.folds:
-        _note_leaks(data, settings)
+        validation.note_leaks(data.keys, summary, settings)
     if settings.folds:
         remarks += validation.doubts_on_fold(data.train, data.validation, bool(data.labels), settings.folds)
-
-
-def _note_leaks(data: Data, settings: Settings) -> None:
-    if overlap := split.count_overlap(data.keys["train"], data.keys["validation"]):
-        data.summary["overlap"] = overlap
-    at_least = "At least " if is_sample(data.summary, settings) else ""
-    data.summary["remarks"] += [at_least + leak for leak in validation.leaks(data.keys, settings)]
-
-
-def is_sample(summary: dict[str, Any], settings: Settings) -> bool:
-    """Whether the training data may have more rows than were prepared."""
-    return "unsampled" in summary["train"] and bool(summary["train"]["unsampled"] or settings.dataset_name)
 
 
 def _compare_with_first_start(summary: dict[str, Any], first: dict[str, Any]) -> list[str]:

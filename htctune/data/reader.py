@@ -35,7 +35,6 @@ class Reader:
         )
         self.sees_all_labels = not (sample and self.splits)
         self.remarks = Remarks()
-        self.group_columns: set[str] = set()  # as each file spells it
 
     def examples(self, role: str, counts: Counts) -> Iterator[Example]:
         check_label = self.labels.require if role == "validation" and self.sees_all_labels else self.labels.learn
@@ -47,7 +46,7 @@ class Reader:
                 offered = list(row.others)
                 example = self.task.example(row, self.settings.encoding)
                 taken = [name for name in offered if name not in row.others]
-                self.remarks.see_columns([*row.columns.values(), *taken, *self.group_columns], row.others)
+                self.remarks.see_columns([*row.columns.values(), *taken], row.others)
                 self.remarks.add(row.place, row.remarks)
                 if not example:
                     counts.dropped_empty += 1
@@ -83,7 +82,7 @@ class Reader:
         """The row as the task would get it without --group_column, which may name a passage that it reads too."""
         columns = dict(row.columns)
         name = columns.pop("group")
-        self.group_columns.add(name)
+        self.remarks.see_columns([name], [])
         plain = Row(row.place, {role: row.cells[role] for role in columns}, columns)
         plain.others.update(row.others if name in columns.values() else row.others | {name: row.cells["group"]})
         plain.remarks.extend(row.remarks)

@@ -1,6 +1,7 @@
 """Chooses the validation rows in the way that the settings ask for, and says what would flatter their scores."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -39,11 +40,19 @@ def rows_to_hold_out(train: Dataset, keys: np.ndarray | None, labels: list[str],
     return rows
 
 
-def leaks(keys: dict[str, np.ndarray], settings: Settings) -> Iterator[str]:
+def note_leaks(keys: dict[str, np.ndarray], summary: dict[str, Any], settings: Settings) -> None:
+    at_least = "At least " if is_sample(summary, settings) else ""
+    harm = "that is also trained on, which flatters the scores"
     if shared := split.count_overlap(keys["train"], keys["validation"]):
-        yield f"{shared:,} validation row(s) have a text that is also trained on, which flatters the scores."
+        summary["overlap"] = shared
+        summary["remarks"].append(f"{at_least}{shared:,} validation row(s) have a text {harm}.")
     if settings.group_column and (shared := split.count_overlap(keys["train"], keys["validation"], split.GROUP)):
-        yield f"{shared:,} validation row(s) are of a group that is also trained on, which flatters the scores."
+        summary["remarks"].append(f"{at_least}{shared:,} validation row(s) are of a group {harm}.")
+
+
+def is_sample(summary: dict[str, Any], settings: Settings) -> bool:
+    """Whether the training data may have more rows than were prepared."""
+    return "unsampled" in summary["train"] and bool(summary["train"]["unsampled"] or settings.dataset_name)
 
 
 def doubts_on_fold(train: Dataset, held_out: Dataset, has_classes: bool, count: int) -> Iterator[str]:

@@ -42,14 +42,13 @@ class Job(Process):
     def begin(self, identity: dict[str, Any]) -> None:
         """Take the run over, unless `identity`, all that shapes the result, differs from that of its checkpoints."""
 
-        def begin_on_main() -> tuple[Path | None, Path, int, Any]:
+        def begin_on_main() -> tuple[Path | None, Path, int, Any, Any]:
             settings = asdict(self.settings)
             settings |= settings.pop("trainer", {})
             resume_from = self.run.begin(json.loads(to_json(identity)), settings)
-            return resume_from, self.run.scratch, self.run.start.from_step, self.run.old_run()
+            return resume_from, self.run.scratch, self.run.start.from_step, self.run.old_run(), self.run.pause_step
 
-        self.resume_from, self.scratch, self.step, self.settings.old_run = ranks.on_main(begin_on_main)
-        self.pause_step = ranks.on_main(lambda: self.run.pause_step)
+        self.resume_from, self.scratch, self.step, self.settings.old_run, self.pause_step = ranks.on_main(begin_on_main)
         self.checkpoints = Checkpoints(self, self.scratch, self.step)
         self.has_begun = True
 

@@ -50,10 +50,7 @@ class Run:
     @property
     def starts_over(self) -> bool:
         """The flag stays in a job's arguments, and must not strike again after each eviction."""
-        previous, job = self.account.record, slot.job_id()
-        has_struck = job and (
-            _new_id(self.settings.run) in self.account.all_ids() or (previous and previous.job == job)
-        )
+        has_struck = _new_id(self.settings.run) in self.account.all_ids() or _is_this_jobs(self.account.record)
         return self.settings.start_over and not has_struck
 
     def pinned(self) -> dict[str, Any]:
@@ -200,7 +197,7 @@ class Run:
     def _pause_still_owed(self, step: int) -> int | None:
         """Submitted again, a run goes on. But HTCondor restarts the very job that paused, if it has missed its end."""
         record, wanted = self.record, self.settings.pause_at_step
-        is_same_job = record.state == "paused" and record.job and record.job == slot.job_id()
+        is_same_job = record.state == "paused" and _is_this_jobs(record)
         has_paused = any(start.reason == "paused" and start.to_step == step for start in record.starts)
         if wanted and (step > wanted or (step == wanted and has_paused and not is_same_job)):
             log.info(f"The run is done with step {wanted}, so it goes on without a pause.")
@@ -251,6 +248,11 @@ class Run:
 
     def _blame(self, path: Path, error: OSError) -> Failure:
         return folders.blame(path, error, self.store.folder, self.staging)
+
+
+def _is_this_jobs(record: Record | None) -> bool:
+    """Whether HTCondor has started the job again that wrote the record."""
+    return bool(record and record.job and record.job == slot.job_id())
 
 
 def _new_id(run: str) -> str:

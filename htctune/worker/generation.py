@@ -52,7 +52,7 @@ def continue_greedily(
         going_on = [going_on[index] for index in kept]
         ids, mask = output.sequences[kept], pad(mask, (0, new.shape[1]), value=1)[kept]
         cache = _with_room(output.past_key_values, left) if kept and left else None
-        if cache:
+        if cache and len(kept) < len(new):
             cache.reorder_cache(ids.new_tensor(kept))
         leg = LEG if cache else left  # without a cache, the rows are read once more, and written to their end
     return [_answer(row, config.eos_token_id, tokenizer) for row in written]

@@ -101,7 +101,7 @@ class RunCheck:
     ) -> None:
         from htctune.access.check import preview
         from htctune.data.encoder import Encoder
-        from htctune.data.prepare import is_sample
+        from htctune.data.validation import is_sample
 
         findings, encoder, estimate = self.findings, None, None
         has_image = self.on_a_pool and "python" not in request.macros
