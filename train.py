@@ -43,10 +43,10 @@ def main() -> None:
     hardware = detect_hardware(settings.trainer, model_source)
     job.begin(settings.identity() | data_source.pins | {"model": model_source.pin})
 
-    # The data: read, checked and tokenized into files on disk. If that is slow, it is done once per run.
+    # The data: read, checked and tokenized into files on disk. If that is slow, later starts and a sweep reuse it.
     encoder = Encoder(model_source, settings, task)
     tokenizer = encoder.tokenizer
-    prepared = job.once(lambda folder: prepare(settings, data_source, encoder, folder))
+    prepared = job.once(lambda folder: prepare(settings, data_source, encoder, folder), settings.of_training())
     data = load_data(prepared, settings, encoder)
     job.note(data=data.summary)
     test = read_test(settings, data_source, encoder, data)  # with --test_file, to score the delivered model on

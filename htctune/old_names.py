@@ -17,6 +17,7 @@ from typing import Any
 OLD_NAMES: dict[str, Any] = {
     "access.check": "access.check.requests",
     "access.check_run": "access.check.run",
+    "access.cli:LEVEL_COLOURS": "access.sending:LEVEL_COLOURS",
     "access.findings": "access.check.findings",
     "access.preview": "access.check.preview",
     "access.preview:preview_data": lambda: _preview_data,

@@ -9,10 +9,12 @@ from pathlib import Path
 from htctune.access import condor
 from htctune.access.runs import RunView, account_of, run_names, view_of
 from htctune.access.shares import SHARES, Plan
+from htctune.access.study import dag
+from htctune.access.study.plan import Study
 from htctune.errors import MachineError, UserError
 from htctune.storage.account import Account
 from htctune.storage.archive import files_in
-from htctune.storage.store import REPLACED, Store, run_folder
+from htctune.storage.store import REPLACED, STUDIES, Store, run_folder, study_folder
 
 SAVED_STATE = ("checkpoint-*", "prepared-*", "other-*", "test-*.tar")
 
@@ -38,32 +40,51 @@ class Usage:
                 path.unlink(missing_ok=True)
 
 
-def find_usage(staging: str | None) -> list[Usage]:
+def find_usage(staging: str | None, name: str | None = None) -> list[Usage]:
+    """Of everything, or of the run or the sweep with that name."""
     try:
         queue, knows_queue = condor.queued_jobs(), True
     except MachineError:
         queue, knows_queue = {}, False
     runs = [view_of(name, queue.get(name), staging) for name in sorted(run_names())]
-    found = [usage for run in runs for usage in _of_run(run, run.name in queue, staging)]
-    plans, staging = Plan.all_here(), staging or os.environ.get("STAGING")
+    studies, plans = Study.all_here(), Plan.all_here()
+    if name:
+        named = [study for study in studies if study.name == name]
+        runs = [run for run in runs if name in (run.name, _sweep_of(run)) or any(s.has_run(run.name) for s in named)]
+        plans = [plan for plan in plans if any(study.prediction == plan.name for study in named)]
+
+    found: list[Usage] = []
+    for run in runs:
+        study = next((study for study in studies if run.name in study.values), None)
+        found += _of_run(run, run.name in queue, staging, study, is_named=bool(study and study.name == name))
+    staging = staging or os.environ.get("STAGING")
     found += [usage for plan in plans for usage in _of_shares(plan, staging)]
-    found += _of_other_folders({run.name for run in runs} | {plan.name for plan in plans}, staging)
+    found += _of_prepared_data([run for run in runs if name in (None, _sweep_of(run))], studies)
+    if name:
+        return [usage for usage in found if usage.paths]
+    found += _of_other_folders({STUDIES, *(run.name for run in runs), *(plan.name for plan in plans)}, staging)
     found += [
         Usage(path, [path], "kept: a model that was replaced") for path in sorted(Path("results", REPLACED).glob("*"))
     ]
-    found += _frozen(runs, knows_queue)
+    found += _frozen(runs, knows_queue, any(map(dag.is_queued, studies)))
     return [usage for usage in found if usage.paths]
 
 
-def _of_run(run: RunView, is_queued: bool, staging: str | None) -> Iterator[Usage]:
+def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | None, is_named: bool) -> Iterator[Usage]:
     try:
         account = account_of(run.name, staging)
     except UserError:
         yield Usage(run.folder, [run.folder], "kept: its record is of a newer htctune")
         return
     is_active = is_queued or run.state in ("idle", "running", "held")
-    is_delivered = not is_active and _model_is_home(account)
-    is_home = "its predictions are home" if account.record and account.record.is_prediction else "its model is home"
+    is_done_with = not is_active and _model_why_spare(account)
+    why_spare = "its predictions are home" if account.record and account.record.is_prediction else "its model is home"
+    kept = f"{run.name} is {run.state}, and may need it"
+    if study and not study.is_finished:  # even a finished run goes back to its checkpoint to be tested
+        is_done_with, kept = False, f"the study {study.name} may need it"
+    elif study and run.state in ("paused", "failed"):
+        is_done_with, why_spare = is_named, f"the study {study.name} has left it behind"
+        kept = f"{why_spare}. To free it: htctune clean {study.name}"
     own = {found.path for found in account.checkpoints if found.record}
     discarded = {found.path for found in account.discarded_checkpoints}
 
@@ -73,19 +94,19 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None) -> Iterator[Usag
             yield Usage(folder, sorted(saved), f"kept: {run.name} is {run.state}")
             continue
         spare = saved & discarded
-        if is_delivered:
+        if is_done_with:
             spare |= (saved & own) | set(folder.glob("prepared-*"))
-        if is_delivered and folder != account.results and _holds_only(folder, spare, account):
-            yield Usage(folder, [folder], is_home, is_spare=True)
+        if is_done_with and folder != account.results and _holds_only(folder, spare, account):
+            yield Usage(folder, [folder], why_spare, is_spare=True)
             continue
-        yield Usage(folder, sorted(spare), is_home if is_delivered else "--start_over has discarded it", True)
-        why = "it is not this run's, or is damaged" if is_delivered else f"{run.name} is {run.state}, and may need it"
+        yield Usage(folder, sorted(spare), why_spare if is_done_with else "--start_over has discarded it", True)
+        why = "it is not this run's, or is damaged" if is_done_with else kept
         yield Usage(folder, sorted(saved - spare), f"kept: {why}")
     if not is_active and (scratch := Path("results", f".{run.name}.scratch")).exists() and run.state == "killed":
         yield Usage(scratch, [scratch], "a killed process has left it", is_spare=True)
 
 
-def _model_is_home(account: Account) -> bool:
+def _model_why_spare(account: Account) -> bool:
     """Whole, and of the very run whose checkpoints would go."""
     record, model = Store(account.results).read_record(), account.delivered
     if not (record and account.record and record.state == account.record.state == "finished"):
@@ -114,18 +135,35 @@ def _of_shares(plan: Plan, staging: str | None) -> Iterator[Usage]:
         yield Usage(folder, [folder], "its predictions are home" if is_whole else "kept: its jobs read it", is_whole)
 
 
+def _of_prepared_data(runs: list[RunView], studies: list[Study]) -> Iterator[Usage]:
+    """That which a sweep's runs share on staging."""
+    busy = {_sweep_of(run) for run in runs if run.state in ("idle", "running", "held")}
+    busy |= {study.name for study in studies if dag.is_queued(study)}
+    places = {
+        (run.member.sweep, run.record.staging) for run in runs if run.member and run.record and run.record.staging
+    }
+    for sweep, staging in sorted(places):
+        archives = sorted((folder := study_folder(sweep, staging)).glob("prepared-*.tar"))
+        why = f"kept: the jobs of {sweep} read it" if sweep in busy else "a job can prepare this data again"
+        yield Usage(folder, archives, why, is_spare=sweep not in busy)
+
+
+def _sweep_of(run: RunView) -> str | None:
+    return run.member.sweep if run.member else None
+
+
 def _of_other_folders(own_names: set[str], staging: str | None) -> list[Usage]:
     folders = sorted(Path(staging, "results").glob("*/")) if staging else []
     why = "kept: it was not submitted from this folder"
     return [Usage(folder, [folder], why) for folder in folders if folder.name not in own_names]
 
 
-def _frozen(runs: list[RunView], knows_queue: bool) -> Iterator[Usage]:
+def _frozen(runs: list[RunView], knows_queue: bool, has_study: bool) -> Iterator[Usage]:
     is_local_run_alive = any(run.state == "running" and not (run.event and run.event.is_queued) for run in runs)
     may_be_queued = not knows_queue and any(run.event and run.event.is_queued for run in runs)
     in_use = condor.frozen_folders() if knows_queue else set()
     for folder in sorted(Path(".frozen").glob("*/")):
-        if folder in in_use or may_be_queued or is_local_run_alive:
+        if folder in in_use or may_be_queued or is_local_run_alive or has_study:
             yield Usage(folder, [folder], "kept: a job may need this code")
         else:
             yield Usage(folder, [folder], "no queued job runs this code", is_spare=True)

@@ -8,25 +8,24 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from htctune.access import condor, status, transfers
 from htctune.access.libraries import import_without_torch, use_one_thread
-from htctune.access.request import Request, parse_request
+from htctune.access.request import parse_request
 from htctune.access.runs import find_runs, one_run, queue_if_reachable
-from htctune.data import hub
+from htctune.access.sending import console, queue_for, run_checks, send
+from htctune.access.study.plan import Study
+from htctune.access.study.watch import sweep_named
+from htctune.access.sweep import read_sweep
 from htctune.errors import Failure, UserError
 from htctune.log import printable, size
 from htctune.pools import LARGE_FILE_BYTES
 from htctune.secrets import redact
-from htctune.storage.record import to_json
 
 WATCH_SECONDS = 5
-CHECK_WAIT_SECONDS = 5  # for a busy Hub; what it holds is then "not checked"
-LEVEL_COLOURS = {"ok": "green", "warning": "yellow", "not checked": "dim", "problem": "bold red"}
 PASS_THROUGH = {"ignore_unknown_options": True}
 
 Words = Annotated[
@@ -45,7 +44,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
 
 
 def _show_version(is_asked_for: bool) -> None:
@@ -85,7 +83,7 @@ def init(
 @app.command(context_settings=PASS_THROUGH)
 def check(words: Words = None) -> None:
     """Find what would make a job fail, in seconds."""
-    _check([parse_request(words or [])])
+    run_checks([parse_request(words or [])])
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -99,15 +97,15 @@ def submit(
     from htctune.access.submit import run_here
 
     request = parse_request(words or [])
-    if not local and (job := _queue(dry_run).get(request.run)):
+    if not local and (job := queue_for(dry_run).get(request.run)):
         raise UserError(
             f"{request.run} is in the queue already, as job {job.id}. To replace it: htctune stop {request.run}"
         )
     if not no_check:
-        _check([request], on_a_pool=not local)
+        run_checks([request], on_a_pool=not local)
     if local and not dry_run:
         run_here(request)
-    _send([request], dry_run)
+    send([request], dry_run)
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -118,19 +116,10 @@ def sweep(
     dry_run: DryRun = False,
     no_check: NoCheck = False,
 ) -> None:
-    """Queue a grid of runs. Run it again to queue only what is unfinished."""
-    from htctune.access.sweep import expand, has_work_left, name_by_content
+    """Queue a grid of runs, or a whole study. Run it again to queue only what is unfinished."""
+    from htctune.access.sweeping import queue_sweep
 
-    requests, queue = expand(file, parse_request(words or []), max_jobs), _queue(dry_run)
-    use_one_thread()
-    import_without_torch()
-    name_by_content(requests, queue)
-    if not no_check:
-        _check(requests)
-    waiting = [request for request in requests if request.run not in queue and has_work_left(request)]
-    print(f"{len(requests)} runs, of which {len(requests) - len(waiting)} are finished or in the queue.")
-    if waiting:
-        _send(waiting, dry_run)
+    queue_sweep(read_sweep(file, parse_request(words or []), max_jobs), dry_run, no_check)
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -144,24 +133,24 @@ def predict(
     no_check: NoCheck = False,
 ) -> None:
     """Label a corpus across the pool. Run it again to queue only what is missing."""
-    from htctune.access.predict import Prediction
+    from htctune.access.predict import Prediction, request_to_predict
     from htctune.access.submit import run_here
 
     if not local:
         use_one_thread()
     import_without_torch()
-    prediction = Prediction(model, pattern, words or [])
+    prediction = Prediction(model, pattern, request_to_predict(words or []))
     if prediction.plan and prediction.plan.gather():
         print(status.describe_whole(prediction.plan))
         return
     if not no_check:
-        _check([prediction.request] * jobs, on_a_pool=not local)
+        run_checks([prediction.request] * jobs, on_a_pool=not local)
     if local and not dry_run:
         run_here(prediction.request)
-    waiting = prediction.requests(jobs, set(_queue(dry_run)), look_only=dry_run)
+    waiting = prediction.requests(jobs, set(queue_for(dry_run)), look_only=dry_run)
     print(prediction.describe(len(waiting)))
     if waiting:
-        _send(waiting, dry_run)
+        send(waiting, dry_run)
 
 
 @app.command("status")
@@ -175,11 +164,11 @@ def show_status(
     views = find_runs(runs or [], queue, staging)
     if watch:
         with Live(console=console, auto_refresh=False, transient=True) as live:
-            while any(view.state in ("idle", "running") for view in views):
-                live.update(status.render(views, queue), refresh=True)
+            while status.is_worth_watching(views):
+                live.update(status.render(views, queue, Study.all_here()), refresh=True)
                 time.sleep(WATCH_SECONDS)
                 views = find_runs(runs or [], queue, staging)  # reads files only: the queue is not polled
-    console.print(status.render(views, queue))
+    console.print(status.render(views, queue, Study.all_here()))
 
 
 @app.command()
@@ -188,18 +177,25 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
     staging: Staging = None,
 ) -> None:
-    """Show the log of a running, held or finished run, with all its starts."""
-    from htctune.access.logs import show_log
+    """Show the log of a running, held or finished run, with all its starts, or that of a study."""
+    from htctune.access.logs import show_log, show_sweep_log
 
-    show_log(one_run(run, {}, staging), staging, follow)
+    if name := sweep_named(run):
+        show_sweep_log(name, staging, follow)
+    else:
+        show_log(one_run(run, {}, staging), staging, follow)
 
 
 @app.command()
 def stop(run: str) -> None:
-    """Save a run and take it out of the queue. A later submit goes on from there."""
+    """Save a run, or a whole study, and take it out of the queue. A later submit goes on from there."""
     from htctune.access.stop import stop as stop_run
+    from htctune.access.stop import stop_sweep
 
-    stop_run(one_run(run, {}))
+    if name := sweep_named(run):
+        stop_sweep(name)
+    else:
+        stop_run(one_run(run, {}))
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -221,22 +217,23 @@ def export(
     if not local and request.run in condor.queued_jobs():
         raise UserError(f"The export of step {step} is in the queue already, as {request.run}.")
     if not no_check:
-        _check([request], on_a_pool=not local)
+        run_checks([request], on_a_pool=not local)
     print(f"The model of step {step} will be in results/{request.run}/model.")
     if local:
         run_here(request)
-    _send([request], dry_run=False)
+    send([request], dry_run=False)
 
 
 @app.command()
 def clean(
+    name: Annotated[str | None, typer.Argument(help="A study or a run. Default: all.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show, and free nothing.")] = False,
     staging: Staging = None,
 ) -> None:
     """Show what staging, the spool and .frozen/ hold, and free what nothing needs. Models always stay."""
     from htctune.access.clean import find_usage
 
-    found = find_usage(staging)
+    found = find_usage(staging, name and (sweep_named(name) or one_run(name, {}).name))
     table = Table(box=None, show_header=False, pad_edge=False)
     for usage in found:
         if usage.is_spare and not dry_run:
@@ -262,32 +259,25 @@ def report(
     ] = None,
 ) -> None:
     """Rank the runs, and draw their curves."""
-    from htctune.access.markup import as_latex, as_markdown
-    from htctune.access.page import render_page
-    from htctune.access.report import as_csv, by_setting, cell, ranking, with_intervals
+    from htctune.access.comparison import Comparison
 
     views = find_runs(runs or [], queue_if_reachable(), staging)
     for view in views:
         if view.problem:
             print(f"{view.name} is left out: {view.problem}", file=sys.stderr)
-    rows = ranking(views, sort)
-    settings, members = (rows, {}) if by == "run" else by_setting(rows, views, sort)
-    shown = with_intervals(settings)
-    texts = [list(shown[0]), *([cell(name, value) for name, value in row.items()] for row in shown)]
+    comparison = Comparison(views, sort, by_run=by == "run", studies=Study.all_here())
     if format == "table":
+        headings, *rows = comparison.texts()
         table = Table(box=None, pad_edge=False)
-        for name in texts[0]:
+        for name in headings:
             table.add_column(Text(name), overflow="fold")
-        for row in texts[1:]:
+        for row in rows:
             table.add_row(*map(Text, row))
         console.print(table)
-    elif format in ("markdown", "latex"):
-        print(as_markdown(texts) if format == "markdown" else as_latex(texts), end="")
     else:
-        rows = settings if by == "setting" else rows
-        print(as_csv(rows) if format == "csv" else to_json(rows, indent=2), end="")
+        print(comparison.as_text(format, by_setting=by == "setting"), end="")
     try:
-        html.write_text(render_page(shown, views, members), encoding="utf-8")
+        html.write_text(comparison.as_page(), encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
     print(f"The curves are in {html}.", file=sys.stderr)
@@ -321,45 +311,8 @@ def selftest(
     from htctune.access import selftest as testing
 
     request = testing.request_for(words or [])
-    _check([request])
+    run_checks([request])
     testing.submit_and_report(request)
-
-
-def _check(requests: list[Request], on_a_pool: bool = True) -> None:
-    from htctune.access.check.requests import check as find_mistakes
-
-    if on_a_pool:
-        use_one_thread()
-    hub.MAX_WAIT = CHECK_WAIT_SECONDS
-    import_without_torch()
-    findings = find_mistakes(requests, on_a_pool)
-    table = Table(box=None, show_header=False, pad_edge=False)
-    table.add_column(no_wrap=True)
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
-    for finding in findings:
-        table.add_row(
-            Text(finding.level, LEVEL_COLOURS[finding.level]), finding.topic, Text(printable(redact(finding.text)))
-        )
-    console.print(table)
-    if count := sum(finding.level == "problem" for finding in findings):
-        raise UserError(f"Fix the {count} problem(s) above. Nothing was submitted.")
-
-
-def _queue(dry_run: bool) -> dict[str, condor.QueuedJob]:
-    return queue_if_reachable() if dry_run else condor.queued_jobs()
-
-
-def _send(requests: list[Request], dry_run: bool) -> None:
-    from htctune.access import submit as submitting
-
-    if dry_run:
-        print(submitting.dry_run(requests))
-        return
-    cluster = submitting.submit(requests)
-    print(
-        f"Submitted {', '.join(request.run for request in requests)} as cluster {cluster}. Next: htctune status --watch"
-    )
 
 
 def main() -> None:

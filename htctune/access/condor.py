@@ -4,7 +4,7 @@ import getpass
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +49,6 @@ def describe(macros: dict[str, str], look_only: bool = False) -> Any:
     """train.sub, as `condor_submit train.sub name=value ...` would read it."""
     if not Path("train.sub").is_file():
         raise UserError("There is no train.sub here. Change to your kit's folder, or make one: htctune init DIR")
-    lines = [f"{name} = {_literal(name, value)}\n" for name, value in macros.items()]
     # The bindings would drop the words of an `error :` line, so it becomes a macro. The first one counts.
     text = Path("train.sub").read_text(encoding="utf-8")
     text = re.sub(r"^[ \t]*error[ \t]*: *(.*)", r"if ! defined refusal\nrefusal = \1\nendif", text, flags=re.MULTILINE)
@@ -57,7 +56,7 @@ def describe(macros: dict[str, str], look_only: bool = False) -> Any:
     os.environ["HTCTUNE_COMMAND"] = "1"
     with bindings() as htcondor:
         try:
-            description = htcondor.Submit("".join(lines) + text)
+            description = htcondor.Submit(as_lines(macros) + text)
         except (ValueError, RuntimeError, htcondor.HTCondorException) as error:
             raise UserError(_reason_of_presubmit(macros) or f"train.sub: {str(error).strip()}") from None
         finally:
@@ -67,19 +66,31 @@ def describe(macros: dict[str, str], look_only: bool = False) -> Any:
     return description
 
 
+def as_lines(macros: dict[str, str]) -> str:
+    return "".join(f"{name} = {_literal(name, value)}\n" for name, value in macros.items())
+
+
 def quote_arguments(words: list[str]) -> str:
     """For the args= macro, so that each word arrives as it was typed."""
     return " ".join(f"'{_double_quotes(word)}'" for word in words)
 
 
-def submit(macros: dict[str, str], runs: list[str], before_queue: Callable[[], None] = lambda: None) -> int:
-    """Queue the runs as one cluster, and return its id."""
+def submit(
+    macros: dict[str, str],
+    runs: list[str],
+    before_queue: Callable[[], None] = lambda: None,
+    flags: Sequence[list[str]] = (),
+) -> int:
+    """Queue the runs as one cluster, and return its id. Each may have `flags` of its own."""
     description = describe(macros | {"run": runs[0]})
+    items = [{"run": run} for run in runs]
+    for item, words in zip(items, flags if len(runs) > 1 else [], strict=False):
+        item["args"] = _literal("args", quote_arguments(words))
     with bindings() as htcondor:
-        _issue_credentials(description)
+        issue_credentials(description)
         schedd = htcondor.Schedd()
         before_queue()
-        return schedd.submit(description, itemdata=iter([{"run": run} for run in runs])).cluster()
+        return schedd.submit(description, itemdata=iter(items)).cluster()
 
 
 def queued_jobs() -> dict[str, QueuedJob]:
@@ -120,11 +131,10 @@ def act(action: Literal["Hold", "Remove"], job_id: str, reason: str) -> None:
         htcondor.Schedd().act(getattr(htcondor.JobAction, action), [job_id], reason=reason)
 
 
-def job_ids(run: str) -> list[str]:
-    """All of this folder's jobs of one run."""
-    ads = _own_jobs(["ClusterId", "ProcId", "HtctuneRun", "Iwd"])
-    ours = [ad for ad in ads if ad["HtctuneRun"] == run and Path(ad["Iwd"]).resolve() == Path.cwd()]
-    return [f"{ad['ClusterId']}.{ad['ProcId']}" for ad in ours]
+def jobs_here(marked_by: str = "HtctuneRun") -> dict[str, Any]:
+    """This folder's jobs that have that attribute: its value, by the job's id."""
+    ads = _own_jobs(["ClusterId", "ProcId", marked_by, "Iwd"], marked_by)
+    return {f"{ad['ClusterId']}.{ad['ProcId']}": ad[marked_by] for ad in ads if Path(ad["Iwd"]).resolve() == Path.cwd()}
 
 
 def frozen_folders() -> set[Path]:
@@ -132,8 +142,8 @@ def frozen_folders() -> set[Path]:
     return {Path(".frozen", Path(ad["Cmd"]).parent.name) for ad in _own_jobs(["Cmd"])}
 
 
-def _own_jobs(attributes: list[str]) -> list[Any]:
-    mine = f'Owner == "{getpass.getuser()}" && HtctuneRun isnt undefined && !member(JobStatus, {{3, 4}})'
+def _own_jobs(attributes: list[str], marked_by: str = "HtctuneRun") -> list[Any]:
+    mine = f'Owner == "{getpass.getuser()}" && {marked_by} isnt undefined && !member(JobStatus, {{3, 4}})'
     with bindings() as htcondor:
         return htcondor.Schedd().query(mine, attributes)
 
@@ -145,7 +155,7 @@ def _reason_of_presubmit(macros: dict[str, str]) -> str | None:
     return output.partition("error : ")[2].strip() or None
 
 
-def _issue_credentials(description: Any) -> None:
+def issue_credentials(description: Any) -> None:
     """condor_submit does this by itself. Without it, OSDF may refuse the job's transfers."""
     try:
         url = description.issue_credentials()

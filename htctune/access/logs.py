@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from htctune.access import condor
-from htctune.access.runs import RunView, folders_of, view_of
+from htctune.access.runs import RunView, folders_of, runs_of_sweep, view_of
+from htctune.access.study import watch
+from htctune.access.study.plan import Study
 from htctune.log import printable
 from htctune.storage.archive import peek_folder
 from htctune.storage.store import LOGS, Store, earlier_log
@@ -34,6 +36,21 @@ def show_log(run: RunView, staging: str | None, follow: bool) -> None:
         run = view_of(run.name, None, staging)
     if not shown:
         print(f"{run.name} is {run.state}, and has written no log yet.")
+
+
+def show_sweep_log(name: str, staging: str | None, follow: bool) -> None:
+    """A study's own log, of its stages and choices. A plain grid has none, so its runs' logs are shown in turn."""
+    if not (study := Study.read(name)):
+        for run in runs_of_sweep(name):
+            show_log(view_of(run, None, staging), staging, follow)
+        return
+    shown: Counter[str] = Counter()
+    while follow and watch.is_at_work(study):
+        _print_new(_read(study.log).splitlines(), shown)
+        time.sleep(WATCH_SECONDS)
+    _print_new(_read(study.log).splitlines(), shown)
+    if (study := Study.read(name)) and not study.is_finished:
+        print(printable(watch.describe(study)))
 
 
 def stored_log(run: RunView, staging: str | None) -> str:

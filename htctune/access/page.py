@@ -1,41 +1,78 @@
 """The report as one HTML page, with its charts drawn in SVG, so that it opens anywhere."""
 
-import bisect
-import math
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from htctune.access.charts import HEIGHT, MAX_POINTS, WIDTH, Curves, chart_of
+from htctune.access.methods import account_of_methods
 from htctune.access.report import Line, cell
 from htctune.access.runs import RunView
+from htctune.access.study.plan import Study
 from htctune.log import score
-from htctune.storage.record import is_number
 from htctune.tasks import main_metrics
 
 CHARTS = {"loss": "Training loss", "eval_loss": "Validation loss", "eval_accuracy": "Validation accuracy"}
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555"]
-WIDTH, HEIGHT, MAX_POINTS = 360, 220, 500
-MAX_CLASSES = 25
+GREY = "#c4c4c4"  # of the rows after those
+MAX_CURVES, MAX_CURVES_OF_A_ROW, MAX_TESTS, MAX_CLASSES = 100, 10, 20, 25  # so that the page stays readable
 
 
-def render_page(rows: list[Line], runs: list[RunView], members: dict[str, list[str]] | None = None) -> str:
+def render_page(
+    rows: list[Line],
+    runs: list[RunView],
+    members: dict[str, list[str]] | None = None,
+    studies: list[Study] | None = None,
+) -> str:
     """The `members` of a row, which are its seeds and folds, share its colour."""
-    colours = {
-        name: COLOURS[index % len(COLOURS)]
-        for index, row in enumerate(rows)
-        for name in [row["run"], *(members or {}).get(row["run"], [])]
-    }
-    histories = [(run, run.history()) for run in runs if run.name in colours]
-    tasks = [run.record.settings.get("task") for run, _ in histories if run.record]
-    charts = [
-        chart for metric in dict.fromkeys([*CHARTS, *main_metrics(tasks)]) if (chart := _chart(metric, histories))
-    ]
+    views = {run.name: run for run in runs}
+    groups = {row["run"]: (members or {}).get(row["run"], [row["run"]]) for row in rows}
+    palette = COLOURS + [GREY] * len(rows)
+    colours = {name: palette[index] for index, (label, group) in enumerate(groups.items()) for name in [label, *group]}
+    records = {name: record for group in groups.values() for name in group if (record := views[name].record)}
+    drawn = [views[name] for group in groups.values() for name in group[:MAX_CURVES_OF_A_ROW]][:MAX_CURVES]
+
+    metrics = [*CHARTS, *main_metrics(record.settings.get("task") for record in records.values())]
+    metrics += [study.metric for study in studies or []]
+    if any("task" not in record.settings for record in records.values()):  # an own script has its own scores
+        metrics += [name for name in rows[0] if name.startswith("eval_")][:3]
+    tested = [name for name, record in records.items() if record.test.get("metrics")]
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(), autoescape=True)
-    tests = {run.name: run.record.test for run in runs if run.record and run.record.test.get("metrics")}
-    tests = {name: tests[name] | _matrix(tests[name]) for name in colours if name in tests}
-    texts = {"cell": cell, "score": score, "listed": _listed}
-    return template.render(rows=rows, colours=colours, charts=charts, tests=tests, width=WIDTH, height=HEIGHT, **texts)
+    return template.render(
+        rows=rows,
+        colours=colours,
+        studies=[(study, _search_of(study, groups)) for study in studies or []],
+        charts=_charts(list(dict.fromkeys(metrics)), drawn),
+        undrawn=len(records) - len(drawn),
+        methods=account_of_methods(list(records.values())),
+        tests={name: records[name].test | _matrix(records[name].test) for name in tested[:MAX_TESTS]},
+        tests_left_out=len(tested[MAX_TESTS:]),
+        width=WIDTH,
+        height=HEIGHT,
+        cell=cell,
+        score=score,
+        listed=_listed,
+    )
+
+
+def _charts(metrics: list[str], runs: list[RunView]) -> list[dict[str, Any]]:
+    """The best run is drawn last, so that it lies on top."""
+    most_points = MAX_POINTS if len(runs) <= 2 * len(COLOURS) else MAX_POINTS // 4
+    curves = [Curves.of(run, metrics, most_points) for run in reversed(runs)]
+    titles = {metric: CHARTS.get(metric, f"Validation {metric.removeprefix('eval_')}") for metric in metrics}
+    return [chart | {"title": title} for metric, title in titles.items() if (chart := chart_of(metric, curves))]
+
+
+def _search_of(study: Study, groups: dict[str, list[str]]) -> list[dict[str, Any]]:
+    """A line for each setting, with its score at each stage. It is named as its row of the table is."""
+    labels = {run: label for label, group in groups.items() for run in group}
+    lines = []
+    for setting, verdict in study.verdicts().items():
+        label = next((labels[run] for run in study.settings[setting] if run in labels), setting)
+        outcomes = [study.outcomes.get(stage.name, {}).get(setting) for stage in study.search]
+        lines.append({"label": label, "verdict": verdict, "outcomes": outcomes, "failure": study.failures.get(setting)})
+    return lines
 
 
 def _matrix(test: dict[str, Any]) -> dict[str, Any]:
@@ -59,49 +96,3 @@ def _listed(value: Any) -> str:
     if isinstance(value, list):
         return "; ".join(map(_listed, value))
     return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def _chart(metric: str, histories: list[tuple[RunView, list[dict[str, Any]]]]) -> dict[str, Any] | None:
-    series = [
-        (run, [(e["step"], e[metric]) for e in history if is_number(e.get(metric))]) for run, history in histories
-    ]
-    series = [(run, points) for run, points in series if points]
-    if not series:
-        return None
-    steps, values = zip(*(point for _, points in series for point in points), strict=True)
-    x_ticks, y_ticks = _ticks(0, max(5, *steps)), _ticks(min(values), max(values))
-
-    def x(step: float) -> float:
-        return round(step / x_ticks[-1] * WIDTH, 1)
-
-    def y(value: float) -> float:
-        return round((y_ticks[-1] - value) / (y_ticks[-1] - y_ticks[0]) * HEIGHT, 1)
-
-    lines = []
-    for run, points in series:
-        restarts = [start.from_step for start in run.record.starts[1:]] if run.record else []
-        shown = [*points[: -1 : math.ceil(len(points) / MAX_POINTS)], points[-1]]
-        lines.append(
-            {
-                "run": run.name,
-                "points": [(x(step), y(value)) for step, value in shown],
-                "restarts": [(step, x(step), y(_value_at(points, step))) for step in restarts if step <= x_ticks[-1]],
-            }
-        )
-    axes = {"x": [(f"{tick:,.0f}", x(tick)) for tick in x_ticks], "y": [(f"{tick:g}", y(tick)) for tick in y_ticks]}
-    return {"title": CHARTS.get(metric, f"Validation {metric.removeprefix('eval_')}"), "lines": lines} | axes
-
-
-def _ticks(low: float, high: float) -> list[float]:
-    """About five round numbers that span the range."""
-    rough = (high - low or 1) / 5
-    power = 10 ** math.floor(math.log10(rough))
-    gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
-    first = math.floor(low / gap)
-    return [index * gap for index in range(first, max(first + 1, math.ceil(high / gap)) + 1)]
-
-
-def _value_at(points: list[tuple[int, float]], step: int) -> float:
-    after = bisect.bisect(points, (step, math.inf))
-    (x0, y0), (x1, y1) = points[max(after - 1, 0)], points[min(after, len(points) - 1)]
-    return y0 if x0 == x1 else y0 + (y1 - y0) * (step - x0) / (x1 - x0)

@@ -31,18 +31,22 @@ UNNAMED = "unnamed-prediction"
 OF_THE_FILES = ("encoding", "columns", "separator", "quote")  # which a share, being JSON or Parquet, does without
 
 
+def request_to_predict(words: list[str]) -> Request:
+    if words and not words[0].startswith("-") and "=" not in words[0]:
+        raise UserError(f"Expected one PATTERN, but found {words[0]} too. Put the pattern in quotes: 'corpus/*.csv'")
+    request = parse_request([f"run={UNNAMED}", "script=predict.py", *words])
+    if not request.predicts:
+        raise UserError(f"{request.script} is missing, or no copy of predict.py. Run: htctune init --upgrade")
+    if "model_to" in request.macros:
+        raise UserError("model_to= is for models. Predictions come home, where they are put together.")
+    if Path("train.sub").is_file() and "sends_data" not in Path("train.sub").read_text(encoding="utf-8"):
+        raise UserError("This train.sub would send all of data/ with each job. Run: htctune init --upgrade")
+    return request
+
+
 class Prediction:
-    def __init__(self, model: str, pattern: str, words: list[str]) -> None:
+    def __init__(self, model: str, pattern: str, request: Request) -> None:
         """Its name follows from the model, the input and the settings, so the same command finds the same runs."""
-        if words and not words[0].startswith("-") and "=" not in words[0]:
-            raise UserError(
-                f"Expected one PATTERN, but found {words[0]} too. Put the pattern in quotes: 'corpus/*.csv'"
-            )
-        request = parse_request([f"run={UNNAMED}", "script=predict.py", *words])
-        if not request.predicts:
-            raise UserError(f"{request.script} is missing, or no copy of predict.py. Run: htctune init --upgrade")
-        if "model_to" in request.macros:
-            raise UserError("model_to= is for models. Predictions come home, where they are put together.")
         request.values |= {"model_name_or_path": _model_of(model), "input_file": pattern}
         settings = request.prediction_settings()
         self.files, self.source = find_input(settings), find_model(settings, {})
@@ -55,8 +59,6 @@ class Prediction:
             path = Path(settings.model_name_or_path)
             stem = re.sub(r"[^A-Za-z0-9._-]", "-", path.parent.name if path.name == MODEL else path.name).lstrip("._-")
             request.run = f"{stem[:60] or MODEL}-predict-{checksum}"
-        if Path("train.sub").is_file() and "sends_data" not in Path("train.sub").read_text(encoding="utf-8"):
-            raise UserError("This train.sub would send all of data/ with each job. Run: htctune init --upgrade")
         request.macros["sends_data"] = "false"
         request.macros["inputs"] = ",".join([*request.inputs, *_files_of(self.source)])
         self.request = request

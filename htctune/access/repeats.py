@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from statistics import mean, stdev
 from typing import Any
 
+from htctune.storage.member import Member
 from htctune.storage.record import Record, is_number
 
 Line = dict[str, Any]  # of the table, by column
@@ -14,11 +15,13 @@ ENDS = ("_low", "_high")  # of a test score's interval
 SPREAD = "_sd"
 
 
-def groups_of(records: dict[str, Record]) -> list[list[str]]:
+def groups_of(records: dict[str, Record], members: dict[str, Member]) -> list[list[str]]:
     """The runs' names. A second run with the same seed and fold is no new evidence, so it stands alone."""
     groups: dict[str, dict[tuple, str]] = {}
     for name, record in sorted(records.items()):
-        taken = groups.setdefault(_setting_of(record) or name, {}).setdefault(_repeat_of(record), name)
+        taken = groups.setdefault(_setting_of(record, members.get(name)) or name, {}).setdefault(
+            _repeat_of(record), name
+        )
         if taken != name:
             groups[name] = {(): name}
     return [list(group.values()) for group in groups.values()]
@@ -28,13 +31,18 @@ def label_of(group: list[str]) -> str:
     return group[0] if len(group) == 1 else f"{group[0]} +{len(group) - 1}"
 
 
-def summary_of(lines: list[Line], records: list[Record]) -> Line:
-    """Means and standard deviations. They are of the finished runs, or of all if those have paused at one step."""
-    states = {(line["state"], line["step"]) for line in lines}
+def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line:
+    """Means and standard deviations. They are of the finished runs, or of all if those have paused at one point.
+
+    `swept` is how many runs the setting's sweep has planned.
+    """
+    # Folds differ a little in their steps, so their pauses are told by what was asked for.
+    asked = [record.settings.get("pause_at_step") for record in records]
+    states = {(line["state"], pause) for line, pause in zip(lines, asked, strict=True)}
     is_one_pause = len(states) == 1 and lines[0]["state"] == "paused"
     counted = [line for line in lines if line["state"] == "finished" or is_one_pause]
     seeds = {_repeat_of(record)[0] for record in records}
-    planned = len(seeds) * (records[0].settings.get("folds") or 1)
+    planned = max(swept, len(seeds) * (records[0].identity.get("folds") or 1))
     state = "paused" if is_one_pause else "finished"
     if planned == 1:
         counted, state = lines, lines[0]["state"]
@@ -55,13 +63,15 @@ def summary_of(lines: list[Line], records: list[Record]) -> Line:
     return summary
 
 
-def _setting_of(record: Record) -> str | None:
+def _setting_of(record: Record, member: Member | None) -> str | None:
     """All that shapes the scores, but the seed and the fold. None if the record may not tell: a script's own flags."""
+    script = record.starts[-1].script if record.starts else record.id
+    if member and member.flags:
+        return f"{member.setting} {script}"
     if "task" not in record.settings or record.is_prediction:
         return None
     identity = {name: value for name, value in record.identity.items() if name not in VARIED}
     testing = [record.settings.get(name) for name in ("test_file", "test_split", "max_new_tokens", "answer_pattern")]
-    script = record.starts[-1].script if record.starts else record.id
     return json.dumps([identity, testing, script, record.rules], sort_keys=True)
 
 

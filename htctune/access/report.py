@@ -2,6 +2,7 @@
 
 import csv
 import io
+from dataclasses import replace
 from typing import Any
 
 from htctune.access.repeats import ENDS, SPREAD, VARIED, Line, groups_of, label_of, summary_of
@@ -18,7 +19,8 @@ NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over", "pause_a
 
 def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     """One row for each run, best first. An unfinished run shows its latest evaluation."""
-    records = [(run, run.record) for run in runs if run.record and (run.record.metrics or not run.record.is_prediction)]
+    records = [(run, _with_flags(run, run.record)) for run in runs if run.record]
+    records = [(run, record) for run, record in records if record.metrics or not record.is_prediction]
     if not records:
         raise UserError("No run has started yet. See htctune status.")
     names = dict.fromkeys(name for _, record in records for name in record.settings if name not in NOT_COMPARED)
@@ -39,12 +41,16 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
 def by_setting(rows: list[Line], runs: list[RunView], sort_by: str | None) -> tuple[list[Line], dict[str, list[str]]]:
     """The ranking with one row for each setting, and the runs that each row stands for."""
     lines = {row["run"]: row for row in rows}
-    records = {run.name: run.record for run in runs if run.record and run.name in lines}
-    groups = groups_of(records)
+    records = {run.name: _with_flags(run, run.record) for run in runs if run.record and run.name in lines}
+    sweeps = {run.name: run.member for run in runs if run.member}
+    groups = groups_of(records, sweeps)
     members = {label_of(group): group for group in groups}
     if len(groups) == len(rows):
         return rows, members
-    summaries = [summary_of([lines[name] for name in group], [records[name] for name in group]) for group in groups]
+    summaries = []
+    for group in groups:
+        swept = max((sweeps[name].repeats for name in group if name in sweeps), default=0)
+        summaries.append(summary_of([lines[name] for name in group], [records[name] for name in group], swept))
     summaries = _best_first(summaries, sort_by, list(records.values()))
     # A mean that lacks the hard fold or the seed that diverged would look better than it is.
     summaries.sort(key=lambda row: row["state"] not in ("finished", "paused"))
@@ -70,11 +76,14 @@ def _best_first(rows: list[Line], sort_by: str | None, records: list[Record]) ->
 
 
 def _latest_evaluation(run: RunView, record: Record) -> dict[str, Any]:
-    if record.state == "paused":
-        return record.evaluation
     if record.exported_from:  # its history is that of another run, and of other weights
         return {}
-    return next((event for event in reversed(run.history()) if "eval_loss" in event), {})
+    return record.evaluation or next((event for event in reversed(run.history()) if "eval_loss" in event), {})
+
+
+def _with_flags(run: RunView, record: Record) -> Record:
+    """Only its sweep knows the flags of a script that reads its own."""
+    return replace(record, settings=run.member.flags | record.settings) if run.member else record
 
 
 def _settings_of(record: Record) -> dict[str, Any]:

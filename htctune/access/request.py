@@ -11,7 +11,7 @@ from htctune.access.runs import account_of
 from htctune.access.submit_lines import submit_line
 from htctune.errors import UserError
 from htctune.settings import Settings
-from htctune.settings.flags import OWN_FIELDS, make_settings, read_values, run_name
+from htctune.settings.flags import OWN_FIELDS, as_flags, make_settings, read_values, run_name
 from htctune.settings.prediction import PredictionSettings, make_prediction_settings
 from htctune.settings.script import names_in, takes_settings
 from htctune.settings.values import convert
@@ -56,6 +56,12 @@ class Request:
         return self.uses_settings or self.predicts
 
     @property
+    def test(self) -> str | None:
+        """The file or the split that the kit is to score the model on."""
+        test = self.values.get("test_file") or self.values.get("test_split")
+        return test if test and self.uses_settings else None
+
+    @property
     def staging(self) -> str:
         return defaults.staging(self.macros)
 
@@ -72,6 +78,11 @@ class Request:
         # However W&B is asked for, its key has to travel.
         if self.is_on("use_wandb") or "-w" in self.script_flags:
             self.macros["wandb"] = "true"
+
+    def with_values(self, run: str, values: dict[str, Any]) -> "Request":
+        """Another run with these macros. A script that reads its own flags gets the values after those that it has."""
+        flags = [] if self.uses_settings else [*self.script_flags, *as_flags(values)]
+        return Request(run, self.macros, values, flags)
 
     def is_set(self, macro: str) -> bool:
         return self.macros.get(macro, "").lower() == "true"

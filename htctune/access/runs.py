@@ -6,6 +6,7 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from htctune.access import condor
 from htctune.errors import MachineError, UserError
 from htctune.storage.account import Account, current_record
 from htctune.storage.archive import peek
+from htctune.storage.member import MEMBER_FILE, Member
 from htctune.storage.record import METRICS_FILE, RECORD_FILE, Record, metric_events
 from htctune.storage.store import Store, run_folder
 
@@ -38,6 +40,10 @@ class JobEvent:
     def is_queued(self) -> bool:
         return self.state in ("idle", "running", "held")
 
+    @property
+    def has_failed(self) -> bool:
+        return self.state == "done" and self.details.get("ReturnValue") != 0
+
 
 @dataclass
 class RunView:
@@ -56,11 +62,19 @@ class RunView:
             return "unreadable"
         if record and record.state == "finished":
             return "finished"
+        if event and event.has_failed and not (record and record.updated > event.time):
+            return "failed"  # in a study, such a job leaves the queue
         if event and event.state == "removed" and not (record and record.updated > event.time):
             return "stopped" if record and record.checkpoint_step else "removed"
         if record:
             return "killed" if record.state == "running" and not self._may_be_alive(record) else record.state
+        if self.member and not event:
+            return "waiting"
         return "finished" if event and event.state == "done" else "unknown"  # the self-test keeps no record
+
+    @cached_property
+    def member(self) -> Member | None:
+        return Member.read(run_folder(self.name))
 
     def process(self) -> psutil.Process | None:
         """The run's process, if it is training on this machine and outside a pool."""
@@ -101,7 +115,13 @@ def queue_if_reachable() -> dict[str, condor.QueuedJob]:
 
 def run_names() -> set[str]:
     names = {path.stem for path in Path("logs").glob("*.log")}
-    return names | {path.parent.name for path in Path("results").glob(f"*/{RECORD_FILE}")}
+    files = [*Path("results").glob(f"*/{RECORD_FILE}"), *Path("results").glob(f"*/{MEMBER_FILE}")]
+    return names | {path.parent.name for path in files}
+
+
+def runs_of_sweep(name: str) -> list[str]:
+    members = {path.parent.name: Member.read(path.parent) for path in Path("results").glob(f"*/{MEMBER_FILE}")}
+    return sorted(run for run, member in members.items() if member and member.sweep == name)
 
 
 def find_runs(patterns: list[str], queue: dict[str, condor.QueuedJob], staging: str | None) -> list[RunView]:
@@ -157,7 +177,11 @@ def view_of(name: str, job: condor.QueuedJob | None, staging: str | None) -> Run
 
 
 def last_event(name: str, of_job: str | None = None) -> JobEvent | None:
-    newest, log = None, Path("logs", f"{name}.log")
+    return last_event_in(Path("logs", f"{name}.log"), of_job)
+
+
+def last_event_in(log: Path, of_job: str | None = None) -> JobEvent | None:
+    newest = None
     with suppress(MachineError, OSError), condor.bindings() as htcondor, htcondor.JobEventLog(str(log)) as events:
         for event in events.events(stop_after=0):
             job_id, kind = f"{event.cluster}.{event.proc}", event.type.name

@@ -1,7 +1,7 @@
 """Shows how each run is doing, and says why one is held or idle."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -13,10 +13,12 @@ from htctune.access import slots
 from htctune.access.condor import QueuedJob
 from htctune.access.runs import JobEvent, RunView, view_of
 from htctune.access.shares import Plan
+from htctune.access.study import watch
+from htctune.access.study.plan import Study
 from htctune.errors import MachineError, UserError
 from htctune.log import duration, printable, score
 from htctune.pools import too_long_for_ospool
-from htctune.storage.record import Record, is_number, why_stuck
+from htctune.storage.record import Record, gpu_hours, is_number, why_stuck
 from htctune.tasks import main_metrics
 
 COLOURS = {"running": "green", "finished": "blue", "idle": "yellow", "held": "red", "failed": "red", "killed": "red"}
@@ -24,7 +26,8 @@ BAR_WIDTH = 10
 HEADINGS = ("Run", "State", "Step", "Progress", "Loss", "Evaluation", "Left", "Device", "Starts", "GPU hours", "Age")
 
 
-def render(runs: list[RunView], queue: dict[str, QueuedJob]) -> Group:
+def render(runs: list[RunView], queue: dict[str, QueuedJob], studies: Collection[Study] = ()) -> Group:
+    studies = [study for study in studies if any(run.name in study.values for run in runs)]
     table = Table(box=None, pad_edge=False)
     for heading in HEADINGS:
         table.add_column(heading, overflow="fold")
@@ -33,9 +36,18 @@ def render(runs: list[RunView], queue: dict[str, QueuedJob]) -> Group:
         state = Text(run.state, COLOURS.get(run.state, ""))
         table.add_row(Text(run.name), state, *(Text(printable(cell)) for cell in _progress(run)))
         job = queue.get(run.name)
-        notes += filter(None, [_next_step(run, job), _warning(run, job)])
-    notes += _of_predictions(runs)
+        study = next((study for study in studies if study.has_run(run.name)), None)
+        notes += filter(None, [_in_study(run, job, study) if study else _next_step(run, job), _warning(run, job)])
+    notes += _of_predictions([run for run in runs if not any(study.has_run(run.name) for study in studies)])
+    notes += map(watch.describe, studies)
     return Group(table, *(Text(f"\n{printable(note)}") for note in notes))
+
+
+def is_worth_watching(runs: list[RunView]) -> bool:
+    """Between its stages a study has no run in the queue. One that waits for a held run needs its user."""
+    states = {run.state for run in runs}
+    studies = [study for study in Study.all_here() if any(run.name in study.values for run in runs)]
+    return bool(states & {"idle", "running"}) or ("held" not in states and any(map(watch.is_at_work, studies)))
 
 
 def describe_whole(plan: Plan) -> str:
@@ -67,8 +79,8 @@ def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
         return f"{run.name} is held. {explain_hold(run.name, run.event, job)}"
     if run.event and run.state == "idle":
         return f"{run.name} has been idle for {_since(run.event.time)}. {_explain_idle(job)}"
-    if run.record and run.state == "failed":
-        return f"{run.name} failed. {run.record.error}\nFix: correct that, and submit it again."
+    if run.state == "failed":
+        return f"{run.name} failed. {why_failed(run)}\nFix: correct that, and submit it again."
     if run.record and run.state in ("stopped", "paused", "removed", "killed") and run.record.checkpoint_step:
         if run.record.is_prediction:
             return f"{run.name} has saved {run.record.checkpoint_step:,} rows. {how_to_go_on(run.record)}."
@@ -77,6 +89,25 @@ def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
     if run.state == "killed":
         return f"{run.name} was killed before it saved. Submit it again."
     return None
+
+
+def _in_study(run: RunView, job: QueuedJob | None, study: Study) -> str | None:
+    """The study submits its runs, so the usual advice on that does not hold."""
+    if run.state == "failed":
+        return f"{run.name} failed. {why_failed(run)}"
+    if run.state == "held":
+        advice = f"The study waits for it. To ask for other resources: htctune stop {study.name}, and sweep again."
+        advice += f" To go on without its setting: htctune stop {run.name}" * (run.name in study.values)
+        return f"{_next_step(run, job)}\n{advice}"
+    return _next_step(run, job) if run.state == "idle" else None
+
+
+def why_failed(run: RunView) -> str:
+    if run.record and run.record.state == "failed" and run.record.error:
+        return run.record.error
+    if run.event and (signal := run.event.details.get("TerminatedBySignal")):
+        return f"It was killed by signal {signal}. If that is 9, it may need more memory=."
+    return _last_error(run.name)
 
 
 def how_to_go_on(record: Record) -> str:
@@ -108,7 +139,7 @@ def _progress(run: RunView) -> list[str]:
         duration(record.seconds_left) if record.seconds_left else "",
         next((start.device for start in reversed(record.starts) if start.device), ""),
         str(len(record.starts)),
-        f"{sum(start.gpus * start.seconds for start in record.starts) / 3600:.2f}",
+        f"{gpu_hours(record):.2f}",
         _since(record.updated),
     ]
 

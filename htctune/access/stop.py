@@ -5,8 +5,10 @@ import time
 from pathlib import Path
 
 from htctune.access import condor
-from htctune.access.runs import JobEvent, RunView, account_of, last_event
+from htctune.access.runs import RunView, account_of, last_event, run_names, runs_of_sweep
 from htctune.access.status import how_to_go_on
+from htctune.access.study import dag, watch
+from htctune.access.study.plan import Study
 from htctune.errors import UserError
 from htctune.storage.archive import files_in
 from htctune.storage.store import earlier_log, run_folder
@@ -14,6 +16,7 @@ from htctune.storage.store import earlier_log, run_folder
 WATCH_SECONDS = 0.5
 CHECKPOINTS_KEPT = 2
 STOP_REASON = "htctune stop"
+SUBMITTED_ON_HOLD = 15  # a hold that the event log does not show
 
 
 def stop(run: RunView) -> None:
@@ -22,35 +25,59 @@ def stop(run: RunView) -> None:
         print(f"Waiting for {run.name} to save.", flush=True)
         while run.process():
             time.sleep(WATCH_SECONDS)
-    elif jobs := _jobs_of(run):
-        for event in jobs:  # condor_submit lets a run be queued twice
-            _leave_the_queue(run.name, event)
-    else:
+    elif not (run.event and _leave_the_queue([run.name])):
         print(f"{run.name} is not in the queue, so there is nothing to stop.")
         return
 
     account = account_of(run.name)
+    study = Study.read(run.member.sweep) if run.member else None
     if account.record and account.record.state == "finished":
         print(f"{run.name} has finished.")
+    elif study and watch.is_at_work(study):
+        print(f"{run.name} has stopped, and the study {study.name} goes on without its setting.")
     elif account.record and account.checkpoints:
         print(f"{run.name} has stopped at step {account.checkpoints[0].step}. {how_to_go_on(account.record)}.")
     else:
         print(f"{run.name} has stopped. It had saved no step yet.")
 
 
-def _jobs_of(run: RunView) -> list[JobEvent]:
-    """Those that this folder's event log knows, and that the queue still has."""
-    events = [last_event(run.name, job) for job in condor.job_ids(run.name)] if run.event else []
-    return [event for event in events if event and event.is_queued]
+def stop_sweep(name: str) -> None:
+    """A study's DAGMan is held first, so that it submits no more, and removed last, since its jobs go with it."""
+    managers = [job for job, study in condor.jobs_here(dag.MARK).items() if study == name]
+    for job in managers:
+        condor.act("Hold", job, STOP_REASON)
+    nodes = condor.jobs_here("DAGManJobId") if managers else {}
+    of_stages = [job for job, parent in nodes.items() if f"{parent}.0" in managers]
+    for job in of_stages:
+        condor.act("Hold", job, STOP_REASON)
+
+    study, members = Study.read(name), runs_of_sweep(name)
+    had_jobs = _leave_the_queue([run for run in run_names() if run in members or (study and study.has_run(run))])
+    for job in [*of_stages, *managers]:
+        condor.act("Remove", job, STOP_REASON)
+    while study and managers and dag.is_queued(study):
+        time.sleep(WATCH_SECONDS)
+    if had_jobs or managers:
+        print(f"{name} has stopped, and its runs are saved. {watch.GO_ON}")
+    else:
+        print(f"{name} is not in the queue, so there is nothing to stop.")
 
 
-def _leave_the_queue(name: str, event: JobEvent) -> None:
-    job = event.job_id
-    if event.state != "held":
+def _leave_the_queue(runs: list[str]) -> bool:
+    """Returns whether they had any job. condor_submit lets a run be queued twice."""
+    events = [(run, last_event(run, job)) for job, run in condor.jobs_here().items() if run in runs]
+    jobs = [(run, event) for run, event in events if event and event.is_queued]
+    never_ran = {job for job, code in condor.jobs_here("HoldReasonCode").items() if code == SUBMITTED_ON_HOLD}
+    for job in (event.job_id for _, event in jobs if event.state != "held" and event.job_id not in never_ran):
         condor.act("Hold", job, STOP_REASON)  # which a running job meets as an eviction
         print(f"Waiting for job {job} to save and leave its slot. That can take up to ten minutes.", flush=True)
-        if _wait_for(name, job, "held", "done", "removed") != "held":
-            return
+    for run, event in jobs:
+        if event.job_id in never_ran or _wait_for(run, event.job_id, "held", "done", "removed") == "held":
+            _remove(run, event.job_id)
+    return bool(jobs)
+
+
+def _remove(name: str, job: str) -> None:
     try:
         _bring_home(condor.spool_folder(job), name)
     except OSError as error:

@@ -1,6 +1,7 @@
 """Freezes the code and the settings, and hands the runs to HTCondor or to this machine."""
 
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from htctune.access import condor
 from htctune.access.init import source_files
 from htctune.access.request import Request
 from htctune.errors import UserError
+from htctune.log import printable
 from htctune.settings.script import helpers_of
 from htctune.storage.store import run_folder
 
@@ -28,13 +30,15 @@ class Frozen:
     Settings travel in those recipes, so no value passes through the quoting rules of a submit file.
     """
 
-    def __init__(self, requests: list[Request]) -> None:
+    def __init__(self, requests: list[Request], kit: Path = Path()) -> None:
+        """`kit` may be a frozen copy itself."""
         self.requests = requests
         self.script = requests[0].script
-        if not (self.script.is_file() and Path("run.sh").is_file() and Path("htctune").is_dir()):
+        if not (self.script.is_file() and (kit / "run.sh").is_file() and (kit / "htctune").is_dir()):
             raise UserError(f"This folder lacks {self.script}, run.sh or htctune/. Make a kit: htctune init DIR")
-        self.files = {str(path): path.read_bytes() for path in source_files(Path("htctune"), leave_out="access")}
-        self.files |= {"run.sh": Path("run.sh").read_bytes(), self.script.name: self.script.read_bytes()}
+        package = source_files(kit / "htctune", leave_out="access")
+        self.files = {str(path.relative_to(kit)): path.read_bytes() for path in package}
+        self.files |= {"run.sh": (kit / "run.sh").read_bytes(), self.script.name: self.script.read_bytes()}
         self.helpers = helpers_of(self.script)
         for helper in self.helpers:
             self.files |= {str(path.relative_to(helper.parent)): path.read_bytes() for path in source_files(helper)}
@@ -52,15 +56,16 @@ class Frozen:
             with suppress(OSError):  # the same content is there already
                 Path(drafts, "code").rename(self.folder)
 
-    def macros(self) -> dict[str, str]:
-        first = self.requests[0]
-        macros = first.macros | {"code": str(self.folder), "script": str(self.folder / self.script.name)}
+    def macros(self, index: int = 0) -> dict[str, str]:
+        """Those of one run. Only args= differs between them."""
+        request = self.requests[index]
+        macros = request.macros | {"code": str(self.folder), "script": str(self.folder / self.script.name)}
         if self.helpers:
-            macros["inputs"] = ",".join([*first.inputs, *(str(self.folder / helper.name) for helper in self.helpers)])
-        if first.is_set("selftest"):
+            macros["inputs"] = ",".join([*request.inputs, *(str(self.folder / helper.name) for helper in self.helpers)])
+        if request.is_set("selftest"):
             return macros
-        if not first.takes_a_recipe:
-            return macros | {"args": condor.quote_arguments(first.script_flags)}
+        if not request.takes_a_recipe:
+            return macros | {"args": condor.quote_arguments(request.script_flags)}
         return macros | {"recipe": f"{self.folder}/{condor.EACH_RUN}.yaml"}
 
 
@@ -74,7 +79,8 @@ def submit(requests: list[Request]) -> int:
         for request in requests:
             _get_files_ready(request)
 
-    return condor.submit(frozen.macros(), [request.run for request in requests], before_queue)
+    own_flags = [request.script_flags for request in requests] if not requests[0].takes_a_recipe else []
+    return condor.submit(frozen.macros(), [request.run for request in requests], before_queue, own_flags)
 
 
 def _get_files_ready(request: Request) -> None:
@@ -96,6 +102,8 @@ def dry_run(requests: list[Request]) -> str:
     for name in (f"{request.run}.yaml" for request in requests):
         if name in frozen.files:
             lines += ["", f"# {frozen.folder / name}", frozen.files[name].decode().rstrip()]
+    if requests[1:] and not requests[0].takes_a_recipe:
+        lines += ["", *(printable(shlex.join([request.run, *request.script_flags])) for request in requests)]
     return "\n".join(lines)
 
 

@@ -84,14 +84,16 @@ class Corpus:
             raise UserError(f"{error} The model judges pairs: give --text_column and --text_pair_column.") from None
 
 
-def input_corpus(settings: PredictionSettings, files: list[Path], encoder: Any) -> Corpus:
-    """For predict.py."""
+def input_corpus(
+    settings: PredictionSettings, files: list[Path], encoder: Any, labels: list[str] | None = None
+) -> Corpus:
+    """For predict.py. `labels` are those of a model that is yet to be trained."""
     task = encoder.task
     corpus = Corpus(settings.input_file, settings, task, files, reads_answers=task.scoring is not None)
     table_of(settings, files, corpus.layouts())  # which refuses a setting that would do nothing
     if task.has_classes:
         outputs = [str(name) for _, name in sorted(encoder.config.id2label.items())]
-        corpus.labels = task.label_collector.known(task.classes_among(outputs), "input")
+        corpus.labels = task.label_collector.known(labels or task.classes_among(outputs), "input")
     return corpus
 
 

@@ -21,7 +21,11 @@ NOTED = ("task", "text_pair_column", *QUESTION_COLUMNS, *ANSWER_COLUMNS)
 
 
 def note_training(tokenizer: Any, settings: Settings, is_chat: bool) -> None:
-    tokenizer.init_kwargs[NOTE] = {name: getattr(settings, name) for name in NOTED} | {"is_chat": is_chat}
+    tokenizer.init_kwargs[NOTE] = note_of(settings, is_chat)
+
+
+def note_of(settings: Settings, is_chat: bool) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in NOTED} | {"is_chat": is_chat}
 
 
 def as_trained(settings: PredictionSettings, source: ModelSource, tasks: Mapping[str, Any]) -> PredictionSettings:
@@ -32,16 +36,20 @@ def as_trained(settings: PredictionSettings, source: ModelSource, tasks: Mapping
     task = _task_for(settings.task, note.get("task"), source, tasks)
     if note and settings.text_pair_column and not note.get("text_pair_column"):
         raise UserError(f"{source.name} was trained on single texts. Leave --text_pair_column out.")
-    settings = replace(settings, task=task, is_chat=note.get("is_chat", has_template))
-    for names in (QUESTION_COLUMNS, ANSWER_COLUMNS, ["text_pair_column"]):
-        if not set(names) & set(settings.given):
-            settings = replace(settings, **{name: note[name] for name in names if note.get(name)})
-
+    settings = as_noted(settings, {"is_chat": has_template} | note | {"task": task})
     raise_all(list(of_other_tasks(settings, {}, tasks)))
     if settings.system_prompt and not settings.is_chat:
         raise UserError(f"--system_prompt would do nothing: {source.name} is no chat model. Leave it out.")
     if source.adapter and not tasks[task].writes_text:
         raise UserError(f"{source.name} is an adapter, which does not name its labels. Name the merged model.")
+    return settings
+
+
+def as_noted(settings: PredictionSettings, note: dict[str, Any]) -> PredictionSettings:
+    settings = replace(settings, task=note["task"], is_chat=note["is_chat"])
+    for names in (QUESTION_COLUMNS, ANSWER_COLUMNS, ["text_pair_column"]):
+        if not set(names) & set(settings.given):
+            settings = replace(settings, **{name: note[name] for name in names if note.get(name)})
     return settings
 
 

@@ -3,7 +3,7 @@
 import json
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ class Job(Process):
         self.scratch = Path()
         self.resume_from: Path | None = None  # the unpacked checkpoint
         self.step = 0  # how many steps the run has taken, in all its starts
-        self.pause_step: int | None = None  # unless the run has had that pause
+        self.pause_at_step: float | None = None  # unless the run has had that pause
         load_env_file()
         self.settings: Any = read_settings(sys.argv[1:])
         self.run = Run(self.settings)
@@ -46,16 +46,21 @@ class Job(Process):
             settings = asdict(self.settings)
             settings |= settings.pop("trainer", {})
             resume_from = self.run.begin(json.loads(to_json(identity)), settings)
-            return resume_from, self.run.scratch, self.run.start.from_step, self.run.old_run(), self.run.pause_step
+            return resume_from, self.run.scratch, self.run.start.from_step, self.run.old_run(), self.run.pause_at_step
 
-        self.resume_from, self.scratch, self.step, self.settings.old_run, self.pause_step = ranks.on_main(begin_on_main)
+        self.resume_from, self.scratch, self.step, self.settings.old_run, self.pause_at_step = ranks.on_main(
+            begin_on_main
+        )
         self.checkpoints = Checkpoints(self, self.scratch, self.step)
         self.has_begun = True
 
-    def once(self, make: Callable[[Path], None]) -> Path:
-        """A folder that `make` fills with prepared data. Later starts reuse it if making it took long."""
+    def once(self, make: Callable[[Path], None], unaffected_by: Collection[str] = ()) -> Path:
+        """A folder that `make` fills with prepared data. Later starts reuse it if making it took long.
+
+        On staging, so do the runs of the same sweep whose identities differ only in the names of `unaffected_by`.
+        """
         self._require_begin("once")
-        return ranks.on_main(lambda: self.run.once(make))
+        return ranks.on_main(lambda: self.run.once(make, unaffected_by))
 
     def note(self, data: dict[str, Any]) -> None:
         """Describe the data in run.json."""
@@ -72,6 +77,8 @@ class Job(Process):
         A script that counts in another way, such as by rows, gives the `step` that it has reached.
         """
         self._require_begin("end_step")
+        if self.pause_at_step and self.pause_at_step < 1:
+            raise UserError("Only a Trainer knows its steps in advance, which a pause at a share of the run needs.")
         self.defers_signals = True
         self.step = self.step + 1 if step is None else step
         if ranks.is_main():
@@ -80,7 +87,7 @@ class Job(Process):
         stop_signal, is_timed = self.checkpoints.poll()
         if stop_signal:
             self.checkpoints.save_and_stop(self.step, _to_folder(save), stop_signal)
-        if self.pause_step and self.step >= self.pause_step:
+        if self.pause_at_step and self.step >= self.pause_at_step:
             self.checkpoints.save_and_pause(self.step, _to_folder(save))
         if is_timed:
             self.checkpoints.save_and_go_on(self.step, _to_folder(save), is_timed)

@@ -1,9 +1,10 @@
-"""Keeps data that was slow to prepare in the store, for the run's later starts."""
+"""Keeps data that was slow to prepare in the store, for the run's later starts and the rest of its sweep."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -18,8 +19,7 @@ from htctune.storage.store import Store
 WORTH_KEEPING_SECONDS = 10
 
 
-def fetch_or_make(folder: Path, make: Callable[[Path], None], record: Record, store: Store, claim: Claim) -> Path:
-    archive = _archive(record, store)
+def fetch_or_make(folder: Path, make: Callable[[Path], None], archive: Path, store: Store, claim: Claim) -> Path:
     if folder.exists():
         raise UserError("job.once was called twice. Let one function prepare all that is to be kept.")
     with suppress(FileNotFoundError, Damaged):
@@ -32,20 +32,31 @@ def fetch_or_make(folder: Path, make: Callable[[Path], None], record: Record, st
     store.clear(claim, "prepared-*")
     if time.monotonic() - began >= WORTH_KEEPING_SECONDS:
         try:
-            with claim.replacing(archive) as file:
+            with claim.replacing(store.folder / archive.name) as file:
                 write_archive(files_in(folder), file)
+            archive.parent.mkdir(parents=True, exist_ok=True)
+            (store.folder / archive.name).replace(archive)  # so a shared one, too, appears whole or not at all
         except OSError as error:
-            log.warning(f"Cannot keep the prepared data in {store.folder}: {error.strerror}.")
+            log.warning(f"Cannot keep the prepared data in {archive.parent}: {error.strerror}.")
     return folder
 
 
 def migrate(record: Record, store: Store) -> None:
     if record.format == 1:  # which named the prepared data after the run
         with suppress(FileNotFoundError):
-            (store.folder / f"prepared-{record.id}.tar").replace(_archive(record, store))
+            (store.folder / f"prepared-{record.id}.tar").replace(own_archive(record, store))
 
 
-def _archive(record: Record, store: Store) -> Path:
+def own_archive(record: Record, store: Store) -> Path:
+    return store.folder / _name(record.identity)
+
+
+def shared_archive(record: Record, folder: Path, unaffected_by: Collection[str]) -> Path:
+    identity = {name: value for name, value in record.identity.items() if name not in unaffected_by}
+    return folder / _name(identity | {"rules": record.rules})
+
+
+def _name(identity: dict[str, Any]) -> str:
     """Named after all that went into it, so that no change of data, settings or code meets stale tokens."""
-    ingredients = [sorted(record.identity.items()), software.script_checksum(), software.versions()]
-    return store.folder / f"prepared-{xxhash.xxh64_hexdigest(repr(ingredients).encode())}.tar"
+    ingredients = [sorted(identity.items()), software.script_checksum(), software.versions()]
+    return f"prepared-{xxhash.xxh64_hexdigest(repr(ingredients).encode())}.tar"

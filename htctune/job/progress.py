@@ -20,6 +20,11 @@ def write_metrics(run: Run, log_history: list[dict[str, Any]]) -> None:
         file.write("".join(map(to_json, metric_events(log_history))).encode())
 
 
+def list_scores(event: Event) -> str:
+    scores = {name: value for name, value in event.items() if name != "epoch" and isinstance(value, float)}
+    return ", ".join(f"{name} {score(value)}" for name, value in scores.items())
+
+
 class Progress:
     def __init__(self, run: Run, cleanup: ExitStack, step: int, max_steps: int, checkpoint_bytes: int) -> None:
         self.run, self.cleanup, self.max_steps, self.checkpoint_bytes = run, cleanup, max_steps, checkpoint_bytes
@@ -77,8 +82,7 @@ class Progress:
         where = f"Step {step}/{self.max_steps} ({step / self.max_steps:.0%}), epoch {event.get('epoch', 0):.2f}"
         if "loss" in event:
             return f"{where}: loss {event['loss']:.4f}, {duration(self.run.record.seconds_left or 0)} left"
-        scores = {name: value for name, value in event.items() if name != "epoch" and isinstance(value, float)}
-        return f"{where}: " + ", ".join(f"{name} {score(value)}" for name, value in scores.items())
+        return f"{where}: {list_scores(event)}"
 
     def _warn_of_short_grace(self, step_seconds: float) -> None:
         needed = step_seconds + self.checkpoint_bytes / SLOW_STORAGE_BYTES_PER_SECOND

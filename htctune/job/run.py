@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,12 @@ from htctune.errors import Failure
 from htctune.job import card, delivery, folders, job_log, prepared, recovery, slot, software
 from htctune.log import log
 from htctune.settings import JobSettings
+from htctune.settings.declarations import step_of_pause
 from htctune.storage.account import Account
 from htctune.storage.claim import Claim
+from htctune.storage.member import Member
 from htctune.storage.record import FORMAT, RECORD_FILE, RULES, Record, Start, why_stuck, without_timings
-from htctune.storage.store import MODEL, Store, run_folder
+from htctune.storage.store import MODEL, Store, run_folder, study_folder
 
 RECORD_SECONDS = 30
 STAGED_RECORD_SECONDS = 600  # staging is for few, large writes
@@ -42,7 +44,7 @@ class Run:
         self.has_claim = False
         self.is_open = False  # whether this start is in the record on disk
         self.was_finished = False
-        self.pause_step: int | None = None
+        self.pause_at_step: float | None = None  # unless the run has had that pause
         self.began = self.recorded = time.monotonic()
         folders.require_writable(self.store.folder, self.staging)
         self.account = Account(self.results, self.store.folder)
@@ -72,7 +74,7 @@ class Run:
         job_log.restore(resume_from, self.results)
 
         self.was_finished = record.state == "finished" and 0 < step == record.step
-        self.pause_step = self._pause_still_owed(step)
+        self.pause_at_step = self._pause_still_owed(step)
         self.start = Start(step, step, "running", socket.gethostname(), pid=os.getpid(), gpus=slot.assigned_gpus())
         self.start.script, self.start.versions = software.script_checksum(), software.versions()
         self.start.activity = "preparing"
@@ -101,9 +103,13 @@ class Run:
                 Store(folder).clear(self.claim, "checkpoint-*", "test-*.tar")
         job_log.keep_for(self.results)
 
-    def once(self, make: Callable[[Path], None]) -> Path:
-        """A folder that `make` fills. If that takes long, the result is kept for the run's later starts."""
-        return prepared.fetch_or_make(self.scratch / "prepared", make, self.record, self.store, self.claim)
+    def once(self, make: Callable[[Path], None], unaffected_by: Collection[str] = ()) -> Path:
+        """A folder that `make` fills. If that takes long, the result is kept for later starts."""
+        archive = prepared.own_archive(self.record, self.store)
+        member = Member.read(self.results)
+        if unaffected_by and member and self.staging and not archive.exists():
+            archive = prepared.shared_archive(self.record, study_folder(member.sweep, self.staging), unaffected_by)
+        return prepared.fetch_or_make(self.scratch / "prepared", make, archive, self.store, self.claim)
 
     def is_superseded(self) -> bool:
         return self.has_claim and self.claim.is_lost()
@@ -136,8 +142,9 @@ class Run:
 
     def note_event(self, event: dict[str, Any]) -> None:
         self.record.loss = event.get("loss", self.record.loss)
-        if "eval_loss" in event:
-            self.record.evaluation = event
+        if any(name.startswith("eval_") for name in event):  # several validation sets give an event each
+            earlier = self.record.evaluation
+            self.record.evaluation = earlier | event if earlier.get("step") == event["step"] else event
 
     def note_best_step(self, step: int | None) -> None:
         self.record.best_step = step
@@ -194,13 +201,13 @@ class Run:
         record.rules = RULES if self.old_run() is None else record.rules
         return record
 
-    def _pause_still_owed(self, step: int) -> int | None:
+    def _pause_still_owed(self, step: int) -> float | None:
         """Submitted again, a run goes on. But HTCondor restarts the very job that paused, if it has missed its end."""
         record, wanted = self.record, self.settings.pause_at_step
         is_same_job = record.state == "paused" and _is_this_jobs(record)
-        has_paused = any(start.reason == "paused" and start.to_step == step for start in record.starts)
-        if wanted and (step > wanted or (step == wanted and has_paused and not is_same_job)):
-            log.info(f"The run is done with step {wanted}, so it goes on without a pause.")
+        due = step_of_pause(wanted, record.max_steps) if wanted else None
+        if due and (step > due or (step == due and record.has_paused_at(step) and not is_same_job)):
+            log.info(f"The run is done with step {due}, so it goes on without a pause.")
             return None
         return wanted
 

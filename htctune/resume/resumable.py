@@ -14,15 +14,16 @@ from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 from htctune.errors import UserError
 from htctune.job import device, ranks, slot
 from htctune.job.job import Job
-from htctune.job.progress import write_metrics
-from htctune.log import log, score
+from htctune.job.progress import list_scores, write_metrics
+from htctune.log import log
 from htctune.resume.health import Health
 from htctune.resume.randomness import ReplayableSampler, reseed
 from htctune.resume.reporting import Reporter
 from htctune.resume.result import TrainResult
 from htctune.resume.saving import Saving
 from htctune.resume.weights import load_weights
-from htctune.storage.record import is_number, metric_events, without_timings
+from htctune.settings.declarations import step_of_pause
+from htctune.storage.record import metric_events, without_timings
 
 
 def make_resumable(trainer: Any, job: Job) -> "Resumable":
@@ -160,8 +161,8 @@ class Resumable(Saving):
         self.job.checkpoints.save_and_stop(self.state.global_step, self.write_checkpoint, stop_signal)
 
     def _pause_if_due(self) -> None:
-        step = self.state.global_step
-        if step == self.job.pause_step and not self.control.should_training_stop:
+        step, wanted = self.state.global_step, self.job.pause_at_step
+        if wanted and step == step_of_pause(wanted, self.state.max_steps) and not self.control.should_training_stop:
             self.job.checkpoints.save_and_pause(step, self.write_checkpoint, self._evaluate_for_pause)
 
     # Evaluation and the best model
@@ -175,13 +176,9 @@ class Resumable(Saving):
             self.pop_callback(Reporter)
             reseed(self.args.seed, "evaluation", step)
             self.is_evaluating = True
-            scores = without_timings(self.evaluate())
-            listed = (
-                f"{name} {score(value)}" for name, value in scores.items() if name != "epoch" and is_number(value)
-            )
-            log.info(f"At the pause: {', '.join(listed)}")
+            log.info(f"At the pause: {list_scores(without_timings(self.evaluate()))}")
         if ranks.is_main():
-            for event in metric_events(history):
+            for event in metric_events([event for event in history if event["step"] == step]):
                 self.job.run.note_event(event)
 
     def _evaluate_if(self, is_due: bool) -> None:

@@ -33,9 +33,18 @@ class JobSettings:
     deterministic: bool = setting(
         False, "Use only deterministic kernels, so that resume is exact on a GPU too.", may_change=True
     )
-    pause_at_step: int | None = setting(
-        None, "Save and end the job at this step. Submit again to go on.", may_change=True, minimum=1, kw_only=True
+    pause_at_step: float | None = setting(
+        None,
+        "Save and end the job at this step, or at this share of the run. Submit again to go on.",
+        may_change=True,
+        minimum=0,
+        kw_only=True,
     )
+
+
+def step_of_pause(pause_at_step: float, max_steps: int) -> int:
+    """Below 1 it is a share of the run, as Trainer's eval_steps is."""
+    return int(pause_at_step) if pause_at_step >= 1 else max(1, round(pause_at_step * max_steps))
 
 
 @dataclass
@@ -109,6 +118,11 @@ class Settings(JobSettings):
         """The separator and the quote, which is empty if there is none."""
         separator = self.separator and SEPARATORS.get(self.separator.lower(), self.separator)
         return separator, self.quote and QUOTES.get(self.quote.lower(), self.quote)
+
+    def of_training(self) -> set[str]:
+        """The names of the settings that have no say in how the data is read and tokenized."""
+        lora = {"lora_rank", "lora_alpha", "lora_modules", "lora_dropout"}
+        return {*self.trainer, *lora, "batch_size", "token_budget", "early_stopping_patience", "class_weights", "fold"}
 
     def identity(self) -> dict[str, Any]:
         """The settings that shape the result, and so must be the same at every start."""

@@ -1,6 +1,7 @@
 """Turns a command line and a recipe into Settings, naming every mistake at once."""
 
 import difflib
+import json
 import re
 import sys
 from collections.abc import Collection, Mapping
@@ -33,18 +34,38 @@ def read_settings(arguments: list[str], tasks: Tasks) -> Settings:
 
 def take_job_settings(arguments: list[str]) -> JobSettings:
     """Take `RUN` and the job's own flags out of sys.argv, and leave the rest to the user's script."""
-    name, taken, left = run_name(arguments), [], []
-    words = iter(arguments[1:])
-    for word in words:
-        flag = word.partition("=")[0]
-        if flag in JOB_SWITCHES + JOB_OPTIONS:
-            taken += [word, next(words, "")] if word in JOB_OPTIONS else [word]
-        else:
-            left.append(word)
-    sys.argv[1:] = left
+    name = run_name(arguments)
+    taken, sys.argv[1:] = split_job_flags(arguments[1:])
     typed, problems = typed_values(parse_flags(taken))
     raise_all(problems)
     return JobSettings(name, **typed)
+
+
+def split_job_flags(flags: list[str]) -> tuple[list[str], list[str]]:
+    """The job's own, and the script's."""
+    taken, left = [], []
+    words = iter(flags)
+    for word in words:
+        if word.partition("=")[0] in JOB_SWITCHES + JOB_OPTIONS:
+            taken += [word, next(words, "")] if word in JOB_OPTIONS else [word]
+        else:
+            left.append(word)
+    return taken, left
+
+
+def as_flags(values: dict[str, Any]) -> list[str]:
+    """For a script that reads its own. `true` gives the flag alone, and `null` leaves it out."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, dict) or (isinstance(value, list) and not all(isinstance(each, str) for each in value)):
+            words += [f"--{name}", json.dumps(value)]
+        elif isinstance(value, list):
+            words += [f"--{name}", *value]
+        elif value in ("true", "True"):
+            words += [f"--{name}"]
+        elif value is not None:  # argparse would take -1e-3 for a flag
+            words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+    return words
 
 
 def run_name(arguments: list[str]) -> str:
@@ -151,6 +172,8 @@ def _field(name: str) -> Field:
 
 
 def _check_minimum(name: str, value: Any, minimum: float | None) -> None:
+    if name == "pause_at_step" and (value <= 0 or (value > 1 and value % 1)):
+        raise UserError(f"{name} must be a whole number from 1 on, or a share of the run below 1, not {value}.")
     is_unset = name == "max_steps" and value == -1
     if minimum is not None and isinstance(value, int | float) and value < minimum and not is_unset:
         raise UserError(f"{name} must be at least {minimum}, not {value}.")

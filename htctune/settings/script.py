@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from htctune.errors import UserError
@@ -57,9 +58,15 @@ def takes_settings(script: Path, reader: str = "read_settings") -> bool:
 def _nodes(file: Path) -> list[ast.AST]:
     """Nothing for a file that does not parse: the script may never import it, and `check` reports it."""
     try:
-        return list(ast.walk(parse_script(file)))
-    except UserError:
+        return _nodes_of(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):
         return []
+
+
+@lru_cache
+def _nodes_of(source: bytes) -> list[ast.AST]:
+    """Each run of a sweep asks of the same script."""
+    return list(ast.walk(ast.parse(source)))
 
 
 def _imported_names(file: Path) -> Iterator[str]:

@@ -69,6 +69,9 @@ class Record:
         """Then its steps are rows."""
         return "input" in self.identity and "input_file" in self.settings
 
+    def has_paused_at(self, step: int) -> bool:
+        return any(start.reason == "paused" and start.to_step == step for start in self.starts)
+
     def to_json(self) -> bytes:
         return to_json(asdict(self), indent=2).encode()
 
@@ -87,6 +90,10 @@ class Record:
         if record.format == 1 and record.starts:
             record.starts[-1].versions = record.versions  # it kept only those of the last start
         return record
+
+
+def gpu_hours(record: Record) -> float:
+    return sum(start.gpus * start.seconds for start in record.starts) / 3600
 
 
 def why_stuck(record: Record) -> str | None:

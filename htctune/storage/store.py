@@ -12,16 +12,22 @@ from htctune.storage.archive import Damaged, Writer, extract_archive, files_in, 
 from htctune.storage.claim import Claim
 from htctune.storage.record import RECORD_FILE, Record
 
+MAX_CHECKPOINTS = 3  # two, and one that is being written
 MAX_ITEMS = 8  # two checkpoints, a damaged one, run.json, prepared data, a writer's folder and two drafts
 START_OVER = "add --start_over to discard its checkpoints and begin again"
 LOGS = "logs"  # inside a run's folder: a copy of each start's log
 REPLACED = ".replaced"  # inside results/: models that had to make room
+STUDIES = "studies"  # inside results/: what belongs to a whole sweep
 MODEL, PREDICTIONS = "model", "predictions"  # inside a run's folder: what it delivers is one of these
 TEST_PREDICTIONS = "test_predictions.csv"
 
 
 def run_folder(run: str, staging: str | Path | None = None) -> Path:
     return Path(staging or "", "results", run)
+
+
+def study_folder(name: str, staging: str | Path | None = None) -> Path:
+    return run_folder(STUDIES, staging) / name
 
 
 def earlier_log(run: str) -> Path:

@@ -152,6 +152,11 @@ def test_status_explains_an_idle_job(desk):
     assert "greedy has been idle" in output and "No slot matches memory=9000GB" in output
 
 
+def test_a_job_that_was_submitted_on_hold_can_be_stopped(desk):
+    desk.submit("parked", "hold=true")
+    assert "parked has stopped" in desk.run(desk.pool.python, "-c", MAIN, "stop", "parked")
+
+
 @pytest.mark.parametrize(
     ("code", "subcode", "advice"),
     [(1, 0, "condor_release 7.0"), (34, 102, "RequestMemory"), (34, 104, "RequestDisk"), (3, 45, "container")],

@@ -12,7 +12,8 @@ import yaml
 
 from htctune.access.markup import as_latex, as_markdown
 from htctune.access.request import Request, parse_request
-from htctune.access.sweep import expand, has_work_left
+from htctune.access.reuse import has_work_left
+from htctune.access.sweep import expand
 from htctune.errors import UserError
 from tests.access.test_command import htctune
 from tests.harness import Job, read_record

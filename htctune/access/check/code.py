@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from htctune.access.check.findings import Findings
+from htctune.access.check.findings import Findings, Level
 from htctune.access.request import Request
 from htctune.settings import Settings
+from htctune.settings.flags import JOB_OPTIONS, JOB_SWITCHES
 from htctune.settings.script import code_files, names_in, parse_script
 from htctune.tasks import TASKS
 
+ARGUMENT_READERS = {"argv", "argparse", "click", "typer", "fire", "tyro", "absl", "jsonargparse", "simple_parsing"}
 # A pattern for Trainer's --optim, with the package that it needs and that package's module.
 OPTIMIZER_PACKAGES = [
     (r"torch_\dbit", "torchao", "torchao"),
@@ -46,6 +48,18 @@ def check_code(request: Request, findings: Findings) -> None:
             findings.add(
                 "script", f"Only {script} knows its flags, model and data. Try it with --local.", "not checked"
             )
+
+
+def check_own_flags(requests: list[Request], findings: Findings) -> None:
+    """A script that passes over a flag would give each of its values the same run."""
+    script = requests[0].script
+    names = {name.lstrip("-").replace("-", "_") for name in names_in(script)}
+    if names & {"HfArgumentParser", "TrlParser"}:  # which refuse a flag that they do not know
+        return
+    for name in requests[0].values:
+        if name.replace("-", "_") not in names and f"--{name}" not in JOB_OPTIONS + JOB_SWITCHES:
+            level: Level = "warning" if names & ARGUMENT_READERS else "problem"
+            findings.add("script", f"The sweep gives --{name}, but {script} does not seem to read it.", level)
 
 
 def check_hooks(request: Request, settings: Settings, findings: Findings) -> None:

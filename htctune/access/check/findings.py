@@ -1,6 +1,6 @@
 """Collects what the checks find. A failure in one topic does not hide the next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +18,11 @@ class Finding:
 
 
 class Findings(list[Finding]):
+    def __init__(self, findings: Iterable[Finding] = ()) -> None:
+        super().__init__(findings)
+        self.steps: dict[str, int] = {}  # about how many each run will take, where that could be told
+        self.checkpoint_bytes = 0.0  # of the largest
+
     def add(self, topic: str, text: str, level: Level = "ok") -> None:
         if (finding := Finding(topic, level, text)) not in self:  # the runs of a sweep have much in common
             self.append(finding)

@@ -13,6 +13,7 @@ from htctune.data.prepare import Data, load_data, prepare, while_there_is_time
 from htctune.data.reader import Reader
 from htctune.data.remarks import Counts
 from htctune.data.sources import DataSource, ModelSource, model_files
+from htctune.data.validation import is_sample
 from htctune.settings import Settings
 from htctune.settings.mistakes import needs_evaluations
 from htctune.tasks import TASKS
@@ -82,6 +83,19 @@ def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: b
         model=4 * trained + 2 * frozen * is_whole,
         seconds_per_token=sizes.training_seconds(frozen, trained, tokens=1),
     )
+
+
+def training_rows(settings: Settings, sample: Data) -> float | None:
+    """None if some of the data was not even counted."""
+    counts = sample.summary["train"]
+    if not is_sample(sample.summary, settings):
+        return len(sample.train)
+    if settings.dataset_name or sample.summary.get("is_partly_read"):
+        return None
+    held_out = (
+        1 / settings.folds if settings.folds else settings.validation_share * ("validation" not in sample.summary)
+    )
+    return (counts["rows"] + counts["unsampled"]) * (1 - held_out)
 
 
 def training_tokens(settings: Settings, counts: dict[str, Any]) -> float:

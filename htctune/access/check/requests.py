@@ -5,33 +5,40 @@ import re
 from pathlib import Path
 
 from htctune.access import condor, registry, slots
-from htctune.access.check.code import check_code
+from htctune.access.check.code import check_code, check_own_flags
 from htctune.access.check.findings import Findings
 from htctune.access.check.prediction import check_prediction
 from htctune.access.check.quota import room_on
 from htctune.access.check.run import RunCheck
+from htctune.access.check.study import check_fairness
 from htctune.access.request import MACROS, Request
+from htctune.access.study.plan import Study
 from htctune.access.transfers import refuse_large_inputs
 from htctune.errors import MachineError, UserError
 from htctune.log import size
 from htctune.pools import LARGE_FILE_BYTES
 from htctune.secrets import read_env_file
-from htctune.storage.store import MAX_ITEMS
+from htctune.storage.store import MAX_CHECKPOINTS, MAX_ITEMS
 
 POLITE_SPOOL_BYTES = LARGE_FILE_BYTES
 
 
-def check(requests: list[Request], on_a_pool: bool = True) -> Findings:
+def check(requests: list[Request], on_a_pool: bool = True, study: Study | None = None) -> Findings:
     """The requests share their macros, as the runs of a sweep do."""
     findings, first = Findings(), requests[0]
     needs = _check_pool(first, findings) if on_a_pool else {}
-    runs = RunCheck(findings, needs, on_a_pool)
+    runs = RunCheck(findings, needs, on_a_pool, study)
     check_code(first, findings)
+    if not first.takes_a_recipe:
+        check_own_flags(requests, findings)
+    if study:
+        check_fairness(study, findings)
     if first.predicts:
         check_prediction(first, findings, needs, on_a_pool)
     for request in requests:
         if request.uses_settings and not request.is_set("selftest"):
             runs.check(request)
+    findings.checkpoint_bytes = runs.checkpoint_bytes
     if first.is_set("wandb"):
         with findings.about("W&B"):
             secrets = read_env_file() | ({} if on_a_pool else dict(os.environ))
@@ -96,7 +103,7 @@ def _check_staging(staging: Path, requests: list[Request], checkpoint_bytes: flo
         raise UserError(f"staging={staging} is not the full path of a folder that you can write to.")
     room = room_on(staging)
     runs = sum(not request.is_finished() for request in requests)
-    items, needed = runs * (MAX_ITEMS + 1), runs * 3 * checkpoint_bytes
+    items, needed = runs * (MAX_ITEMS + 1), runs * MAX_CHECKPOINTS * checkpoint_bytes
     if needed > room.bytes or items > room.items:
         raise UserError(
             f"{runs} run(s) may need {size(needed)} and {items} items on staging, whose quota has "

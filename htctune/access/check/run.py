@@ -6,8 +6,10 @@ from typing import Any
 
 from htctune.access.check.code import check_hooks, check_optimizer
 from htctune.access.check.findings import Findings
+from htctune.access.check.study import check_corpus
 from htctune.access.check.travel import require_token, require_travel
 from htctune.access.request import Request
+from htctune.access.study.plan import Study
 from htctune.access.transfers import warning_for_model
 from htctune.data.remarks import describe_columns
 from htctune.data.sources import (
@@ -33,10 +35,12 @@ from htctune.tasks import TASKS
 
 
 class RunCheck:
-    def __init__(self, findings: Findings, needs: dict[str, float], on_a_pool: bool) -> None:
-        self.findings, self.needs, self.on_a_pool = findings, needs, on_a_pool
+    def __init__(
+        self, findings: Findings, needs: dict[str, float], on_a_pool: bool, study: Study | None = None
+    ) -> None:
+        self.findings, self.needs, self.on_a_pool, self.study = findings, needs, on_a_pool, study
         self.checkpoint_bytes = 0.0
-        self.looked_at: list[object] = []
+        self.rows: dict[str, float | None] = {}  # to train on, for each model and data that was looked at
 
     def check(self, request: Request) -> None:
         findings = self.findings
@@ -91,19 +95,21 @@ class RunCheck:
                     )
 
         # The runs of a sweep mostly share their model and data, which take seconds to look at.
-        inputs = vars(settings) | {"run": None, "trainer": None, "batch_size": None}
-        if inputs not in self.looked_at:
-            self.looked_at.append(inputs)
-            self._look_at(request, settings, model, data)
+        inputs = repr(vars(settings) | {"run": None, "trainer": None, "batch_size": None})
+        if inputs not in self.rows:
+            self.rows[inputs] = self._look_at(request, settings, model, data)
+        if rows := self.rows[inputs]:
+            findings.steps[request.run] = training_steps(settings, rows)
 
     def _look_at(
         self, request: Request, settings: Settings, model: ModelSource | None, data: DataSource | None
-    ) -> None:
+    ) -> float | None:
+        """Returns about how many rows the run will train on, if that can be told."""
         from htctune.access.check import preview
         from htctune.data.encoder import Encoder
         from htctune.data.validation import is_sample
 
-        findings, encoder, estimate = self.findings, None, None
+        findings, encoder, estimate, rows = self.findings, None, None, None
         has_image = self.on_a_pool and "python" not in request.macros
         if model:
             with findings.about("model"):
@@ -118,12 +124,14 @@ class RunCheck:
             with findings.about("data"):
                 if encoder:
                     sample = preview.sample_of(settings, data, encoder)
-                    summary = sample.summary
+                    summary, rows = sample.summary, preview.training_rows(settings, sample)
                     self._describe_data(summary, encoder.task.show(sample.train[0], encoder.tokenizer))
                     if (settings.folds or settings.group_column) and is_sample(summary, settings):
                         findings.add("data", "Folds and groups need all rows. The job checks them.", "not checked")
                     if data.test_pin is not None:
                         self._look_at_test(settings, data, encoder, sample)
+                    if self.study:
+                        self._look_at_study(self.study, settings, encoder, sample)
                     if estimate and self.on_a_pool and request.pool == "ospool":
                         tokens = preview.training_tokens(settings, summary["train"])
                         self._forecast(tokens * estimate.seconds_per_token / (self.needs.get("RequestGPUs") or 1))
@@ -133,6 +141,13 @@ class RunCheck:
             estimate = preview.estimate(settings, encoder, parameters, has_image)
             if warning := warning_for_model(request, estimate.model):
                 findings.add("results", warning, "warning")
+        return rows
+
+    def _look_at_study(self, study: Study, settings: Settings, encoder: Any, sample: Any) -> None:
+        if sample.validation is None:
+            raise UserError("A study chooses by validation scores. Give validation_file or validation_share.")
+        if study.predict and not self.rows:  # once is enough
+            check_corpus(study, settings, encoder, sample.labels, self.findings)
 
     def _describe_data(self, summary: dict[str, Any], row: str) -> None:
         train, labels = summary["train"], summary["labels"]
@@ -181,6 +196,12 @@ class RunCheck:
         short = " ".join(f"{name}={asked:.2g}GB" for name, (need, asked) in gigabytes.items() if 0 < asked < need)
         text = f"The job needs about {needed}" + (f", but asks for {short}." if short else ".")
         self.findings.add("resources", text, "warning" if short else "ok")
+
+
+def training_steps(settings: Settings, rows: float) -> int:
+    if settings.trainer.get("max_steps", -1) > 0:
+        return settings.trainer["max_steps"]
+    return math.ceil(settings.trainer.get("num_train_epochs", 3) * math.ceil(rows / settings.batch_size))
 
 
 def _refuse_stale_packs(packs: list[Path], settings: Settings, pins: dict[str, str]) -> None:

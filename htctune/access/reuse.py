@@ -1,0 +1,85 @@
+"""Tells what a sweep can reuse: which of its names belong to other runs, and which runs have work left."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from htctune.access.condor import QueuedJob
+from htctune.access.request import Request
+from htctune.data.sources import ON_BASE, PINS, Pin, find_data, find_files, model_files, pack_contents
+from htctune.errors import UserError
+from htctune.settings.declarations import step_of_pause
+from htctune.settings.flags import run_name
+from htctune.settings.values import convert
+from htctune.settings.yaml_file import read_yaml
+from htctune.storage.archive import fingerprint
+from htctune.storage.record import Record, to_json
+from htctune.storage.store import run_folder
+
+
+def name_by_content(requests: list[Request], queue: dict[str, QueuedJob]) -> None:
+    """If a name belongs to a run with other shared settings or data, this one gets a longer name of its own."""
+    pin = cache(fingerprint)  # most runs share their files
+    for request in requests:
+        is_in_use = request.run in queue or request.account().has_work
+        if not (is_in_use and request.uses_settings) or (request.is_on("start_over") and not request.is_finished()):
+            continue
+        try:
+            identity = _identity(request, lambda paths: pin(tuple(paths)))
+        except UserError:
+            continue  # the checks report it
+        if _is_taken(request, identity, queue.get(request.run)):
+            suffix = xxhash.xxh32_hexdigest(json.dumps(identity, sort_keys=True).encode())[:4]
+            request.run = run_name([f"{request.run}-{suffix}"])
+
+
+def has_work_left(request: Request) -> bool:
+    """A finished run is left alone, unless its adapter is now to be merged, or it is yet to be tested."""
+    record = request.account().record
+    if record and record.step == pause_of(request, record) and record.has_paused_at(record.step):
+        return False  # or a second try for one failed run would send all the others on
+    if record and request.test and not _is_tested(request, record):
+        return True
+    is_adapter = (run_folder(request.run) / "model/adapter_config.json").exists()
+    return not request.is_finished() or (is_adapter and request.is_on("merge_lora"))
+
+
+def pause_of(request: Request, record: Record) -> int | None:
+    wanted = request.values.get("pause_at_step")
+    return step_of_pause(convert("pause_at_step", wanted, float), record.max_steps) if wanted else None
+
+
+def _is_tested(request: Request, record: Record) -> bool:
+    is_named = record.test.get("data") == request.test
+    with suppress(UserError):  # it is a split, or only a pack has the file
+        return is_named and record.test["pin"] == fingerprint(find_files(str(request.test), "test_file"))
+    return is_named
+
+
+def _identity(request: Request, pin: Pin) -> dict[str, Any]:
+    """As far as it can be known without the Hub: there, a model or data set is known by its name."""
+    settings = request.settings()
+    has_hub_data = settings.dataset_name and not Path(settings.dataset_name).is_dir()
+    pins = find_data(replace(settings, dataset_name=None) if has_hub_data else settings, {}, pin=pin).pins
+    if has_hub_data:
+        pins["data set"] = str(settings.dataset_name)
+    model = Path(settings.model_name_or_path).expanduser()
+    pins["model"] = pin(model_files(model)) if model.is_dir() else settings.model_name_or_path
+    return json.loads(to_json(settings.identity() | pins))
+
+
+def _is_taken(request: Request, identity: dict[str, Any], job: QueuedJob | None) -> bool:
+    account = request.account()
+    if account.record and account.has_work:
+        pins = {name: value for name, value in account.record.identity.items() if name in PINS}
+        revisions = {name: value.partition(ON_BASE)[0].partition("@")[0] for name, value in pins.items()}
+        return account.record.identity | revisions != identity
+    if job and (recipe := job.code / f"{request.run}.yaml").is_file():  # it has not saved yet
+        queued, wanted = replace(request, values=read_yaml(recipe)).settings(), request.settings()
+        return (queued.identity(), pack_contents(queued)) != (wanted.identity(), pack_contents(wanted))
+    return False

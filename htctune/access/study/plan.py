@@ -1,0 +1,156 @@
+"""A study as results/studies/NAME/study.json keeps it: its runs, its stages, and the choices that it has made."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from htctune.errors import UserError
+from htctune.storage.claim import sync
+from htctune.storage.store import study_folder
+
+FORMAT = 1
+STUDY_FILE, REPORT = "study.json", "report.html"
+FINISH, TEST, PREDICT = "finish", "test", "predict"
+
+
+@dataclass
+class Stage:
+    name: str
+    settings: int = 1  # how many take part
+    share: float = 1  # of its steps, that each run has behind it afterwards
+
+    @property
+    def title(self) -> str:
+        return self.name.replace("-", " ")
+
+
+@dataclass
+class Outcome:
+    """Of one setting in one stage."""
+
+    score: float | None = None  # on the validation data: the mean over its seeds and folds
+    loss: float | None = None  # which breaks a tie
+    failure: str | None = None  # why it has no score
+
+
+@dataclass
+class Study:
+    name: str
+    settings: dict[str, list[str]]  # the runs of each
+    metric: str
+    is_higher_better: bool
+    halving: int | None
+    macros: dict[str, str]
+    flags: list[str]  # that every run of an own script gets
+    values: dict[str, dict[str, Any]]  # by run
+    has_test: bool = False
+    predict: dict[str, Any] | None = None  # predict.py's settings, with `jobs` and `script`
+    outcomes: dict[str, dict[str, Outcome]] = field(default_factory=dict)  # by stage and setting
+    submissions: int = 0
+    stage: str | None = None  # the one that has begun last
+    prediction: str | None = None  # its name
+    is_finished: bool = False
+    error: str | None = None
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls, name: str) -> "Study | None":
+        path = study_folder(name) / STUDY_FILE
+        if not path.is_file():
+            return None
+        try:
+            study = cls(**json.loads(path.read_bytes()))
+            for outcomes in study.outcomes.values():
+                outcomes |= {setting: Outcome(**outcome) for setting, outcome in outcomes.items()}  # type: ignore[arg-type]
+        except (ValueError, TypeError, AttributeError):
+            raise UserError(f"{path} is damaged, or of a newer htctune. The study's runs are untouched.") from None
+        return study
+
+    @classmethod
+    def all_here(cls) -> list["Study"]:
+        names = sorted(path.parent.name for path in study_folder("").glob(f"*/{STUDY_FILE}"))
+        return list(filter(None, map(cls.read, names)))
+
+    def write(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.folder / f".{STUDY_FILE}.part"
+        draft.write_text(json.dumps(asdict(self), indent=2) + "\n")
+        sync(draft)
+        draft.replace(self.folder / STUDY_FILE)
+
+    @property
+    def folder(self) -> Path:
+        return study_folder(self.name)
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log.txt"
+
+    @property
+    def question(self) -> tuple:
+        """All that its choices depend on."""
+        return self.settings, self.metric, self.is_higher_better, self.halving
+
+    @property
+    def search(self) -> list[Stage]:
+        """The stages that train. Each has `halving` times fewer settings than the last, and goes that much further."""
+        counts, factor = [len(self.settings)], self.halving or 1
+        while factor > 1 and counts[-1] > 1:
+            counts.append(max(1, counts[-1] // factor))
+        rungs = len(counts) - 1
+        stages = [Stage(f"rung-{index + 1}", counts[index], 1 / factor ** (rungs - index)) for index in range(rungs)]
+        return [*stages, Stage(FINISH, counts[-1])]
+
+    @property
+    def stages(self) -> list[Stage]:
+        search = self.search
+        needs_test = self.has_test and search[-1].settings > 1  # a setting that finishes alone is tested as it does
+        return search + [Stage(TEST)] * needs_test + [Stage(PREDICT)] * bool(self.predict)
+
+    def has_run(self, run: str) -> bool:
+        return run in self.values or bool(self.prediction and run.startswith(self.prediction))
+
+    def ranked(self, stage: Stage) -> list[str]:
+        """The settings that have a score there, best first."""
+        sign = -1 if self.is_higher_better else 1
+        outcomes = self.outcomes.get(stage.name, {})
+        keys = {name: (sign * each.score, each.loss or 0) for name, each in outcomes.items() if each.score is not None}
+        return sorted(keys, key=keys.__getitem__)
+
+    def entrants(self, stage: Stage) -> list[str]:
+        """The settings that a stage of the search waits for. If all of them fail, the next best take their place."""
+        if self.ranked(stage):
+            return []
+        index = self.search.index(stage)
+        candidates = self.ranked(self.search[index - 1]) if index else list(self.settings)
+        return [name for name in candidates if name not in self.outcomes.get(stage.name, {})][: stage.settings]
+
+    @property
+    def chosen(self) -> str | None:
+        return next(iter(self.ranked(self.search[-1])), None)
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """By setting."""
+        outcomes = [each for stage in self.outcomes.values() for each in stage.items()]
+        return {name: outcome.failure for name, outcome in outcomes if outcome.failure}
+
+    @property
+    def contenders(self) -> list[str]:
+        """The settings that have jobs to come."""
+        return [self.chosen] if self.chosen else [name for stage in self.search for name in self.entrants(stage)]
+
+    def verdicts(self) -> dict[str, str]:
+        """What has become of each setting. Those that came furthest are first, and failures last."""
+        going_on = self.contenders
+        verdicts: dict[str, str] = {}
+        for stage in reversed(self.search):
+            for name in self.ranked(stage):
+                left_behind = "outranked" if stage.name == FINISH else f"stopped at {stage.title}"
+                verdicts.setdefault(name, "going on" if name in going_on else left_behind)
+        verdicts |= dict.fromkeys(going_on, "going on")
+        if self.chosen:
+            verdicts[self.chosen] = "chosen"
+        sound = {name: verdict for name, verdict in verdicts.items() if name not in self.failures}
+        return sound | dict.fromkeys(self.failures, "failed")

@@ -1,0 +1,111 @@
+"""Which jobs each stage of a study needs, and what it makes of their results. Choices rest on validation scores."""
+
+from collections.abc import Callable
+from statistics import mean
+from typing import Any
+
+from htctune.access.predict import UNNAMED, Prediction
+from htctune.access.request import Request
+from htctune.access.reuse import has_work_left, pause_of
+from htctune.access.study.plan import FINISH, PREDICT, TEST, Outcome, Stage, Study
+from htctune.errors import UserError
+from htctune.log import log, score
+from htctune.storage.record import is_number
+
+OF_THE_TEST = ("test_file", "test_split", "max_new_tokens", "answer_pattern")
+
+# Why a run's job of this stage has ended without its result. None if it had no job, or that has not ended.
+Failures = Callable[[str], str | None]
+
+
+def work_of(study: Study, stage: Stage) -> list[Request]:
+    if stage.name == PREDICT:
+        prediction = _prediction(study)
+        is_whole = prediction.plan and prediction.plan.gather()
+        return [] if is_whole else prediction.requests(int((study.predict or {})["jobs"]), set(), look_only=False)
+    settings = study.contenders if stage.name == TEST else study.entrants(stage)
+    requests = [request for setting in settings for request in requests_of(study, stage, setting)]
+    for request in requests:
+        _refuse_a_head_start(request, study)
+    return list(filter(has_work_left, requests))
+
+
+def conclude(study: Study, stage: Stage, failures: Failures = lambda _: None) -> bool:
+    """Returns whether the stage is over. If not, all its settings have failed, and others can take their place."""
+    reasons = {request.run: failures(request.run) for request in work_of(study, stage)}
+    if missing := [run for run, reason in reasons.items() if not reason]:
+        raise UserError(f"{missing[0]} has had no job, or its job has not ended. HTCondor may have refused it.")
+    if stage.name in (TEST, PREDICT):
+        for run, reason in reasons.items():
+            raise UserError(f"{run} has failed. {reason}")
+        return True
+
+    if entrants := study.entrants(stage):
+        outcomes = study.outcomes.setdefault(stage.name, {})
+        outcomes |= {setting: _outcome(study, stage, setting, reasons) for setting in entrants}
+        _log_outcomes(study, stage, entrants)
+    if not (study.ranked(stage) or study.entrants(stage)):
+        last = list(study.outcomes[stage.name].values())[-1]
+        raise UserError(f"Every setting has failed at {stage.title}. {last.failure}")
+    return bool(study.ranked(stage))
+
+
+def requests_of(study: Study, stage: Stage, setting: str) -> list[Request]:
+    base, requests = Request(study.name, study.macros, script_flags=study.flags), []
+    is_chosen = stage.name == TEST or (stage.name == FINISH and stage.settings == 1)
+    left_out = OF_THE_TEST if study.has_test and not is_chosen else ()
+    for run in study.settings[setting]:
+        values = {name: value for name, value in study.values[run].items() if name not in left_out}
+        requests.append(
+            base.with_values(run, values | ({"pause_at_step": str(stage.share)} if stage.share < 1 else {}))
+        )
+    return requests
+
+
+def _refuse_a_head_start(request: Request, study: Study) -> None:
+    record = request.account().record
+    if record and (pause := pause_of(request, record)) and record.step > pause:
+        raise UserError(
+            f"{request.run} has trained past step {pause} already, so it cannot be compared with the others there. "
+            f"For a new search, give the sweep file a name other than {study.name}."
+        )
+
+
+def _outcome(study: Study, stage: Stage, setting: str, reasons: dict[str, str | None]) -> Outcome:
+    """A setting that lacks a run has no score, since its mean would lack the hard fold or the unlucky seed."""
+    scores: list[Any] = []
+    losses: list[Any] = []
+    for request in requests_of(study, stage, setting):
+        record = request.account().record
+        if request.run in reasons or not record:
+            return Outcome(failure=f"{request.run}: {reasons.get(request.run)}")
+        metrics = record.metrics if record.state == "finished" else record.evaluation
+        if not is_number(metrics.get(study.metric)):
+            found = [name for name, value in metrics.items() if name.startswith("eval_") and is_number(value)]
+            others = f", only {', '.join(found)}" if found else ""
+            return Outcome(failure=f"{request.run}: It has no finite {study.metric}{others}.")
+        scores.append(metrics[study.metric])
+        losses.append(metrics.get("eval_loss"))
+    return Outcome(mean(scores), mean(losses) if all(map(is_number, losses)) else None)
+
+
+def _log_outcomes(study: Study, stage: Stage, entrants: list[str]) -> None:
+    for setting, verdict in study.verdicts().items():
+        if setting in entrants:
+            outcome = study.outcomes[stage.name][setting]
+            found = outcome.failure if outcome.score is None else f"{study.metric} {score(outcome.score)}"
+            log.info(f"{stage.title.capitalize()}: {setting}: {verdict}. {found}")
+
+
+def _prediction(study: Study) -> Prediction:
+    """By the chosen setting's first run. Its best would be the one with the easiest fold, or the luckiest seed."""
+    values = dict(study.predict or {})
+    del values["jobs"]
+    macros = {name: value for name, value in study.macros.items() if name != "wandb"} | {"script": values.pop("script")}
+    macros["gpus"] = "0" if macros.get("gpus") == "0" else "1"
+    macros["secrets"] = macros.get("secrets", study.macros.get("wandb", "false"))
+    prediction = Prediction(
+        study.settings[study.contenders[0]][0], values["input_file"], Request(UNNAMED, macros, values)
+    )
+    study.prediction = prediction.request.run
+    return prediction

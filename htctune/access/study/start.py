@@ -1,0 +1,154 @@
+"""Makes a study from a sweep file, and begins it or goes on with it."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from htctune.access import condor
+from htctune.access.predict import request_to_predict
+from htctune.access.request import Request
+from htctune.access.reuse import has_work_left
+from htctune.access.study import dag, stages, steps
+from htctune.access.study.plan import Study
+from htctune.access.submit import Frozen
+from htctune.access.sweep import Sweep
+from htctune.errors import UserError
+from htctune.settings import Settings
+from htctune.settings.script import names_in
+from htctune.settings.values import convert
+from htctune.storage.store import REPLACED
+from htctune.tasks import TASKS
+from htctune.tasks.task import Task
+
+
+def study_of(sweep: Sweep) -> Study:
+    """With the choices that it has made so far. Nothing is written."""
+    halving = convert("halving", sweep.options["halving"], int) if "halving" in sweep.options else None
+    if halving is not None and halving < 2:
+        raise UserError("`halving:` must be 2 or more: the best 1 in that many settings go on at each rung.")
+    for name in ("start_over", "pause_at_step"):
+        if any(name in request.values or f"--{name}" in request.script_flags for request in sweep.requests):
+            raise UserError(
+                f"A study starts and pauses its runs itself. Leave out {name}. To begin anew, rename the file."
+            )
+    study = Study(
+        sweep.name,
+        {setting: [request.run for request in runs] for setting, runs in sweep.settings.items()},
+        *_goal(sweep),
+        halving=halving,
+        macros=sweep.base.macros | {"staging": sweep.base.staging},
+        flags=sweep.base.script_flags,
+        values={request.run: request.values for request in sweep.requests},
+        has_test=any(request.test for request in sweep.requests),
+        predict=_predict(sweep),
+    )
+    earlier = Study.read(sweep.name)
+    if earlier and earlier.question == study.question:
+        study.submissions = earlier.submissions
+        # A stage at which every setting has failed gets another try.
+        study.outcomes = {stage.name: earlier.outcomes[stage.name] for stage in study.search if earlier.ranked(stage)}
+    return study
+
+
+def runs_to_come(study: Study, sweep: Sweep) -> list[Request]:
+    """Those that may yet get a job. The checkpoints of the others may have been freed."""
+    requests = [request for setting in study.contenders for request in sweep.settings[setting]]
+    return list(filter(has_work_left, requests)) or requests[: bool(study.predict)]
+
+
+def start(study: Study, sweep: Sweep) -> str | None:
+    """Returns the cluster of its DAGMan, or None if nothing is left to do."""
+    _require_a_free_queue(study)
+    study.macros["script"] = _freeze(sweep.requests[0])
+    if study.predict:
+        study.predict["script"] = _freeze(request_to_predict([]))
+    left = study.stages
+    while left and not stages.work_of(study, left[0]):
+        if stages.conclude(study, left[0]):
+            left.pop(0)
+
+    set_aside(study.name, unless=study)
+    sweep.note_members()
+    if left:
+        return dag.submit(study, left)
+    study.write()
+    steps.finish(study)
+    study.write()
+    return None
+
+
+def _goal(sweep: Sweep) -> tuple[str, bool]:
+    """The validation score to choose by, and whether a higher one is better."""
+    given = [name for name in ("maximize", "minimize") if name in sweep.options]
+    if len(given) > 1:
+        raise UserError("Give `maximize:` or `minimize:`, not both.")
+    if given:
+        metric = convert(given[0], sweep.options[given[0]], str).removeprefix("eval_")
+        if metric.startswith("test_"):
+            raise UserError(
+                "A setting that is chosen by its test score is no longer tested fairly. Name an eval_ score."
+            )
+        if sweep.base.uses_settings:
+            _require_metric(sweep.requests[0], metric, given[0] == "maximize")
+        return f"eval_{metric}", given[0] == "maximize"
+    goals = set(map(_usual_goal, sweep.requests)) if sweep.base.uses_settings else {("eval_loss", False)}
+    if len(goals) > 1:
+        raise UserError("These settings watch different scores. Name the one to choose by: `maximize:` or `minimize:`.")
+    return goals.pop()
+
+
+def _usual_goal(request: Request) -> tuple[str, bool]:
+    task, values = _task_of(request), request.values
+    metric = str(values.get("metric_for_best_model") or task.main_metric).removeprefix("eval_")
+    usual = task.higher_is_better.get(metric, not metric.endswith("loss"))
+    return f"eval_{metric}", convert("greater_is_better", values.get("greater_is_better") or str(usual), bool)
+
+
+def _require_metric(request: Request, metric: str, is_higher_better: bool) -> None:
+    known = _task_of(request).higher_is_better
+    if metric not in known and not {"compute_metrics", metric, f"eval_{metric}"} & names_in(request.script):
+        raise UserError(f"There is no validation score {metric} to choose by. There are {', '.join(known)}.")
+    if known.get(metric, is_higher_better) != is_higher_better:
+        raise UserError(f"That would choose the worst {metric}. Write `{'min' if is_higher_better else 'max'}imize:`.")
+
+
+def _task_of(request: Request) -> Any:
+    name = request.values.get("task") or Settings.task
+    return TASKS.get(str(name), Task)  # the checks report one that is unknown
+
+
+def _predict(sweep: Sweep) -> dict[str, Any] | None:
+    if (given := sweep.options.get("predict")) is None:
+        return None
+    if not sweep.base.uses_settings or "model_to" in sweep.base.macros:
+        raise UserError("`predict:` needs a model that train.py, or a copy of it, brings home. See htctune predict.")
+    request_to_predict([])  # which refuses a kit that cannot
+    values = dict(given) if isinstance(given, dict) else {"input_file": convert("predict", given, str)}
+    values["jobs"] = convert("jobs", values.get("jobs") or "1", int)
+    if not 1 <= values["jobs"] <= dag.MAX_JOBS_AT_ONCE or {"model_name_or_path", "start_over", "script"} & set(values):
+        raise UserError("`predict:` takes a pattern, or input_file, jobs (1 to 1000) and settings for reading.")
+    return values
+
+
+def _require_a_free_queue(study: Study) -> None:
+    if queued := sorted(study.values.keys() & condor.queued_jobs()):
+        raise UserError(f"{queued[0]} is in the queue. Wait for it, or save its work with: htctune stop {study.name}")
+
+
+def _freeze(request: Request) -> str:
+    """Every stage runs the code as it is now. Returns the script's place in the copy."""
+    frozen = Frozen([request])
+    frozen.write()
+    return str(frozen.folder / frozen.script.name)
+
+
+def set_aside(name: str, unless: Study | None = None) -> None:
+    """An earlier study by this name, with other runs or another way to choose."""
+    earlier = Study.read(name)
+    if not earlier or (unless and earlier.question == unless.question):
+        return
+    Path("results", REPLACED).mkdir(exist_ok=True)
+    aside = tempfile.mkdtemp(prefix=f"{name}-study-", dir=Path("results", REPLACED))
+    earlier.folder.replace(aside)
+    print(f"The study has changed. Its earlier choices and report are now in {os.path.relpath(aside)}.")

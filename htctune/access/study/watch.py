@@ -1,0 +1,50 @@
+"""Finds a sweep by its name, and says how a study is doing."""
+
+from pathlib import Path
+
+from htctune.access.runs import run_names, runs_of_sweep
+from htctune.access.study import dag
+from htctune.access.study.plan import REPORT, Study
+from htctune.access.sweep import name_of
+from htctune.log import score
+from htctune.storage.store import PREDICTIONS, run_folder
+
+GO_ON = "The same `htctune sweep` goes on from what is finished."
+
+
+def sweep_named(word: str) -> str | None:
+    """From its name or its file. A run by the same name comes first."""
+    name = name_of(Path(word)) if Path(word).is_file() else word
+    return name if word not in run_names() and runs_of_sweep(name) else None
+
+
+def is_at_work(study: Study) -> bool:
+    return bool((event := dag.last_event(study)) and event.state in ("idle", "running"))
+
+
+def describe(study: Study) -> str:
+    if study.is_finished:
+        return _describe_end(study)
+    event, titles = dag.last_event(study), [stage.title for stage in study.stages]
+    at = f" at {study.stage.replace('-', ' ')}" if study.stage else ""
+    if study.error:
+        return f"The study {study.name} has stopped{at}. {study.error}\n{GO_ON}"
+    if event and event.state == "held":
+        reason = event.details.get("HoldReason", "")
+        return f"The study {study.name} is held{at}. ({reason})\nFix: condor_release {event.job_id}"
+    if event and event.is_queued:
+        return f"The study {study.name} is under way{at}. Its stages: {', '.join(titles)}."
+    return f"The study {study.name} was stopped or removed{at}. {GO_ON}"
+
+
+def _describe_end(study: Study) -> str:
+    chosen = study.contenders[0]
+    best = study.outcomes[study.search[-1].name][chosen].score or 0
+    lines = [f"The study {study.name} has finished. It chose {chosen}, with {study.metric} {score(best)}."]
+    if study.failures:
+        lines.append(f"{len(study.failures)} of its {len(study.settings)} settings failed, and could not be chosen.")
+    lines.append(f"Report: {study.folder / REPORT}")
+    lines.append(f"Model: {run_folder(study.settings[chosen][0])}/model")
+    if study.prediction:
+        lines.append(f"Labelled corpus: {run_folder(study.prediction) / PREDICTIONS}")
+    return "\n".join(lines)

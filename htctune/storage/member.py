@@ -1,0 +1,27 @@
+"""The note by which a run knows its sweep. It lies in results/RUN, and so travels with each job."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+MEMBER_FILE = "sweep.json"
+
+
+@dataclass
+class Member:
+    sweep: str
+    setting: str  # the name that its seeds and folds share
+    repeats: int  # how many runs that setting has
+    flags: dict[str, Any]  # of a script that reads its own, which the run's record cannot know
+
+    @classmethod
+    def read(cls, results: Path) -> "Member | None":
+        with suppress(OSError, ValueError, TypeError):
+            return cls(**json.loads((results / MEMBER_FILE).read_bytes()))
+        return None
+
+    def write(self, results: Path) -> None:
+        results.mkdir(parents=True, exist_ok=True)
+        (results / MEMBER_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
