@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/installed
 OLDEST := $(VENV)/oldest
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-prediction benchmark-faults benchmark-memory benchmark-checkpoints
+.PHONY: help install demo pool test test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-prediction benchmark-faults benchmark-memory benchmark-checkpoints benchmark-report
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -72,5 +72,8 @@ benchmark-memory: $(INSTALLED) ## Peak memory and time as the data grows; DATA= 
 
 benchmark-checkpoints: $(INSTALLED) ## What saving and resuming bert-base-cased costs
 	$(BIN)/python -m benchmarks.checkpoints $(FLAGS)
+
+benchmark-report: $(INSTALLED) ## Time and memory of the report for 1,000 runs; DATA= as above
+	$(BIN)/python -m benchmarks.report --data $(DATA) $(FLAGS)
 
 include scripts/image.mk

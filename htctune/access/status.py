@@ -27,20 +27,26 @@ HEADINGS = ("Run", "State", "Step", "Progress", "Loss", "Evaluation", "Left", "D
 
 
 def render(runs: list[RunView], queue: dict[str, QueuedJob], studies: Collection[Study] = ()) -> Group:
-    studies = [study for study in studies if any(run.name in study.values for run in runs)]
     table = Table(box=None, pad_edge=False)
     for heading in HEADINGS:
         table.add_column(heading, overflow="fold")
-    notes: list[str] = []
     for run in runs:
         state = Text(run.state, COLOURS.get(run.state, ""))
         table.add_row(Text(run.name), state, *(Text(printable(cell)) for cell in _progress(run)))
-        job = queue.get(run.name)
-        study = next((study for study in studies if study.has_run(run.name)), None)
-        notes += filter(None, [_in_study(run, job, study) if study else _next_step(run, job), _warning(run, job)])
-    notes += _of_predictions([run for run in runs if not any(study.has_run(run.name) for study in studies)])
-    notes += map(watch.describe, studies)
-    return Group(table, *(Text(f"\n{printable(note)}") for note in notes))
+    return Group(table, *(Text(f"\n{printable(note)}") for note in _notes(runs, queue, studies) if note))
+
+
+def _notes(runs: list[RunView], queue: dict[str, QueuedJob], studies: Collection[Study]) -> Iterator[str | None]:
+    study_of = {run.name: study for run in runs for study in studies if study.has_run(run.name)}
+    # A sweep's runs all ask for the same, so one explanation of their wait does.
+    first_idle = {run.member.sweep: run for run in reversed(runs) if run.member and run.state == "idle"}
+    for run in runs:
+        job, study = queue.get(run.name), study_of.get(run.name)
+        if not (run.member and run.state == "idle") or run is first_idle[run.member.sweep]:
+            yield _in_study(run, job, study) if study else _next_step(run, job)
+        yield _warning(run, job)
+    yield from _of_predictions([run for run in runs if run.name not in study_of])
+    yield from (watch.describe(study) for study in studies if any(run.name in study.values for run in runs))
 
 
 def is_worth_watching(runs: list[RunView]) -> bool:

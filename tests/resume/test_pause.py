@@ -44,6 +44,17 @@ def test_an_eviction_at_the_pause_does_not_cancel_it(job, unbroken, step):
     assert job.finish().outcome == unbroken.outcome
 
 
+def test_a_share_of_the_run_is_a_step_too(job, unbroken):
+    job.evict_at(2, "--pause_at_step 0.3")
+    assert_paused(job.finish("--pause_at_step 0.3"), 6)
+    assert job.finish("--pause_at_step 0.3").outcome == unbroken.outcome
+
+
+@pytest.mark.parametrize("step", ["0", "-1", "2.5"])
+def test_what_is_neither_is_refused(job, step):
+    assert "or a share of the run" in job.start(f"--pause_at_step={step}").wait(2).output
+
+
 def test_only_a_new_job_goes_on(job, tmp_path):
     for _ in range(2):
         assert_paused(job.finish("--pause_at_step 3", **job_ad(tmp_path, "1.0")), 3)

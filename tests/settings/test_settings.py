@@ -78,7 +78,9 @@ def test_unsafe_run_names(name):
         read_settings([name])
 
 
-@pytest.mark.parametrize("recipe", sorted({*(KIT / "recipes").iterdir()} - {KIT / "recipes/sweep.yaml"}), ids=str)
+@pytest.mark.parametrize(
+    "recipe", sorted({*(KIT / "recipes").iterdir()} - {KIT / "recipes/sweep.yaml", KIT / "recipes/study.yaml"}), ids=str
+)
 def test_the_bundled_recipes_are_valid(recipe):
     assert "/" in read_settings(["run", "--config", str(recipe)]).model_name_or_path
 

@@ -24,9 +24,8 @@ def of_study(study: Study, requests: list[Request], findings: Findings) -> str:
             work, done = work + added, stage.share
         lines.append(line + "  (done)" * bool(study.ranked(stage)))
         jobs += runs
-    lines.append(
-        f"In all: {jobs:,} jobs, and {_work(work, whole_run)}, or {work / len(requests):.0%} of the full grid's."
-    )
+    share = f", or {work / len(requests):.0%} of the full grid's" if study.search[1:] else ""
+    lines.append(f"In all: {jobs:,} jobs, and {_work(work, whole_run)}{share}.")
     lines.append(f"The {'highest' if study.is_higher_better else 'lowest'} {study.metric} is chosen.")
     return "\n".join([*lines, _room(requests, findings)])
 
