@@ -28,7 +28,19 @@ COMMAND_FLAGS = {
     for flag in [*parameter.opts, *parameter.secondary_opts]
 }
 PARSED_FLAGS = set(re.findall(r'add_argument\(\s*"(--[\w-]+)"', SOURCE))  # of the benchmarks and the self-test
-OTHER_PROGRAMS_FLAGS = {"all", "external", "upgrade", "best", "latest", "flag", "your_flag", "help"}
+OTHER_PROGRAMS_FLAGS = {
+    "all",
+    "external",
+    "upgrade",
+    "best",
+    "latest",
+    "flag",
+    "your_flag",
+    "help",
+    "dropout",
+    "layers",
+    "augment",
+}
 
 
 def anchors(page):
