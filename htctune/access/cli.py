@@ -18,7 +18,7 @@ from htctune.access.request import parse_request
 from htctune.access.runs import find_runs, one_run, queue_if_reachable
 from htctune.access.sending import console, queue_for, run_checks, send
 from htctune.access.study.plan import Study
-from htctune.access.study.watch import sweep_named
+from htctune.access.study.watch import names_and_patterns, sweep_named
 from htctune.access.sweep import read_sweep
 from htctune.errors import Failure, UserError
 from htctune.log import printable, size
@@ -115,11 +115,12 @@ def sweep(
     max_jobs: Annotated[int, typer.Option(help="Refuse a sweep of more runs.")] = 100,
     dry_run: DryRun = False,
     no_check: NoCheck = False,
+    retry: Annotated[bool, typer.Option("--retry", help="Give a study's failed settings another try.")] = False,
 ) -> None:
     """Queue a grid of runs, or a whole study. Run it again to queue only what is unfinished."""
     from htctune.access.sweeping import queue_sweep
 
-    queue_sweep(read_sweep(file, parse_request(words or []), max_jobs), dry_run, no_check)
+    queue_sweep(read_sweep(file, parse_request(words or []), max_jobs), dry_run, no_check, retry)
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -161,13 +162,15 @@ def show_status(
 ) -> None:
     """Show each run's progress, and why it is held or idle."""
     queue = queue_if_reachable()
-    views = find_runs(runs or [], queue, staging)
+    views = find_runs(names_and_patterns(runs or []), queue, staging)
     if watch:
         with Live(console=console, auto_refresh=False, transient=True) as live:
             while status.is_worth_watching(views):
                 live.update(status.render(views, queue, Study.all_here()), refresh=True)
                 time.sleep(WATCH_SECONDS)
-                views = find_runs(runs or [], queue, staging)  # reads files only: the queue is not polled
+                views = find_runs(
+                    names_and_patterns(runs or []), queue, staging
+                )  # reads files only: the queue is not polled
     console.print(status.render(views, queue, Study.all_here()))
 
 
@@ -261,7 +264,7 @@ def report(
     """Rank the runs, and draw their curves."""
     from htctune.access.comparison import Comparison
 
-    views = find_runs(runs or [], queue_if_reachable(), staging)
+    views = find_runs(names_and_patterns(runs or []), queue_if_reachable(), staging)
     for view in views:
         if view.problem:
             print(f"{view.name} is left out: {view.problem}", file=sys.stderr)

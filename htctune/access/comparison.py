@@ -5,7 +5,7 @@ from htctune.access.page import render_page
 from htctune.access.repeats import Line
 from htctune.access.report import as_csv, by_setting, cell, ranking, with_intervals
 from htctune.access.runs import RunView
-from htctune.access.study.plan import Study
+from htctune.access.study.plan import OF_THE_TEST, Study
 from htctune.storage.record import to_json
 
 
@@ -16,7 +16,8 @@ class Comparison:
         names = {run.name for run in runs}
         self.runs, self.studies = runs, [study for study in studies or [] if names & study.values.keys()]
         each_run = ranking(runs, sort_by)
-        settings, self.members = (each_run, {}) if by_run else by_setting(each_run, runs, sort_by)
+        judged = {run for study in self.studies for run in study.values}
+        settings, self.members = (each_run, {}) if by_run else by_setting(each_run, runs, sort_by, judged)
         self.each_run, self.settings = (self._judged(rows, keeps_order=bool(sort_by)) for rows in (each_run, settings))
         self.shown = with_intervals(self.settings)
 
@@ -44,7 +45,8 @@ class Comparison:
         if not verdicts:
             return rows
         first_runs = {row["run"]: self.members.get(row["run"], [row["run"]])[0] for row in rows}
-        if len(self.studies) == 1 and verdicts.keys() >= set(first_runs.values()) and not keeps_order:
+        if len(self.studies) == 1 and verdicts.keys() >= set(first_runs.values()):
+            rows = [{name: value for name, value in row.items() if name not in OF_THE_TEST} for row in rows]
             places = {run: place for place, run in enumerate(verdicts)}
-            rows = sorted(rows, key=lambda row: places[first_runs[row["run"]]])
+            rows.sort(key=lambda row: 0 if keeps_order else places[first_runs[row["run"]]])
         return [{"run": row["run"], "outcome": verdicts.get(first_runs[row["run"]])} | row for row in rows]

@@ -42,7 +42,7 @@ def render_page(
     return template.render(
         rows=rows,
         colours=colours,
-        studies=[(study, _search_of(study, groups)) for study in studies or []],
+        studies=[(study, _search_of(study, groups, set(tested))) for study in studies or []],
         charts=_charts(list(dict.fromkeys(metrics)), drawn),
         undrawn=len(records) - len(drawn),
         methods=account_of_methods(list(records.values())),
@@ -64,14 +64,15 @@ def _charts(metrics: list[str], runs: list[RunView]) -> list[dict[str, Any]]:
     return [chart | {"title": title} for metric, title in titles.items() if (chart := chart_of(metric, curves))]
 
 
-def _search_of(study: Study, groups: dict[str, list[str]]) -> list[dict[str, Any]]:
+def _search_of(study: Study, groups: dict[str, list[str]], tested: set[str]) -> list[dict[str, Any]]:
     """A line for each setting, with its score at each stage. It is named as its row of the table is."""
     labels = {run: label for label, group in groups.items() for run in group}
-    lines = []
+    lines, failures = [], study.failures
     for setting, verdict in study.verdicts().items():
         label = next((labels[run] for run in study.settings[setting] if run in labels), setting)
         outcomes = [study.outcomes.get(stage.name, {}).get(setting) for stage in study.search]
-        lines.append({"label": label, "verdict": verdict, "outcomes": outcomes, "failure": study.failures.get(setting)})
+        line = {"label": label, "verdict": verdict, "outcomes": outcomes, "failure": failures.get(setting)}
+        lines.append(line | {"is_tested": not tested.isdisjoint(study.settings[setting])})
     return lines
 
 

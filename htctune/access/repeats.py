@@ -1,7 +1,7 @@
 """Makes one line of the report from the runs that differ only in seed or fold, so that luck is not ranked."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from statistics import mean, stdev
 from typing import Any
 
@@ -15,13 +15,16 @@ ENDS = ("_low", "_high")  # of a test score's interval
 SPREAD = "_sd"
 
 
-def groups_of(records: dict[str, Record], members: dict[str, Member]) -> list[list[str]]:
-    """The runs' names. A second run with the same seed and fold is no new evidence, so it stands alone."""
+def groups_of(records: dict[str, Record], members: dict[str, Member], judged: Collection[str]) -> list[list[str]]:
+    """The runs' names. A second run with the same seed and fold is no new evidence, so it stands alone.
+
+    The runs that a study has `judged` together stay together.
+    """
     groups: dict[str, dict[tuple, str]] = {}
     for name, record in sorted(records.items()):
-        taken = groups.setdefault(_setting_of(record, members.get(name)) or name, {}).setdefault(
-            _repeat_of(record), name
-        )
+        member = members.get(name)
+        setting = member.setting if member and name in judged else _setting_of(record, member)
+        taken = groups.setdefault(setting or name, {}).setdefault(_repeat_of(record), name)
         if taken != name:
             groups[name] = {(): name}
     return [list(group.values()) for group in groups.values()]
@@ -49,9 +52,12 @@ def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line
     elif len(counted) < planned:
         state = f"{len(counted)} of {planned} {state}"
 
+    if len(set(map(_script_of, records))) > 1:
+        state += ", with changed code"
+
     summary: Line = {"run": label_of([line["run"] for line in lines]), "state": state, "runs": len(counted)}
     for name in (name for name in lines[0] if name not in summary):
-        if not name.startswith(SCORES):
+        if not name.startswith(SCORES) or name in records[0].settings:
             summary[name] = _each_once(line[name] for line in lines)
         elif name.startswith("test_") and name.endswith(ENDS):  # an interval is one model's, and has no mean
             summary[name] = counted[0][name] if len(counted) == 1 else None
@@ -65,7 +71,7 @@ def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line
 
 def _setting_of(record: Record, member: Member | None) -> str | None:
     """All that shapes the scores, but the seed and the fold. None if the record may not tell: a script's own flags."""
-    script = record.starts[-1].script if record.starts else record.id
+    script = _script_of(record)
     if member and member.flags:
         return f"{member.setting} {script}"
     if "task" not in record.settings or record.is_prediction:
@@ -73,6 +79,10 @@ def _setting_of(record: Record, member: Member | None) -> str | None:
     identity = {name: value for name, value in record.identity.items() if name not in VARIED}
     testing = [record.settings.get(name) for name in ("test_file", "test_split", "max_new_tokens", "answer_pattern")]
     return json.dumps([identity, testing, script, record.rules], sort_keys=True)
+
+
+def _script_of(record: Record) -> str:
+    return record.starts[-1].script if record.starts else record.id
 
 
 def _repeat_of(record: Record) -> tuple:

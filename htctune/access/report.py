@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -38,12 +39,14 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     return _best_first(rows, sort_by, [record for _, record in records])
 
 
-def by_setting(rows: list[Line], runs: list[RunView], sort_by: str | None) -> tuple[list[Line], dict[str, list[str]]]:
+def by_setting(
+    rows: list[Line], runs: list[RunView], sort_by: str | None, judged: Collection[str] = ()
+) -> tuple[list[Line], dict[str, list[str]]]:
     """The ranking with one row for each setting, and the runs that each row stands for."""
     lines = {row["run"]: row for row in rows}
     records = {run.name: _with_flags(run, run.record) for run in runs if run.record and run.name in lines}
     sweeps = {run.name: run.member for run in runs if run.member}
-    groups = groups_of(records, sweeps)
+    groups = groups_of(records, sweeps, judged)
     members = {label_of(group): group for group in groups}
     if len(groups) == len(rows):
         return rows, members

@@ -55,10 +55,12 @@ def pause_of(request: Request, record: Record) -> int | None:
 
 
 def _is_tested(request: Request, record: Record) -> bool:
-    is_named = record.test.get("data") == request.test
+    names = ("max_new_tokens", "answer_pattern")
+    answers_alike = all(str(record.settings.get(name)) == str(request.values.get(name)) for name in names)
+    is_alike = answers_alike and record.test.get("data") == request.test
     with suppress(UserError):  # it is a split, or only a pack has the file
-        return is_named and record.test["pin"] == fingerprint(find_files(str(request.test), "test_file"))
-    return is_named
+        return is_alike and record.test["pin"] == fingerprint(find_files(str(request.test), "test_file"))
+    return is_alike
 
 
 def _identity(request: Request, pin: Pin) -> dict[str, Any]:

@@ -24,6 +24,7 @@ QUEUE_STATES = {"EXECUTE": "running", "JOB_HELD": "held", "JOB_ABORTED": "remove
 QUEUE_STATES |= dict.fromkeys(
     ["SUBMIT", "JOB_EVICTED", "JOB_RELEASED", "SHADOW_EXCEPTION", "JOB_RECONNECT_FAILED"], "idle"
 )
+EXACTLY = "$"  # after a name, which then is not the beginning of others
 SILENT_SECONDS = 1800  # after which a process that cannot be looked at is taken for dead
 
 
@@ -128,7 +129,9 @@ def find_runs(patterns: list[str], queue: dict[str, condor.QueuedJob], staging: 
     """The runs of this folder whose names begin with, or match, one of the patterns."""
     names = run_names()
     if patterns:
-        names = {name for name in names if any(Path(name).match(f"{pattern}*") for pattern in patterns)}
+        exact = {pattern.removesuffix(EXACTLY) for pattern in patterns if pattern.endswith(EXACTLY)}
+        beginnings = [f"{pattern}*" for pattern in patterns if not pattern.endswith(EXACTLY)]
+        names = {name for name in names if name in exact or any(map(Path(name).match, beginnings))}
     if not names:
         raise UserError("There are no such runs here. Change to the folder that you submitted from.")
     return [view_of(name, queue.get(name), staging) for name in sorted(names)]

@@ -1,5 +1,6 @@
 """Expands a sweep file into runs."""
 
+import difflib
 import itertools
 import json
 import math
@@ -66,6 +67,9 @@ def read_sweep(path: Path, base: Request, max_jobs: int) -> Sweep:
         raise UserError("A sweep trains models. To label a corpus with the best one, add `predict:` to its file.")
     if misplaced := sorted(grid.keys() & {*OF_A_STUDY, "seeds", "samples"}):
         raise UserError(f"{path}: `{misplaced[0]}:` is no setting of the grid. Take away its indentation.")
+    for key in shared.keys() - OF_A_STUDY:
+        if nearest := difflib.get_close_matches(key, OF_A_STUDY, n=1, cutoff=0.85):
+            raise UserError(f"{path}: did you mean `{nearest[0]}:` by `{key}:`?")
     total = math.prod(map(len, grid.values()))
     count = min(total, convert("samples", shared.pop("samples", None) or str(total), int))
     seed = convert("sample_seed", shared.pop("sample_seed", None) or "0", int)

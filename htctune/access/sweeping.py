@@ -8,18 +8,21 @@ from htctune.access.sending import queue_for, run_checks, send
 from htctune.access.study import dag, forecast, start
 from htctune.access.study.watch import describe
 from htctune.access.sweep import Sweep
+from htctune.errors import UserError
 
 
-def queue_sweep(sweep: Sweep, dry_run: bool, no_check: bool) -> None:
+def queue_sweep(sweep: Sweep, dry_run: bool, no_check: bool, retry: bool) -> None:
     queue = queue_for(dry_run)
     if not dry_run and sweep.name in condor.jobs_here(dag.MARK).values():
-        print(f"{sweep.name} is in the queue already, as it was submitted. To change it: htctune stop {sweep.name}")
-        return
+        raise UserError(
+            f"A study named {sweep.name} is in the queue already, and goes on as it was submitted. "
+            f"To change it: htctune stop {sweep.name}. For a second study, give the file another name."
+        )
     use_one_thread()
     import_without_torch()
     name_by_content(sweep.requests, queue)
     if sweep.is_study:
-        _in_stages(sweep, dry_run, no_check)
+        _in_stages(sweep, dry_run, no_check, retry)
     else:
         _at_once(sweep, queue, dry_run, no_check)
 
@@ -37,9 +40,9 @@ def _at_once(sweep: Sweep, queue: dict[str, condor.QueuedJob], dry_run: bool, no
         send(waiting, dry_run)
 
 
-def _in_stages(sweep: Sweep, dry_run: bool, no_check: bool) -> None:
+def _in_stages(sweep: Sweep, dry_run: bool, no_check: bool, retry: bool) -> None:
 
-    study = start.study_of(sweep)
+    study = start.study_of(sweep, retry)
     requests = start.runs_to_come(study, sweep)
     findings = run_checks(requests, study=study) if requests and not no_check else Findings()
     if dry_run and requests:

@@ -77,8 +77,9 @@ def test_a_tie_goes_to_the_lower_loss_and_the_next_best_stands_in_for_a_failure(
 def test_means_over_folds_decide_and_only_the_winner_meets_the_test_data(kit):
     grid = {"grid": {"learning_rate": ["1e-7", "3e-3"], "batch_size": [30, 60]}, "minimize": "loss"}
     content = {"model_name_or_path": "data/model", "num_train_epochs": 4, "test_file": "data/sample.csv"}
-    study = study_of(sweep_of(kit, folds=2, halving=4, **content, **grid))
-    rung, finish = study.stages
+    sweep = sweep_of(kit, folds=2, halving=4, **content, **grid)
+    study = study_of(sweep)
+    rung, finish, test = study.stages
     paused = run_stage(kit, study, rung)
     assert {(record["step"], record["max_steps"]) for record in paused} == {(2, 8), (1, 4)}
     assert not any(record["settings"]["test_file"] for record in paused)
@@ -88,10 +89,17 @@ def test_means_over_folds_decide_and_only_the_winner_meets_the_test_data(kit):
 
     finished = run_stage(kit, study, finish)
     assert [record["run"] for record in finished] == study.settings[min(means, key=means.get)]
-    assert all("test_accuracy" in record["metrics"] for record in finished)
+    assert not any(record["test"] for record in finished)
+    assert ["test_accuracy" in record["metrics"] for record in run_stage(kit, study, test)] == [True, True]
+    (path := kit / "results" / finished[0]["run"] / "run.json").write_text(
+        path.read_text().replace('"script": "', '"script": "x')
+    )
+    sweep.note_members()
+    shutil.copytree(path.parent, kit / "results/s2")
     study.write()
-    rows = json.loads(htctune(kit, "report", "--format=json", "--by=setting"))
+    rows = json.loads(htctune(kit, "report", "s.yaml", "--format=json", "--by=setting"))
     assert [(row["outcome"], row["runs"]) for row in rows] == [("chosen", 2), *[("stopped at rung 1", 2)] * 3]
+    assert rows[0]["state"] == "finished, with changed code" and "test_file" not in rows[0]
 
 
 def test_without_halving_the_test_is_a_stage_of_its_own_and_follows_its_file(kit):
@@ -125,6 +133,34 @@ def test_a_stage_at_which_all_fail_ends_the_study_and_gets_another_try(kit):
         stages.conclude(study, study.stages[0], lambda _: "The disk is full.")
     study.write()
     assert len(stages.work_of(study_of(sweep), study.stages[0])) == 4
+
+
+def test_choices_stand_but_for_a_retry_and_for_deleted_runs(kit):
+    sweep = sweep_of(kit, halving=4, **RATES, **TINY)
+    sweep.note_members()
+    study = study_of(sweep)
+    failed, best, *others = study.settings
+    study.outcomes["rung-1"] = {failed: Outcome(failure="full"), best: Outcome(1.0)} | dict.fromkeys(
+        others, Outcome(2.0)
+    )
+    study.outcomes["finish"] = {best: Outcome(0.5)}
+    study.write()
+    assert study_of(sweep).chosen == best
+    again = study_of(sweep, retry=True)
+    assert (again.chosen, again.contenders) == (None, [failed])
+    for score, contender, chosen in ((1.5, best, best), (0.9, failed, None)):
+        again.outcomes["rung-1"][failed] = Outcome(score)
+        assert (again.contenders, again.chosen) == ([contender], chosen)
+    shutil.rmtree(kit / "results" / study.settings[best][0])
+    assert best in study_of(sweep).entrants(study.search[0])
+
+
+def test_the_corpus_is_answered_as_the_test_was(kit, decoder):
+    values = {"task": "causal", "model_name_or_path": str(decoder), "max_steps": 1, "max_new_tokens": 3}
+    study = study_of(sweep_of(kit, test_file="data/chat.jsonl", predict="data/chat.jsonl", **values))
+    study.predict["script"] = "predict.py"
+    run_stage(kit, study, study.stages[0])
+    assert [request.values["max_new_tokens"] for request in stages.work_of(study, study.stages[-1])] == ["3"]
 
 
 def test_a_run_with_a_head_start_is_refused(kit):
@@ -185,6 +221,7 @@ def test_a_sweeps_runs_share_prepared_data_if_they_differ_only_in_training(kit, 
     ("content", "message"),
     [
         ({"halving": 1}, "2 or more"),
+        ({"maximise": "accuracy"}, "did you mean `maximize:`"),
         ({"halving": "half"}, "whole number"),
         ({"maximize": "test_accuracy"}, "no longer tested fairly"),
         ({"maximize": "loss"}, "would choose the worst"),
@@ -225,3 +262,5 @@ def test_mistakes_that_would_show_at_the_end_show_before_the_wait(kit):
     assert re.search("problem +predict .*corpus.csv", output) and "scored on other rows" in output
     assert "chooses by validation scores" in problems(validation_share=0, **RATES, **TINY)
     assert "does not seem to read it" in problems("script=examples/image_classification.py", grid={"rate": [1, 2]})
+    output = problems("script=examples/without_trainer.py", grid={"rate": [1, 2]}, maximize="gain")
+    assert "Halving needs a Trainer" in output and "does not mention" in output

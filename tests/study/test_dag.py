@@ -53,8 +53,8 @@ def test_a_study_runs_to_its_report_through_a_divergence_an_eviction_and_a_remov
     (desk.folder / "corpus.csv").write_text("id,text\n1,My job is held.\n2,\n")
     sweep = ["sweep", "lr.yaml", "gpus=0"]
     submitted = on_pool(desk, *sweep)
-    assert "5 jobs, and about 400 steps, or 56% of the full grid's" in submitted
-    assert "in the queue already" in on_pool(desk, *sweep)
+    assert "6 jobs, and about 400 steps, or 56% of the full grid's" in submitted
+    assert "in the queue already" in on_pool(desk, *sweep, code=2)
     (desk.folder / "train.py").rename(desk.folder / "edited.py")
 
     wait_for_stage(desk, "lr", "Finish begins")

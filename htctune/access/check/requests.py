@@ -10,7 +10,7 @@ from htctune.access.check.findings import Findings
 from htctune.access.check.prediction import check_prediction
 from htctune.access.check.quota import room_on
 from htctune.access.check.run import RunCheck
-from htctune.access.check.study import check_fairness
+from htctune.access.check.study import check_fairness, check_own_script
 from htctune.access.request import MACROS, Request
 from htctune.access.study.plan import Study
 from htctune.access.transfers import refuse_large_inputs
@@ -33,6 +33,8 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
         check_own_flags(requests, findings)
     if study:
         check_fairness(study, findings)
+    if study and not first.takes_a_recipe:
+        check_own_script(study, first.script, findings)
     if first.predicts:
         check_prediction(first, findings, needs, on_a_pool)
     for request in requests:

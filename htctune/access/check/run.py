@@ -146,6 +146,11 @@ class RunCheck:
     def _look_at_study(self, study: Study, settings: Settings, encoder: Any, sample: Any) -> None:
         if sample.validation is None:
             raise UserError("A study chooses by validation scores. Give validation_file or validation_share.")
+        watched = settings.trainer.get("metric_for_best_model", encoder.task.watched_metric()).removeprefix("eval_")
+        keeps_best = settings.early_stopping_patience or settings.trainer.get("load_best_model_at_end")
+        if keeps_best and f"eval_{watched}" != study.metric:
+            text = f"Each run keeps its weights with the best eval_{watched}, but the study chooses by {study.metric}."
+            self.findings.add("study", f"{text} metric_for_best_model makes them agree.", "warning")
         if study.predict and not self.rows:  # once is enough
             check_corpus(study, settings, encoder, sample.labels, self.findings)
 

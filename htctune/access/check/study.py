@@ -1,5 +1,6 @@
 """Checks what a study needs beyond its runs: scores that can be compared, and a corpus that can be labelled."""
 
+from pathlib import Path
 from typing import Any
 
 from htctune.access.check.findings import Findings
@@ -10,6 +11,7 @@ from htctune.data.survey import survey_input
 from htctune.data.trained import as_noted, note_of
 from htctune.settings import Settings
 from htctune.settings.prediction import make_prediction_settings
+from htctune.settings.script import names_in
 
 OF_THE_SPLIT = ("data_seed", "validation_file", "validation_split", "validation_share", "group_column", "label_column")
 OF_THE_LOSS = ("label_smoothing_factor", "class_weights", "model_name_or_path")
@@ -25,6 +27,14 @@ def check_fairness(study: Study, findings: Findings) -> None:
         )
     for name in sorted(varied.intersection(OF_THE_LOSS)) if study.metric == "eval_loss" else []:
         findings.add("study", f"With another {name}, the loss may be on another scale. Yet it is chosen by.", "warning")
+
+
+def check_own_script(study: Study, script: Path, findings: Findings) -> None:
+    names, metric = names_in(script), study.metric.removeprefix("eval_")
+    if study.search[1:] and "train" not in names:
+        findings.add("study", f"Halving needs a Trainer, and {script} never calls job.train.", "problem")
+    if metric != "loss" and not any(metric in name for name in names):
+        findings.add("study", f"The study chooses by {study.metric}, which {script} does not mention.", "warning")
 
 
 def check_corpus(study: Study, training: Settings, encoder: Any, labels: list[str], findings: Findings) -> None:

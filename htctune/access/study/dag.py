@@ -127,7 +127,8 @@ def _chain(stages: list[Stage], folder: Path) -> str:
 
 def _write_step(study: Study, path: Path) -> None:
     """It runs this very command's code, and not the kit's copy in the current folder."""
-    python = f"PYTHONPATH={shlex.quote(str(PACKAGE.parent))} exec {shlex.quote(sys.executable)} -P"
+    variables = f"TRANSFORMERS_VERBOSITY=error PYTHONPATH={shlex.quote(str(PACKAGE.parent))}"
+    python = f"{variables} exec {shlex.quote(sys.executable)} -P"
     path.write_text(f'#!/bin/sh\n{python} -m htctune.access.study.steps {study.name} "$@" >>{study.log} 2>&1\n')
     path.chmod(0o755)
 

@@ -22,7 +22,7 @@ def of_study(study: Study, requests: list[Request], findings: Findings) -> str:
             line += f"  {stage.settings:,} setting(s) train to {stage.share:.0%} of their steps"
             line += f": {added * whole_run:,.0f} steps" if whole_run else ""
             work, done = work + added, stage.share
-        lines.append(line + "  (done)" * bool(study.ranked(stage)))
+        lines.append(line + "  (done)" * bool(study.ranked(stage) and not study.entrants(stage)))
         jobs += runs
     share = f", or {work / len(requests):.0%} of the full grid's" if study.search[1:] else ""
     lines.append(f"In all: {jobs:,} jobs, and {_work(work, whole_run)}{share}.")

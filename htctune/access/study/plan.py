@@ -12,6 +12,7 @@ from htctune.storage.store import study_folder
 FORMAT = 1
 STUDY_FILE, REPORT = "study.json", "report.html"
 FINISH, TEST, PREDICT = "finish", "test", "predict"
+OF_THE_TEST = ("test_file", "test_split", "max_new_tokens", "answer_pattern")
 
 
 @dataclass
@@ -104,9 +105,8 @@ class Study:
 
     @property
     def stages(self) -> list[Stage]:
-        search = self.search
-        needs_test = self.has_test and search[-1].settings > 1  # a setting that finishes alone is tested as it does
-        return search + [Stage(TEST)] * needs_test + [Stage(PREDICT)] * bool(self.predict)
+        """The test has jobs of its own, so that not even a fault in its data can sway the choice."""
+        return self.search + [Stage(TEST)] * self.has_test + [Stage(PREDICT)] * bool(self.predict)
 
     def has_run(self, run: str) -> bool:
         return run in self.values or bool(self.prediction and run.startswith(self.prediction))
@@ -120,15 +120,16 @@ class Study:
 
     def entrants(self, stage: Stage) -> list[str]:
         """The settings that a stage of the search waits for. If all of them fail, the next best take their place."""
-        if self.ranked(stage):
-            return []
         index = self.search.index(stage)
         candidates = self.ranked(self.search[index - 1]) if index else list(self.settings)
-        return [name for name in candidates if name not in self.outcomes.get(stage.name, {})][: stage.settings]
+        untried = [name for name in candidates if name not in self.outcomes.get(stage.name, {})]
+        best = [name for name in candidates[: stage.settings] if name in untried]
+        return best if best or self.ranked(stage) else untried[: stage.settings]
 
     @property
     def chosen(self) -> str | None:
-        return next(iter(self.ranked(self.search[-1])), None)
+        is_open = any(map(self.entrants, self.search))
+        return None if is_open else next(iter(self.ranked(self.search[-1])), None)
 
     @property
     def failures(self) -> dict[str, str]:
@@ -143,14 +144,14 @@ class Study:
 
     def verdicts(self) -> dict[str, str]:
         """What has become of each setting. Those that came furthest are first, and failures last."""
-        going_on = self.contenders
+        going_on = set(self.contenders)
         verdicts: dict[str, str] = {}
         for stage in reversed(self.search):
             for name in self.ranked(stage):
                 left_behind = "outranked" if stage.name == FINISH else f"stopped at {stage.title}"
                 verdicts.setdefault(name, "going on" if name in going_on else left_behind)
-        verdicts |= dict.fromkeys(going_on, "going on")
+        verdicts |= dict.fromkeys(self.contenders, "going on")
         if self.chosen:
             verdicts[self.chosen] = "chosen"
-        sound = {name: verdict for name, verdict in verdicts.items() if name not in self.failures}
-        return sound | dict.fromkeys(self.failures, "failed")
+        failed = dict.fromkeys(self.failures, "failed")
+        return {name: verdict for name, verdict in verdicts.items() if name not in failed} | failed

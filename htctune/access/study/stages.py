@@ -7,12 +7,10 @@ from typing import Any
 from htctune.access.predict import UNNAMED, Prediction
 from htctune.access.request import Request
 from htctune.access.reuse import has_work_left, pause_of
-from htctune.access.study.plan import FINISH, PREDICT, TEST, Outcome, Stage, Study
+from htctune.access.study.plan import OF_THE_TEST, PREDICT, TEST, Outcome, Stage, Study
 from htctune.errors import UserError
 from htctune.log import log, score
 from htctune.storage.record import is_number
-
-OF_THE_TEST = ("test_file", "test_split", "max_new_tokens", "answer_pattern")
 
 # Why a run's job of this stage has ended without its result. None if it had no job, or that has not ended.
 Failures = Callable[[str], str | None]
@@ -52,8 +50,7 @@ def conclude(study: Study, stage: Stage, failures: Failures = lambda _: None) ->
 
 def requests_of(study: Study, stage: Stage, setting: str) -> list[Request]:
     base, requests = Request(study.name, study.macros, script_flags=study.flags), []
-    is_chosen = stage.name == TEST or (stage.name == FINISH and stage.settings == 1)
-    left_out = OF_THE_TEST if study.has_test and not is_chosen else ()
+    left_out = OF_THE_TEST if study.has_test and stage.name != TEST else ()
     for run in study.settings[setting]:
         values = {name: value for name, value in study.values[run].items() if name not in left_out}
         requests.append(
@@ -101,11 +98,12 @@ def _prediction(study: Study) -> Prediction:
     """By the chosen setting's first run. Its best would be the one with the easiest fold, or the luckiest seed."""
     values = dict(study.predict or {})
     del values["jobs"]
+    run = study.settings[study.contenders[0]][0]
+    if limit := study.values[run].get("max_new_tokens"):  # so that the test's scores describe these answers
+        values.setdefault("max_new_tokens", limit)
     macros = {name: value for name, value in study.macros.items() if name != "wandb"} | {"script": values.pop("script")}
     macros["gpus"] = "0" if macros.get("gpus") == "0" else "1"
     macros["secrets"] = macros.get("secrets", study.macros.get("wandb", "false"))
-    prediction = Prediction(
-        study.settings[study.contenders[0]][0], values["input_file"], Request(UNNAMED, macros, values)
-    )
+    prediction = Prediction(run, values["input_file"], Request(UNNAMED, macros, values))
     study.prediction = prediction.request.run
     return prediction

@@ -10,19 +10,19 @@ from htctune.access.predict import request_to_predict
 from htctune.access.request import Request
 from htctune.access.reuse import has_work_left
 from htctune.access.study import dag, stages, steps
-from htctune.access.study.plan import Study
+from htctune.access.study.plan import Outcome, Study
 from htctune.access.submit import Frozen
 from htctune.access.sweep import Sweep
 from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.settings.script import names_in
 from htctune.settings.values import convert
-from htctune.storage.store import REPLACED
+from htctune.storage.store import REPLACED, run_folder
 from htctune.tasks import TASKS
 from htctune.tasks.task import Task
 
 
-def study_of(sweep: Sweep) -> Study:
+def study_of(sweep: Sweep, retry: bool = False) -> Study:
     """With the choices that it has made so far. Nothing is written."""
     halving = convert("halving", sweep.options["halving"], int) if "halving" in sweep.options else None
     if halving is not None and halving < 2:
@@ -46,15 +46,24 @@ def study_of(sweep: Sweep) -> Study:
     earlier = Study.read(sweep.name)
     if earlier and earlier.question == study.question:
         study.submissions = earlier.submissions
-        # A stage at which every setting has failed gets another try.
-        study.outcomes = {stage.name: earlier.outcomes[stage.name] for stage in study.search if earlier.ranked(stage)}
+        study.outcomes = _outcomes_that_stand(earlier, retry)
     return study
+
+
+def _outcomes_that_stand(earlier: Study, retry: bool) -> dict[str, dict[str, Outcome]]:
+    """Failures get another try if the user asks, or if their stage had no success. So do runs that were deleted."""
+    deleted = {name for name, runs in earlier.settings.items() if not all(run_folder(run).exists() for run in runs)}
+    standing = {}
+    for stage in earlier.search:
+        outcomes, scored = earlier.outcomes.get(stage.name, {}), earlier.ranked(stage)
+        names = outcomes if scored and not retry else scored
+        standing[stage.name] = {name: outcomes[name] for name in names if name not in deleted}
+    return standing
 
 
 def runs_to_come(study: Study, sweep: Sweep) -> list[Request]:
     """Those that may yet get a job. The checkpoints of the others may have been freed."""
-    requests = [request for setting in study.contenders for request in sweep.settings[setting]]
-    return list(filter(has_work_left, requests)) or requests[: bool(study.predict)]
+    return [request for setting in study.contenders for request in sweep.settings[setting] if has_work_left(request)]
 
 
 def start(study: Study, sweep: Sweep) -> str | None:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from htctune.access.runs import run_names, runs_of_sweep
+from htctune.access.runs import EXACTLY, run_names, runs_of_sweep
 from htctune.access.study import dag
 from htctune.access.study.plan import REPORT, Study
 from htctune.access.sweep import name_of
 from htctune.log import score
-from htctune.storage.store import PREDICTIONS, run_folder
+from htctune.storage.store import MODEL, PREDICTIONS, run_folder
 
 GO_ON = "The same `htctune sweep` goes on from what is finished."
 
@@ -16,6 +16,16 @@ def sweep_named(word: str) -> str | None:
     """From its name or its file. A run by the same name comes first."""
     name = name_of(Path(word)) if Path(word).is_file() else word
     return name if word not in run_names() and runs_of_sweep(name) else None
+
+
+def names_and_patterns(words: list[str]) -> list[str]:
+    """For `find_runs`. A study's name stands for its own runs, and not for all that begin so."""
+    patterns = []
+    for word in words:
+        name = sweep_named(word)
+        study = Study.read(name) if name else None
+        patterns += [f"{run}{EXACTLY}" for run in run_names() if study.has_run(run)] if study else [name or word]
+    return patterns
 
 
 def is_at_work(study: Study) -> bool:
@@ -42,9 +52,11 @@ def _describe_end(study: Study) -> str:
     best = study.outcomes[study.search[-1].name][chosen].score or 0
     lines = [f"The study {study.name} has finished. It chose {chosen}, with {study.metric} {score(best)}."]
     if study.failures:
-        lines.append(f"{len(study.failures)} of its {len(study.settings)} settings failed, and could not be chosen.")
+        failed = f"{len(study.failures)} of its {len(study.settings)} settings failed, and could not be chosen."
+        lines.append(f"{failed} To try them again, add --retry to the same `htctune sweep`.")
     lines.append(f"Report: {study.folder / REPORT}")
-    lines.append(f"Model: {run_folder(study.settings[chosen][0])}/model")
+    folder = run_folder(study.settings[chosen][0])
+    lines.append(f"Model: {folder / MODEL}" if (folder / MODEL).is_dir() else f"Results: {folder}")
     if study.prediction:
         lines.append(f"Labelled corpus: {run_folder(study.prediction) / PREDICTIONS}")
     return "\n".join(lines)
