@@ -16,7 +16,8 @@ MAX_BAD_STEPS = 20  # fp16 skips a few while it finds its scale
 class Health:
     def __init__(self, model: torch.nn.Module, scaler: Any) -> None:
         self.watch(model, scaler)
-        self.loss_is_finite, self.has_explained_skip = True, False
+        self.loss_is_finite: Any = True  # stays on the card until the step is over, since a look at it is a wait
+        self.has_explained_skip = False
         self.bad_steps = 0  # in a row
 
     def watch(self, model: torch.nn.Module, scaler: Any) -> None:
@@ -25,7 +26,7 @@ class Health:
         self.scale = scaler.get_scale() if scaler else 0
 
     def see(self, loss: torch.Tensor) -> None:
-        self.loss_is_finite &= bool(loss.isfinite().all())
+        self.loss_is_finite = loss.isfinite().all() & self.loss_is_finite
 
     def end_step(self, step: int, is_last: bool) -> None:
         # With a fused optimizer, a lower scale is the only sign that fp16 skipped the step.

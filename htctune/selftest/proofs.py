@@ -110,4 +110,5 @@ def step(task: str, folder: Path) -> str:
     tolerance = STEP_TOLERANCE[hardware.precision]
     if not (found.loss <= tolerance and found.gradient <= tolerance):
         raise MachineError(f"{text} Rounding in {hardware.precision} explains up to {tolerance:.0%}.")
-    return f"{text} Our step takes {1000 * found.seconds:.0f} ms, and Trainer's {1000 * found.plain_seconds:.0f}."
+    speed = f"Our step takes {1000 * found.seconds:.0f} ms, and Trainer's {1000 * found.plain_seconds:.0f}."
+    return f"{text} {speed} Our micro-batches are {'flat' if found.is_flat else 'padded'}."

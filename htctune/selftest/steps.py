@@ -34,6 +34,7 @@ class Comparison:
     gradient: float
     seconds: float  # for a step
     plain_seconds: float
+    is_flat: bool = False
 
 
 class Watch(TrainerCallback):
@@ -41,6 +42,7 @@ class Watch(TrainerCallback):
         self.step_ends: list[float] = []
         self.gradient = torch.empty(0)
         self.loss = 0.0
+        self.is_flat = False
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         if state.global_step == STEPS - 1:
@@ -73,6 +75,7 @@ def compare_with_trainer(task: Any, hardware: Hardware, folder: Path) -> Compari
         gradient=float((found.gradient - expected.gradient).norm() / expected.gradient.norm()),
         seconds=median(watch.step_seconds() for watch in ours),
         plain_seconds=median(watch.step_seconds() for watch in plain),
+        is_flat=found.is_flat,
     )
 
 
@@ -86,6 +89,7 @@ def _train(settings: Settings, hardware: Hardware, rows: list[Encoded], make_tra
     trainer = make_trainer(model=model, args=args, train_dataset=rows, processing_class=tokenizer, callbacks=[watch])
     trainer.pop_callback(PrinterCallback)
     watch.loss = trainer.train().training_loss
+    watch.is_flat = isinstance(trainer, TokenBudgetTrainer) and trainer.memory.flat_width > 0
     return watch
 
 

@@ -26,6 +26,7 @@ class Causal(Task):
 
     model_class = "AutoModelForCausalLM"
     lora_type = "CAUSAL_LM"
+    runs_flat = True
     writes_text = True
     model_takes_target_count = True
     higher_is_better: ClassVar = {"loss": False, "perplexity": False}
@@ -164,7 +165,7 @@ class Causal(Task):
             return self.summed_loss(logits, labels)
 
         # Padding is on the right, where no real token looks, so no attention mask is needed.
-        batch = self._as_tensors([{"input_ids": row["input_ids"], "labels": self.labels(row)} for row in micro_batch])
+        batch = self._on_the_host([{"input_ids": row["input_ids"], "labels": self.labels(row)} for row in micro_batch])
         return self.output_head.loss(batch["input_ids"], batch["labels"], loss_of, backward)
 
     def metrics(self, loss: float) -> dict[str, float]:

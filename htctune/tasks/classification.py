@@ -27,6 +27,7 @@ class Classification(Task):
     model_class = "AutoModelForSequenceClassification"
     lora_type = "SEQ_CLS"
     always_merges = True  # an adapter has no place for the labels' names
+    runs_flat = True
     higher_is_better: ClassVar = {"loss": False, "accuracy": True, "macro_f1": True}
     main_metric = "accuracy"
     scoring = OneLabel

@@ -37,7 +37,7 @@ class MultiLabel(Task):
     model_class = "AutoModelForSequenceClassification"
     lora_type = "SEQ_CLS"
     always_merges = True
-    packs_rows = True
+    packs_rows = runs_flat = True
     higher_is_better: ClassVar = {"loss": False, "micro_f1": True, "macro_f1": True}
     main_metric = "micro_f1"
     metric_modules = ("sklearn",)

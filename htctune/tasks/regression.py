@@ -33,7 +33,7 @@ class Regression(Task):
     model_class = "AutoModelForSequenceClassification"
     lora_type = "SEQ_CLS"
     always_merges = True
-    packs_rows = True
+    packs_rows = runs_flat = True
     merged_dtype = "float32"  # bf16 cannot tell 2001 from 2003
     higher_is_better: ClassVar = {"loss": False, "mse": False, "mae": False, "pearson": True, "spearman": True}
     main_metric = "mse"

@@ -144,7 +144,7 @@ class Seq2Seq(Task):
         return row["answer_ids"]
 
     def loss(self, micro_batch: list[Encoded], backward: Backward | None = None) -> Tensor:
-        inputs = self._as_tensors([self.inputs(row) | {"labels": self.labels(row)} for row in micro_batch])
+        inputs = self._on_the_host([self.inputs(row) | {"labels": self.labels(row)} for row in micro_batch])
         labels = inputs.pop("labels")
         inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels)
         return self.output_head.loss_on(inputs, labels, self.summed_loss, backward)

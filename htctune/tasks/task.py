@@ -57,6 +57,7 @@ class Task:
     lora_type: ClassVar[str]  # its name in peft
     always_merges: ClassVar[bool] = False  # whether an adapter alone would be of no use to `pipeline`
     packs_rows: ClassVar[bool] = False  # whether worker/packing.py may, which changes the draws of dropout
+    runs_flat: ClassVar[bool] = False  # whether worker/flat.py may: `loss` gives the model each row's input_ids, once
     writes_text: ClassVar[bool] = False  # and so has to stop at the tokenizer's end token
     model_takes_target_count: ClassVar[bool] = False  # whether its own loss divides by `num_items_in_batch`
     higher_is_better: ClassVar[dict[str, bool]] = {"loss": False}  # for each metric
@@ -276,9 +277,14 @@ class Task:
         raise NotImplementedError
 
     def _as_tensors(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+        from htctune.worker.gpu import to_device
+
+        return {name: to_device(tensor, self.model.device) for name, tensor in self._on_the_host(rows).items()}
+
+    def _on_the_host(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
         from htctune.worker.micro_batches import collate
 
-        return {name: tensor.to(self.model.device) for name, tensor in collate(rows, self.pad_id).items()}
+        return collate(rows, self.pad_id)
 
     def zeros(self, *shape: int) -> Tensor:
         import torch

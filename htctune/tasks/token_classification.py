@@ -42,7 +42,7 @@ class TokenClassification(Task):
     model_class = "AutoModelForTokenClassification"
     lora_type = "TOKEN_CLS"
     always_merges = True
-    packs_rows = True
+    packs_rows = runs_flat = True
     higher_is_better: ClassVar = {"loss": False, "f1": True, "precision": True, "recall": True}
     main_metric = "f1"
     metric_modules = ("seqscore",)

@@ -28,6 +28,12 @@ def quick_attention(capability: tuple[int, int], half_precision: bool) -> Iterat
         sdpa_attention.use_gqa_in_sdpa = shares_keys
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from ordinary memory would make the host wait until the card has done all that it was given."""
+    is_on_its_way = tensor.device.type == "cpu" and device.type == "cuda"
+    return (tensor.pin_memory() if is_on_its_way else tensor).to(device, non_blocking=tensor.device.type == "cpu")
+
+
 def too_small_for(what: str, model: Any, device: torch.device, row_tokens: int) -> UserError:
     trained = model.num_parameters(only_trainable=True)
     frozen = model.num_parameters() - trained

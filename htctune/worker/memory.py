@@ -16,8 +16,11 @@ T = TypeVar("T")
 
 
 class Memory:
-    def __init__(self, model: Any, args: Any, token_budget: int | None, packs_rows: bool = False) -> None:
+    def __init__(
+        self, model: Any, args: Any, token_budget: int | None, packs_rows: bool = False, flat_width: int = 0
+    ) -> None:
         self.model, self.args, self.token_budget, self.packs_rows = model, args, token_budget, packs_rows
+        self.flat_width = flat_width
         self.checkpoints_activations = False
         self.budget = self._full_budget()
         self.micro_batch: list[Encoded] = []  # the one under way
@@ -55,13 +58,14 @@ class Memory:
         is_asked_for = any(vars(args).get(f"{name}_checkpointing") for name in ("activation", "gradient"))
         checkpoints_activations = self.checkpoints_activations or is_asked_for
         budget = budget_for(self.model, args.device, args.bf16 or args.fp16, checkpoints_activations, self.packs_rows)
-        budget.tokens = self.token_budget or budget.tokens
+        budget.tokens, budget.flat_width = self.token_budget or budget.tokens, self.flat_width
         return budget
 
     def _make_room(self) -> None:
         rows, longest = len(self.micro_batch), length(self.micro_batch[0])
         if rows > 1:
-            self.budget.tokens = rows * longest // 2
+            tokens = sum(map(length, self.micro_batch)) if longest <= self.flat_width else rows * longest
+            self.budget.tokens = tokens // 2
             log.info(f"Out of GPU memory. Redoing the step in micro-batches of {self.budget.tokens} tokens.")
         elif self.model.supports_gradient_checkpointing and not self.checkpoints_activations:
             self._checkpoint_activations()

@@ -13,9 +13,10 @@ from htctune.worker import packing
 
 CPU_TOKENS, MAX_GPU_TOKENS = 1024, 32_768
 # Another micro-batch has a fixed cost, which is about that of this many tokens of padding.
-CPU_PADDING, GPU_PADDING = 64, 2048
+CPU_PADDING, GPU_PADDING = 64, 8192
 # On a GPU that cost is launching kernels, which takes as long for any width, while a token's grows with its square.
 WIDTH_AT_GPU_PADDING = 1024
+FLAT_TO_PADDED = 4  # a flat micro-batch is padded again for its head, and may then grow by this much
 NO_LABEL = -100  # which torch's losses skip
 
 
@@ -26,6 +27,7 @@ class Budget:
     tokens: int  # its rows times the length of the longest
     padding: int
     packed_width: int = 0  # rows up to this length are laid end to end, so their padding costs nothing
+    flat_width: int = 0  # likewise on a GPU, as one line
 
 
 def budget_for(
@@ -67,7 +69,10 @@ def split_into_micro_batches(rows: list[Encoded], budget: Budget) -> list[list[E
         size = (len(micro_batches[-1]) + 1) * sum(widths) if micro_batches else math.inf
         if micro_batches and sum(widths) <= budget.packed_width:
             size = tokens
-        if size <= budget.tokens and size - tokens <= budget.padding:
+        fits = size <= budget.tokens and size - tokens <= budget.padding
+        if micro_batches and sum(widths) <= budget.flat_width:
+            fits = tokens <= budget.tokens and size <= FLAT_TO_PADDED * budget.tokens
+        if fits:
             micro_batches[-1].append(row)
         else:
             micro_batches.append([row])

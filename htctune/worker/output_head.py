@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from htctune.worker.gpu import to_device
 from htctune.worker.micro_batches import NO_LABEL
 
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26}
@@ -30,10 +31,15 @@ class OutputHead:
     def loss_on(
         self, inputs: dict[str, torch.Tensor], labels: torch.Tensor, loss_of: Loss, backward: Backward | None
     ) -> torch.Tensor:
-        """The summed loss of the model's outputs for these inputs, each against the label in its place."""
-        is_target = labels != NO_LABEL
-        targets = labels[is_target]
-        with self.autocast(), self._catching_states(is_target, keep=1 if self.is_plain else None) as states:
+        """The summed loss of the model's outputs for these inputs, each against the label in its place.
+
+        Give the labels on the host. On a GPU, finding the targets among them would mean a wait.
+        """
+        labels, device = labels.flatten(), self.model.device
+        places = (labels != NO_LABEL).nonzero()[:, 0]
+        places, targets = to_device(torch.stack([places, labels[places]]), device)
+        inputs = {name: to_device(tensor, device) for name, tensor in inputs.items()}
+        with self.autocast(), self._catching_states(places, keep=1 if self.is_plain else None) as states:
             logits = self.model(**inputs, use_cache=False).logits[0]
         if self.is_plain:
             return self._chunked_loss(states[0], targets, loss_of, backward)
@@ -70,12 +76,12 @@ class OutputHead:
         return logits
 
     @contextmanager
-    def _catching_states(self, is_target: torch.Tensor, keep: int | None) -> Iterator[list[torch.Tensor]]:
+    def _catching_states(self, places: torch.Tensor, keep: int | None) -> Iterator[list[torch.Tensor]]:
         """Catch the hidden states that predict a target, and let only the first `keep` reach the head."""
         caught = []
 
         def select(_: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            caught.append(inputs[0][is_target])
+            caught.append(inputs[0].flatten(0, 1).index_select(0, places))
             return caught[0][None, :keep]
 
         with self.layer.register_forward_pre_hook(select):
@@ -86,6 +92,6 @@ class OutputHead:
         ids = torch.tensor([[1, 2, 3]], device=self.model.device)
         inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {})
         with torch.no_grad(), self.autocast():
-            with self._catching_states(ids > 0, keep=None) as states:
+            with self._catching_states(torch.arange(3, device=ids.device), keep=None) as states:
                 logits = self.model(**inputs, use_cache=False).logits
             return torch.equal(logits.float(), self._logits(states[0][None]).float())

@@ -15,9 +15,13 @@ MAX_WIDTH = 128  # beside a longer row, the short ones would pay too much for at
 EXTRA_WIDTH = 16  # lines a little wider than the longest row often leave fewer gaps
 
 
+def is_stock(model: Any) -> bool:
+    """A layer of the user's own may rely on the batch's shape."""
+    return all(type(part).__module__.startswith(("torch.", "transformers.", "peft.")) for part in model.modules())
+
+
 def can_pack(model: Any) -> bool:
-    is_stock = all(type(part).__module__.startswith(("torch.", "transformers.", "peft.")) for part in model.modules())
-    return is_stock and model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False)
+    return is_stock(model) and model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False)
 
 
 @contextmanager

@@ -16,7 +16,8 @@ from htctune.data.rows import Encoded
 from htctune.errors import UserError, is_out_of_gpu_memory
 from htctune.job import ranks
 from htctune.log import log
-from htctune.worker import cpu, gpu, packing, plain
+from htctune.worker import cpu, flat, flat_proof, gpu, packing, plain
+from htctune.worker.gradients import add_up_gradients
 from htctune.worker.memory import Memory
 from htctune.worker.micro_batches import collate, length
 
@@ -46,13 +47,19 @@ class TokenBudgetTrainer(Trainer):
         self.balances_classes = getattr(args, "class_weights", None) == "balanced"
         if self.train_dataset is not None and self._is_encoded_by_task(self.train_dataset):
             self.task.fit(self.train_dataset, self.balances_classes)
-        self.memory = Memory(self.model, args, token_budget, task.packs_rows)
+        self.memory = Memory(self.model, args, token_budget, task.packs_rows, self._flat_width())
         if args.device.type == "cpu":
             cpu.tune_allocators()
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
             scaler.scale(torch.zeros((), device=args.device))
         if ranks.count() > 1:  # NCCL takes its memory at the first use, when torch might hold all that the card has
             torch.distributed.all_reduce(torch.zeros(1, device=args.device))
+
+    def _flat_width(self) -> int:
+        if not (self.task.runs_flat and flat_proof.can_run_flat(self.args)) or self._why_plain():
+            return 0
+        with self._plain_kernels():
+            return flat_proof.proven_longest_row(self.model, self.accelerator.autocast)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if reason := self._why_plain():
@@ -103,7 +110,7 @@ class TokenBudgetTrainer(Trainer):
         with self._quick_kernels(), cpu.sparse_embeddings(self.model) if on_cpu else nullcontext():
             loss = self.memory.retrying(lambda: self._summed_loss(rows, backward))
         if ranks.count() > 1:
-            _add_up_gradients(self.model)
+            add_up_gradients(self.model)
         return loss / targets * ranks.count()  # Trainer averages this over the processes
 
     def _plain_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
@@ -201,7 +208,9 @@ class TokenBudgetTrainer(Trainer):
         with ExitStack() as changes:
             if is_training and self.args.use_cpu and self.args.bf16:
                 changes.enter_context(cpu.attention_for(max(lengths)))
-            if max(lengths) <= self.memory.budget.packed_width:
+            if max(lengths) <= self.memory.budget.flat_width:
+                changes.enter_context(flat.flattened(self.model, lengths))
+            elif max(lengths) <= self.memory.budget.packed_width:
                 changes.enter_context(packing.packed(self.model, lengths))
             yield
 
@@ -259,15 +268,3 @@ def _as_batch(rows: list[Encoded]) -> dict[str, list[Encoded]]:
 def _own_share(rows: list[Encoded]) -> list[Encoded]:
     """Every process sees the whole step. Dealing it out by length gives each about the same work."""
     return sorted(rows, key=length, reverse=True)[ranks.rank() :: ranks.count()]
-
-
-def _add_up_gradients(model: torch.nn.Module) -> None:
-    """Once a step, and not by DDP's hooks: processes run different numbers of micro-batches, and may redo them."""
-    pending = []
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            if parameter.grad is None:  # the last step of an epoch may have fewer rows than there are GPUs
-                parameter.grad = torch.zeros_like(parameter)
-            pending.append(torch.distributed.all_reduce(parameter.grad, async_op=True))
-    for transfer in pending:
-        transfer.wait()

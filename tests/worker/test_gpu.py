@@ -41,6 +41,13 @@ def test_a_test_on_the_card_answers_as_a_prediction_on_the_cpu(tmp_path, decoder
     assert sum(one["prediction"] == other["prediction"] for one, other in pairs) >= 0.9 * len(on_cpu)
 
 
+@pytest.mark.skipif(not GPUS or torch.cuda.get_device_capability() < (8, 0), reason="needs a GPU of capability 8.0")
+@pytest.mark.parametrize(("model", "task"), [("bert", "classification"), ("decoder", "causal")])
+def test_flat_micro_batches_pass_their_test_on_the_card(tmp_path, request, model, task):
+    process = Job(tmp_path, f"--model_name_or_path {request.getfixturevalue(model)} --task {task}").finish()
+    assert "Micro-batches are flat" in process.output
+
+
 def leave_little_room(*_):
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.empty_cache()

@@ -61,7 +61,7 @@ def test_the_budget_grows_with_the_card(monkeypatch):
     assert budgets[0] == 1 and 4096 < budgets[1] < budgets[2] < budgets[3] == 32_768
 
 
-@pytest.mark.parametrize(("width", "micro_batches"), [(384, 1), (4096, 8)])
+@pytest.mark.parametrize(("width", "micro_batches"), [(384, 1), (4096, 4)])
 def test_on_a_gpu_a_narrow_model_pads_rather_than_launch_another_micro_batch(monkeypatch, width, micro_batches):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("Card", (), {"total_memory": 141e9}))
     with torch.device("meta"):
