@@ -13,9 +13,9 @@ from htctune.errors import UserError
 TURNS_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"')  # in a table's cell
 TEMPLATE_OPTIONS = ("enable_thinking", "thinking", "reasoning_effort")
 PREFERENCES = (
-    "This is preference data, with better and worse answers, which the kit cannot learn from. To learn the better "
-    "answers alone, name their column with --completion_column, and the questions' with --prompt_column. "
-    "If that column holds whole conversations, keep it alone, and name it messages."
+    "This is preference data, with better and worse answers, which train.py cannot learn from. examples/trl_dpo.py "
+    "can. To learn the better answers alone, name their column with --completion_column, and the questions' "
+    "with --prompt_column. If that column holds whole conversations, keep it alone, and name it messages."
 )
 
 

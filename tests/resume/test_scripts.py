@@ -27,6 +27,21 @@ def test_trl_resumes_exactly_and_refuses_other_data(tmp_path, decoder):
     assert [event["loss"] for event in events(last.results)] == [event["loss"] for event in events(whole.results)]
 
 
+def test_preferences_are_learnt_and_resume_exactly(tmp_path, decoder):
+    def write(better, worse):
+        rows = ({"prompt": f"Job {n} is", "chosen": f" {better}", "rejected": f" {worse}"} for n in range(40))
+        (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    flags = f"--model {decoder} --data {tmp_path}/pairs.jsonl --learning_rate 0.01"
+    job, whole = (Job(tmp_path / name, flags, script=KIT / "examples/trl_dpo.py") for name in ("evicted", "whole"))
+    write("held", "idle")
+    job.evict_at(6)
+    last = job.finish()
+    assert last.outcome[0] == whole.finish().outcome[0] and last.record["metrics"]["eval_loss"] < 0.68  # from ln 2
+    write("idle", "held")
+    assert "data: was" in job.start().wait(2).output
+
+
 def test_image_classification_resumes_exactly_with_batch_norm_and_augmentation(tmp_path):
     whole, job = Job(tmp_path / "whole", script=IMAGES).finish(), Job(tmp_path / "evicted", script=IMAGES)
     job.evict_at(3), job.evict_at(5)
