@@ -68,7 +68,7 @@ def test_check_computes_on_one_thread_and_stops_reading_in_time(kit):
     (kit / "data/many.csv").write_text("text,label\n" + "some words,a\n" * 5000 + "more words,b\n")
     watch = """
 from htctune.access import cli
-check = cli._check
+check = cli.run_checks
 def watched(*arguments):
     import os, psutil
     cli.use_one_thread(), cli.import_without_torch()
@@ -76,7 +76,7 @@ def watched(*arguments):
     prepare.SAMPLE_SECONDS = 0
     check(*arguments)
     print("busy threads:", sum(thread.user_time > 0.05 for thread in psutil.Process().threads()))
-cli._check = watched
+cli.run_checks = watched
 """
     output = htctune(kit, *CHECK, "--train_file", "data/many.csv", before=watch, OMP_NUM_THREADS="8")
     assert "The job checks it" in output and "2,001 rows read" in output and "busy threads: 1" in output

@@ -79,7 +79,7 @@ NO_QUEUE = """
 import json, pathlib
 from htctune.access import condor
 condor.queued_jobs = dict
-condor.submit = lambda macros, runs, _: pathlib.Path("sent.json").write_text(json.dumps([macros, runs]))
+condor.submit = lambda macros, runs, *_: pathlib.Path("sent.json").write_text(json.dumps([macros, runs]))
 """
 
 
