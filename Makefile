@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 PYTHON ?= $(if $(filter 0,$(shell id -u)),$(firstword $(wildcard /usr/bin/python3) python3),python3)
 INSTALLED := $(VENV)/installed
 OLDEST := $(VENV)/oldest
+INSTALLER_TEST := tests/access/test_install.py::test_install_on_python_3_9_after_ctrl_c_and_upgrade
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-prediction benchmark-faults benchmark-memory benchmark-checkpoints benchmark-report
+.PHONY: help install demo pool test test-install test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-prediction benchmark-faults benchmark-memory benchmark-checkpoints benchmark-report
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -28,7 +29,10 @@ pool: $(INSTALLED) ## Open a shell with a personal HTCondor pool, to follow the 
 
 # More workers than a small machine has cores, since many tests wait for a pool or a clock.
 test: $(INSTALLED) ## Run the tests, on real processes and a personal pool
-	$(BIN)/python -m pytest -n 4 --dist loadgroup --ignore tests/container
+	$(BIN)/python -m pytest -n 4 --dist loadgroup --ignore tests/container --deselect $(INSTALLER_TEST)
+
+test-install: $(INSTALLED) ## Install the command in an empty account, which downloads a Python and the libraries
+	$(BIN)/python -m pytest $(INSTALLER_TEST)
 
 test-oldest: $(OLDEST)/installed ## Run the tests of resuming and generating on the oldest transformers that pyproject.toml allows
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -n 4 -p no:huggingface_hub tests/resume/test_guard.py tests/resume/test_resume.py \

@@ -24,8 +24,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "pool" in item.fixturenames:  # one worker runs them all, so there is one pool
-            item.add_marker(pytest.mark.xdist_group("pool"))
+        if "pool" in item.fixturenames:  # two workers run them, each on a pool of its own and for about as long
+            is_second = item.path.name in ("test_pool.py", "test_dag.py", "test_docs.py")
+            item.add_marker(pytest.mark.xdist_group(f"pool-{1 + is_second}"))
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import yaml
@@ -207,8 +208,8 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")), "git": f"git+file://{folder}/repository"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_command_runs_a_sweep_on_the_pool(pool, bert, sources, source):
+def installed(pool, sources, source):
+    """The command, and a kit that it has written."""
     site, home = pool.root / f"site-{source}", pool.root / f"home-{source}"
     install = ["install", "--no-deps", "--no-build-isolation", "--no-index", "--target", site, sources[source]]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
@@ -217,13 +218,24 @@ def test_an_installed_command_runs_a_sweep_on_the_pool(pool, bert, sources, sour
     Desk(pool, home).run(*command, "init", "kit")
     desk = Desk(pool, home / "kit")
     assert (site / "htctune/kit/train.sub").read_bytes() == (desk.folder / "train.sub").read_bytes()
+    return command, desk
 
+
+def test_a_command_from_git_writes_the_kit_that_the_wheel_has(pool, sources):
+    _, desk = installed(pool, sources, "git")
+    with zipfile.ZipFile(sources["wheel"]) as wheel:
+        names = [name.removeprefix("htctune/kit/") for name in wheel.namelist() if name.startswith("htctune/")]
+    assert len(names) > 200 and [name for name in names if not (desk.folder / name).exists()] == []
+
+
+def test_an_installed_command_runs_a_sweep_on_the_pool(pool, bert, sources):
+    command, desk = installed(pool, sources, "wheel")
     shutil.copytree(bert, desk.folder / "data/model")
     grid = {"learning_rate": ["1e-6", "1e-2"], "batch_size": [8, 16]}
     (desk.folder / "lr.yaml").write_text(
         yaml.safe_dump({"model_name_or_path": "data/model", "max_steps": 120, "grid": grid})
     )
-    staging = pool.staging if source == "wheel" else ""
+    staging = pool.staging
     sweep = [*command, "sweep", "lr.yaml", "pool=local", f"python={pool.python}", f"staging={staging}"]
     submitted = desk.run(*sweep).splitlines()[-1]
     runs = [word.strip(",") for word in submitted.split() if word.startswith("lr-")]
@@ -251,8 +263,4 @@ def test_an_installed_command_runs_a_sweep_on_the_pool(pool, bert, sources, sour
         run: (record["settings"]["learning_rate"], record["metrics"]["eval_loss"]) for run, record in records.items()
     }
     assert len(records[runs[0]]["starts"]) == 2
-    if staging:
-        assert sorted(path.name for path in (staging / "results" / runs[0]).iterdir()) == [
-            "checkpoint-120.tar",
-            "run.json",
-        ]
+    assert {path.name for path in (staging / "results" / runs[0]).iterdir()} == {"checkpoint-120.tar", "run.json"}
