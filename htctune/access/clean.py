@@ -47,7 +47,7 @@ def find_usage(staging: str | None, name: str | None = None) -> list[Usage]:
     except MachineError:
         queue, knows_queue = {}, False
     runs = [view_of(name, queue.get(name), staging) for name in sorted(run_names())]
-    studies, plans = Study.all_here(), Plan.all_here()
+    studies, plans = Study.all_here(needs_all=True), Plan.all_here(needs_all=True)
     if name:
         named = [study for study in studies if study.name == name]
         runs = [run for run in runs if name in (run.name, _sweep_of(run)) or any(s.has_run(run.name) for s in named)]
@@ -77,7 +77,7 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | N
         yield Usage(run.folder, [run.folder], "kept: its record is of a newer htctune")
         return
     is_active = is_queued or run.state in ("idle", "running", "held")
-    is_done_with = not is_active and _model_why_spare(account)
+    is_done_with = not is_active and _model_is_home(account)
     why_spare = "its predictions are home" if account.record and account.record.is_prediction else "its model is home"
     kept = f"{run.name} is {run.state}, and may need it"
     if study and not study.is_finished:  # even a finished run goes back to its checkpoint to be tested
@@ -106,7 +106,7 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | N
         yield Usage(scratch, [scratch], "a killed process has left it", is_spare=True)
 
 
-def _model_why_spare(account: Account) -> bool:
+def _model_is_home(account: Account) -> bool:
     """Whole, and of the very run whose checkpoints would go."""
     record, model = Store(account.results).read_record(), account.delivered
     if not (record and account.record and record.state == account.record.state == "finished"):

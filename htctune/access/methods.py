@@ -23,7 +23,7 @@ def account_of_methods(records: list[Record]) -> dict[str, list[str]]:
         "Commit": (record.commit for record in records),
         "Hardware": (start.device for start in starts),
         "Cost": [_cost(records)],
-        "Warnings": (remark for record in records for remark in record.data.get("remarks", [])),
+        "Warnings": (remark for record in records for remark in _summary(record).get("remarks", [])),
     }
     return {heading: lines for heading, texts in statements.items() if (lines := _each_once(texts))}
 
@@ -33,8 +33,15 @@ def _model(record: Record) -> str | None:
     return _named(name, pin) if name and pin else None
 
 
+def _summary(record: Record) -> dict[str, Any]:
+    """Empty if the data's description is not the kit's. A script of one's own may note whatever it likes."""
+    counts = record.data.get("train") if isinstance(record.data, dict) else None
+    is_the_kits = isinstance(counts, dict) and {"rows", "truncated"} <= counts.keys() and "max_length" in record.data
+    return record.data if is_the_kits else {}
+
+
 def _training_data(record: Record) -> str | None:
-    if not isinstance(counts := record.data.get("train"), dict):
+    if not (counts := _summary(record).get("train")):
         return None
     name = record.settings.get("train_file") or record.settings.get("dataset_name")
     text = (
@@ -45,7 +52,7 @@ def _training_data(record: Record) -> str | None:
 
 
 def _validation_data(record: Record) -> str | None:
-    settings, data = record.settings, record.data
+    settings, data = record.settings, _summary(record)
     groups = f", with each {settings['group_column']} on one side" if settings.get("group_column") else ""
     if settings.get("folds"):
         return f"each of {settings['folds']} folds of the training data in turn{groups}"

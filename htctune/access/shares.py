@@ -1,12 +1,12 @@
 """A prediction that is spread over several jobs: which rows each has, and when their results make a whole."""
 
-import json
 import shutil
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from htctune.access.plan_files import FORMAT, read_each, read_plan, write_plan
 from htctune.errors import UserError
 from htctune.storage.archive import files_in
 from htctune.storage.claim import sync
@@ -22,26 +22,18 @@ class Plan:
     rows: dict[str, int]  # of each share, by the name of its run, in the input's order
     kept: list[str]  # the columns that come out again
     used: list[str]  # and those that the task reads
-    format: int = 1
+    format: int = FORMAT
 
     @classmethod
     def read(cls, name: str) -> "Plan | None":
-        path = run_folder(name) / PLAN_FILE
-        try:
-            return cls(**json.loads(path.read_bytes())) if path.exists() else None
-        except (ValueError, TypeError):
-            raise UserError(f"{path} is damaged, or of a newer htctune. Give run= a new name.") from None
+        return read_plan(cls, run_folder(name) / PLAN_FILE, "Move the file away, and predict under a new run= name.")
 
     @classmethod
-    def all_here(cls) -> list["Plan"]:
-        names = sorted(path.parent.name for path in Path("results").glob(f"*/{PLAN_FILE}"))
-        return list(filter(None, map(cls.read, names)))
+    def all_here(cls, needs_all: bool = False) -> list["Plan"]:
+        return read_each(cls.read, Path("results").glob(f"*/{PLAN_FILE}"), needs_all)
 
     def write(self) -> None:
-        run_folder(self.name).mkdir(parents=True, exist_ok=True)
-        draft = run_folder(self.name) / f".{PLAN_FILE}.part"
-        draft.write_text(json.dumps(asdict(self), indent=2) + "\n")
-        draft.replace(draft.with_name(PLAN_FILE))
+        write_plan(self, run_folder(self.name) / PLAN_FILE)
 
     @property
     def predictions(self) -> Path:

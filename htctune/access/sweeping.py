@@ -28,7 +28,6 @@ def queue_sweep(sweep: Sweep, dry_run: bool, no_check: bool, retry: bool) -> Non
 
 
 def _at_once(sweep: Sweep, queue: dict[str, condor.QueuedJob], dry_run: bool, no_check: bool) -> None:
-
     waiting = [request for request in sweep.requests if request.run not in queue and has_work_left(request)]
     findings = run_checks(waiting) if waiting and not no_check else Findings()
     print(f"{len(sweep.requests)} runs, of which {len(sweep.requests) - len(waiting)} are finished or in the queue.")
@@ -41,12 +40,11 @@ def _at_once(sweep: Sweep, queue: dict[str, condor.QueuedJob], dry_run: bool, no
 
 
 def _in_stages(sweep: Sweep, dry_run: bool, no_check: bool, retry: bool) -> None:
-
     study = start.study_of(sweep, retry)
     requests = start.runs_to_come(study, sweep)
     findings = run_checks(requests, study=study) if requests and not no_check else Findings()
-    if dry_run and requests:
-        send(requests, dry_run)
+    if dry_run and (jobs := start.first_jobs(study)):
+        send(jobs, dry_run)
         print()
     print(forecast.of_study(study, sweep.requests, findings))
     if not dry_run:

@@ -11,10 +11,12 @@ import pytest
 import yaml
 
 from htctune.access.markup import as_latex, as_markdown
+from htctune.access.methods import account_of_methods
 from htctune.access.request import Request, parse_request
 from htctune.access.reuse import has_work_left
 from htctune.access.sweep import expand
 from htctune.errors import UserError
+from htctune.storage.record import Record
 from tests.access.test_command import htctune
 from tests.harness import Job, read_record
 
@@ -106,6 +108,13 @@ def test_a_rerun_and_a_run_on_other_rows_are_not_averaged_in(folder, bert):
     Job(folder.parent, flags, staging=False, run="twice").finish()
     Job(folder.parent, f"{flags} --seed 44 --data_seed 1", staging=False, run="other-split").finish()
     assert [row["runs"] for row in table(folder)] == [4, 4, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "data", [{"train": {"images": 9}, "validation": {"images": 3}}, {"held_out": "a tenth", "remarks": 3}, ["cats"]]
+)
+def test_the_methods_pass_over_what_an_own_script_notes_of_its_data(data):
+    assert list(account_of_methods([Record("run", "id", {}, data=data)])) == ["Cost"]
 
 
 def test_users_text_stays_text():

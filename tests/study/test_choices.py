@@ -4,11 +4,14 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import yaml
 
+from htctune.access.clean import find_usage
 from htctune.access.request import parse_request
+from htctune.access.shares import Plan
 from htctune.access.study import stages, steps
 from htctune.access.study.plan import Outcome, Study
 from htctune.access.study.start import study_of
@@ -72,6 +75,19 @@ def test_a_tie_goes_to_the_lower_loss_and_the_next_best_stands_in_for_a_failure(
     assert study.entrants(finish) == ["0"]
     study.outcomes[finish.name]["0"] = Outcome(0.0)
     assert list(study.verdicts().values()) == ["chosen", "stopped at rung 1", "failed", "failed"]
+
+
+@pytest.mark.parametrize("name", ["studies/s/study.json", "labels/shares.json"])
+def test_a_plan_that_cannot_be_read_hides_no_other_but_stops_a_clean_up(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sound = replace(made_up(2, 2), name="sound", outcomes={"rung-1": {"0": Outcome(0.5)}})
+    sound.write()
+    (path := tmp_path / "results" / name).parent.mkdir(exist_ok=True)
+    for content, message in [('{"name": "s', "is damaged"), ('{"format": 2}', "of a newer htctune")]:
+        path.write_text(content)
+        assert (Study.all_here(), Plan.all_here()) == ([sound], []) and message in capsys.readouterr().err
+        with pytest.raises(UserError, match=message):
+            find_usage(None)
 
 
 def test_means_over_folds_decide_and_only_the_winner_meets_the_test_data(kit):
@@ -244,11 +260,13 @@ def test_mistakes_in_the_file(kit, content, message):
 
 def test_a_dry_run_counts_jobs_steps_and_room_and_writes_nothing(kit, tmp_path):
     grid = {"learning_rate": ["1e-4", "1e-3", "1e-2"], "batch_size": [4, 6, 12]}
-    sweep_of(kit, model_name_or_path="data/model", grid=grid, seeds=2, halving=3, predict="data/sample.csv")
+    data = {"predict": "data/sample.csv", "test_file": "data/sample.csv"}
+    sweep_of(kit, model_name_or_path="data/model", grid=grid, seeds=2, halving=3, **data)
     before = set(kit.rglob("*"))
     words = ["sweep", "s.yaml", "--dry-run", "image=run.sh", f"staging={tmp_path}"]
     output = htctune(kit, *words, PYTHONDONTWRITEBYTECODE="1")
-    assert "In all: 27 jobs, and about 252 steps, or 26% of the full grid's." in output  # of 6 * (81 + 54 + 27)
+    assert "In all: 29 jobs, and about 252 steps, or 26% of the full grid's." in output  # of 6 * (81 + 54 + 27)
+    assert output.count("pause_at_step: ") == 18 and "test_file: " not in output  # as the first stage sends them
     assert re.search(r"Room on staging: at most \d+.\d MB, in 162 items", output) and set(kit.rglob("*")) == before
 
 

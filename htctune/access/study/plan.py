@@ -1,15 +1,12 @@
 """A study as results/studies/NAME/study.json keeps it: its runs, its stages, and the choices that it has made."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from htctune.errors import UserError
-from htctune.storage.claim import sync
+from htctune.access.plan_files import FORMAT, read_each, read_plan, write_plan
 from htctune.storage.store import study_folder
 
-FORMAT = 1
 STUDY_FILE, REPORT = "study.json", "report.html"
 FINISH, TEST, PREDICT = "finish", "test", "predict"
 OF_THE_TEST = ("test_file", "test_split", "max_new_tokens", "answer_pattern")
@@ -57,28 +54,22 @@ class Study:
 
     @classmethod
     def read(cls, name: str) -> "Study | None":
-        path = study_folder(name) / STUDY_FILE
-        if not path.is_file():
-            return None
-        try:
-            study = cls(**json.loads(path.read_bytes()))
-            for outcomes in study.outcomes.values():
-                outcomes |= {setting: Outcome(**outcome) for setting, outcome in outcomes.items()}  # type: ignore[arg-type]
-        except (ValueError, TypeError, AttributeError):
-            raise UserError(f"{path} is damaged, or of a newer htctune. The study's runs are untouched.") from None
+        advice = "The study's runs are untouched. Move the file away, and give htctune sweep the study again."
+        return read_plan(cls._from_json, study_folder(name) / STUDY_FILE, advice)
+
+    @classmethod
+    def _from_json(cls, outcomes: dict[str, dict[str, Any]], **values: Any) -> "Study":
+        study = cls(**values)
+        for stage, by_setting in outcomes.items():
+            study.outcomes[stage] = {setting: Outcome(**outcome) for setting, outcome in by_setting.items()}
         return study
 
     @classmethod
-    def all_here(cls) -> list["Study"]:
-        names = sorted(path.parent.name for path in study_folder("").glob(f"*/{STUDY_FILE}"))
-        return list(filter(None, map(cls.read, names)))
+    def all_here(cls, needs_all: bool = False) -> list["Study"]:
+        return read_each(cls.read, study_folder("").glob(f"*/{STUDY_FILE}"), needs_all)
 
     def write(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / f".{STUDY_FILE}.part"
-        draft.write_text(json.dumps(asdict(self), indent=2) + "\n")
-        sync(draft)
-        draft.replace(self.folder / STUDY_FILE)
+        write_plan(self, self.folder / STUDY_FILE)
 
     @property
     def folder(self) -> Path:
@@ -144,12 +135,10 @@ class Study:
 
     def verdicts(self) -> dict[str, str]:
         """What has become of each setting. Those that came furthest are first, and failures last."""
-        going_on = set(self.contenders)
         verdicts: dict[str, str] = {}
         for stage in reversed(self.search):
             for name in self.ranked(stage):
-                left_behind = "outranked" if stage.name == FINISH else f"stopped at {stage.title}"
-                verdicts.setdefault(name, "going on" if name in going_on else left_behind)
+                verdicts.setdefault(name, "outranked" if stage.name == FINISH else f"stopped at {stage.title}")
         verdicts |= dict.fromkeys(self.contenders, "going on")
         if self.chosen:
             verdicts[self.chosen] = "chosen"

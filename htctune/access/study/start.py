@@ -10,7 +10,7 @@ from htctune.access.predict import request_to_predict
 from htctune.access.request import Request
 from htctune.access.reuse import has_work_left
 from htctune.access.study import dag, stages, steps
-from htctune.access.study.plan import Outcome, Study
+from htctune.access.study.plan import PREDICT, Outcome, Study
 from htctune.access.submit import Frozen
 from htctune.access.sweep import Sweep
 from htctune.errors import UserError
@@ -64,6 +64,11 @@ def _outcomes_that_stand(earlier: Study, retry: bool) -> dict[str, dict[str, Out
 def runs_to_come(study: Study, sweep: Sweep) -> list[Request]:
     """Those that may yet get a job. The checkpoints of the others may have been freed."""
     return [request for setting in study.contenders for request in sweep.settings[setting] if has_work_left(request)]
+
+
+def first_jobs(study: Study) -> list[Request]:
+    """Those of the first stage that has a run to send, as it would send them."""
+    return next(filter(None, (stages.work_of(study, stage) for stage in study.stages if stage.name != PREDICT)), [])
 
 
 def start(study: Study, sweep: Sweep) -> str | None:

@@ -1,0 +1,53 @@
+"""The JSON files in which the command keeps a plan, such as a study's, from one call to the next."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from htctune.errors import UserError
+from htctune.storage.claim import sync
+
+T = TypeVar("T")
+FORMAT = 1
+
+
+def write_plan(plan: Any, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.part")
+    draft.write_text(json.dumps(asdict(plan), indent=2) + "\n")
+    sync(draft)
+    draft.replace(path)
+
+
+def read_plan(make: Callable[..., T], path: Path, advice: str) -> T | None:
+    if not path.is_file():
+        return None
+    try:
+        values = json.loads(path.read_bytes())
+        if values["format"] > FORMAT:
+            raise UserError(f"{path} is of a newer htctune. Upgrade the command.")
+        return make(**values)
+    except (ValueError, TypeError, AttributeError, KeyError):
+        raise UserError(f"{path} is damaged. {advice}") from None
+
+
+def read_each(read: Callable[[str], T | None], paths: Iterable[Path], needs_all: bool) -> list[T]:
+    """One plan that cannot be read must not hide the other runs. But whoever deletes has to know them all."""
+    plans = []
+    for path in sorted(paths):
+        try:
+            plans.append(read(path.parent.name))
+        except UserError as error:
+            if needs_all:
+                raise
+            _say_once(str(error))
+    return list(filter(None, plans))
+
+
+@cache
+def _say_once(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr)
