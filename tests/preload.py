@@ -5,6 +5,7 @@ import os
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSITY": "error", "OMP_NUM_THREADS": "1"}
 
+import bitsandbytes  # noqa: F401
 import sacrebleu  # noqa: F401
 import seqscore.scoring  # noqa: F401
 import sklearn.metrics  # noqa: F401

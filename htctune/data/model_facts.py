@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from htctune.data.sources import ADAPTER_WEIGHTS, ModelSource, model_files
+from htctune.data.sources import ADAPTER_WEIGHTS, ModelSource, model_files, read_json
 from htctune.errors import UserError
 from htctune.settings import Settings
 
@@ -56,6 +56,24 @@ def overflows_in_fp16(source: ModelSource) -> bool:
         return bool(TOO_LARGE_FOR_FP16.search(json.loads((source.folder / "config.json").read_bytes())["model_type"]))
     except (ValueError, KeyError):
         return False  # loading the model will name the damage
+
+
+def stored_bits(source: ModelSource) -> int | None:
+    """If bitsandbytes has rounded the weights in its files."""
+    rounding = read_json(source.folder / "config.json").get("quantization_config") or {}
+    return 4 if rounding.get("load_in_4bit") else 8 if rounding.get("load_in_8bit") else None
+
+
+def refuse_unfit_for_4_bits(source: ModelSource, config: Any, is_training: bool) -> None:
+    if getattr(config, "quantization_config", None) and stored_bits(source) != 4:
+        raise UserError(
+            f"{source.name} is rounded in another way already. Leave load_in_4bit out, or name its original."
+        )
+    if is_training and source.adapter:
+        raise UserError(
+            f"{source.name} has an adapter, whose training would be lost if it were merged and rounded to 4 bits. "
+            "Leave load_in_4bit out, or start from the base model."
+        )
 
 
 def stop_tokens(source: ModelSource) -> list[int]:

@@ -23,6 +23,7 @@ BUNDLED_SAMPLES = [
     f"data/{name}" for name in "sample.csv chat.jsonl requests.csv minutes.csv names.conll notices.csv".split()
 ]
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+NOTE = "htctune"  # says how a model was trained. It is in tokenizer_config.json, which every form of model has.
 ON_BASE = " on "  # between the pins of an adapter and of its base
 WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 
@@ -42,6 +43,10 @@ class ModelSource:
     @property
     def tokenizer_folder(self) -> Path:
         return self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").is_file() else self.folder
+
+    @property
+    def note(self) -> dict[str, Any]:
+        return read_json(self.tokenizer_folder / "tokenizer_config.json").get(NOTE) or {}
 
     def with_weights(self) -> Path:
         """The folder, once the weights are in it. They come last, so that mistakes show before the wait."""
@@ -133,7 +138,18 @@ def find_model(
         source = _as_adapter(source, base_pin, pack, pin)
     if not (source.folder / "config.json").is_file():
         raise UserError(f"The model {name} has no config.json. Name a model's folder, such as results/RUN/model.")
+    if settings.load_in_4bit and source.note.get("load_in_4bit") and not source.adapter:
+        return _taken_apart(source, base_pin, pin)
     return source
+
+
+def _taken_apart(merged: ModelSource, base_pin: str, pin: Pin) -> ModelSource:
+    """Rounding a merged model to 4 bits again would undo its training. So its base and its adapter stand in for it."""
+    folder = merged.folder / "adapter"
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise UserError(f"{merged.name} was merged, and lacks its folder adapter/. Leave load_in_4bit out.")
+    base = _as_adapter(ModelSource(merged.name, None, folder, ""), base_pin, None, pin).base
+    return replace(merged, adapter=folder, base=base, pin=merged.pin + ON_BASE + (base.pin if base else ""))
 
 
 def _find(name: str, revision: str | None, pin: Pin) -> ModelSource:
@@ -172,6 +188,14 @@ def _base_of(adapter: ModelSource) -> tuple[str, str | None]:
     if config.get("peft_type") != "LORA" or not name or not (adapter.folder / ADAPTER_WEIGHTS).is_file():
         raise UserError(f"{adapter.name} must be a LoRA adapter that names its base, and has {ADAPTER_WEIGHTS}.")
     return name, config.get("revision")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the model has no such file."""
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError:
+        raise UserError(f"{path} is cut short or damaged. Copy it again.") from None
 
 
 def model_files(folder: Path) -> list[Path]:

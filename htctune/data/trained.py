@@ -1,12 +1,11 @@
 """Notes in a delivered model how it was trained, so that prediction can treat text alike."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from htctune.data.sources import ModelSource
+from htctune.data.model_facts import stored_bits
+from htctune.data.sources import NOTE, ModelSource, read_json
 from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.settings.flags import raise_all
@@ -14,14 +13,13 @@ from htctune.settings.mistakes import of_other_tasks
 from htctune.settings.prediction import PredictionSettings
 from htctune.storage.record import RECORD_FILE
 
-NOTE = "htctune"  # in tokenizer_config.json, which every form of model has
 QUESTION_COLUMNS = ("text_column", "prompt_column")
 ANSWER_COLUMNS = ("label_column", "label_columns", "completion_column")
 NOTED = ("task", "text_pair_column", *QUESTION_COLUMNS, *ANSWER_COLUMNS)
 
 
 def note_training(tokenizer: Any, settings: Settings, is_chat: bool) -> None:
-    tokenizer.init_kwargs[NOTE] = note_of(settings, is_chat)
+    tokenizer.init_kwargs[NOTE] = note_of(settings, is_chat) | ({"load_in_4bit": True} if settings.load_in_4bit else {})
 
 
 def note_of(settings: Settings, is_chat: bool) -> dict[str, Any]:
@@ -30,8 +28,8 @@ def note_of(settings: Settings, is_chat: bool) -> dict[str, Any]:
 
 def as_trained(settings: PredictionSettings, source: ModelSource, tasks: Mapping[str, Any]) -> PredictionSettings:
     """The settings, with the model's own wherever the user gave none."""
-    tokenizer = _read(source.tokenizer_folder / "tokenizer_config.json")
-    note = tokenizer.get(NOTE) or _note_from_record(source)
+    tokenizer = read_json(source.tokenizer_folder / "tokenizer_config.json")
+    note = source.note or _note_from_record(source)
     has_template = "chat_template" in tokenizer or any(source.tokenizer_folder.glob("chat_template.*"))
     task = _task_for(settings.task, note.get("task"), source, tasks)
     if note and settings.text_pair_column and not note.get("text_pair_column"):
@@ -40,8 +38,10 @@ def as_trained(settings: PredictionSettings, source: ModelSource, tasks: Mapping
     raise_all(list(of_other_tasks(settings, {}, tasks)))
     if settings.system_prompt and not settings.is_chat:
         raise UserError(f"--system_prompt would do nothing: {source.name} is no chat model. Leave it out.")
-    if source.adapter and not tasks[task].writes_text:
+    if source.adapter and source.adapter.parent != source.folder and not tasks[task].writes_text:
         raise UserError(f"{source.name} is an adapter, which does not name its labels. Name the merged model.")
+    if settings.load_in_4bit is None and (stored_bits(source) == 4 or (source.adapter and note.get("load_in_4bit"))):
+        return replace(settings, load_in_4bit=True)
     return settings
 
 
@@ -54,7 +54,7 @@ def as_noted(settings: PredictionSettings, note: dict[str, Any]) -> PredictionSe
 
 
 def _task_for(given: str, noted: str | None, source: ModelSource, tasks: Mapping[str, Any]) -> str:
-    config = _read(source.folder / "config.json")
+    config = read_json(source.folder / "config.json")
     fitting = (
         [noted] if noted and noted in tasks else [name for name, task in tasks.items() if task.was_learnt_by(config)]
     )
@@ -68,12 +68,5 @@ def _task_for(given: str, noted: str | None, source: ModelSource, tasks: Mapping
 def _note_from_record(source: ModelSource) -> dict[str, Any]:
     """The first release noted nothing in the model, but the run's record may still lie beside it."""
     folder = source.tokenizer_folder
-    settings = _read(folder.parent / RECORD_FILE).get("settings", {}) if folder.name == "model" else {}
+    settings = read_json(folder.parent / RECORD_FILE).get("settings", {}) if folder.name == "model" else {}
     return {name: settings[name] for name in NOTED if name in settings}
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError:
-        raise UserError(f"{path} is cut short or damaged. Copy it again.") from None

@@ -42,8 +42,9 @@ def run_test(job: Job, test: HeldBack, trained: Encoder) -> None:
         log.info("The model has been tested on this data already.")
         return
 
-    source = _delivered(run.delivered, trained.model)
-    encoder = Encoder(source, replace(settings, system_prompt=None), trained.task)  # which its template now has
+    source = _delivered(run.delivered, trained.model, bool(settings.load_in_4bit))
+    # Its template now has the system prompt, and no adapter is to be trained.
+    encoder = Encoder(source, replace(settings, system_prompt=None, lora_rank=0), trained.task)
     encoder.is_chat = trained.is_chat
     full_precision = {name: False for name in ("bf16", "fp16") if settings.trainer.get(name) is False}
     predictor = Predictor(settings, encoder, full_precision | {"use_cpu": settings.trainer.get("use_cpu")})
@@ -60,7 +61,9 @@ def run_test(job: Job, test: HeldBack, trained: Encoder) -> None:
     log.info(f"Each test row's prediction is in results/{settings.run}/{TEST_PREDICTIONS}.")
 
 
-def _delivered(folder: Path, base: ModelSource) -> ModelSource:
+def _delivered(folder: Path, base: ModelSource, in_4_bits: bool) -> ModelSource:
+    if in_4_bits and (folder / "adapter").exists():  # the merged weights would not fit the card
+        return ModelSource("the delivered model", None, folder, pin="", adapter=folder / "adapter", base=base)
     adapter = folder if (folder / ADAPTER_CONFIG).exists() else None
     own = ModelSource("", None, folder, pin="") if (folder / "config.json").exists() else base
     return replace(own, adapter=adapter, name=base.name if own is base else "the delivered model")

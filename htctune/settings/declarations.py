@@ -114,6 +114,10 @@ class Settings(JobSettings):
     folds: int | None = setting(None, "For cross-validation: deal the rows into this many parts.", minimum=2)
     fold: int | None = setting(None, "The part to hold out, counted from 1.", minimum=1)
 
+    load_in_4bit: bool | None = setting(
+        None, "QLoRA: hold the adapter's base in 4 bits, so that it fits a smaller card."
+    )
+
     def table_characters(self) -> tuple[str | None, str | None]:
         """The separator and the quote, which is empty if there is none."""
         separator = self.separator and SEPARATORS.get(self.separator.lower(), self.separator)
@@ -121,7 +125,7 @@ class Settings(JobSettings):
 
     def of_training(self) -> set[str]:
         """The names of the settings that have no say in how the data is read and tokenized."""
-        lora = {"lora_rank", "lora_alpha", "lora_modules", "lora_dropout"}
+        lora = {"lora_rank", "lora_alpha", "lora_modules", "lora_dropout", "load_in_4bit"}
         return {*self.trainer, *lora, "batch_size", "token_budget", "early_stopping_patience", "class_weights", "fold"}
 
     def identity(self) -> dict[str, Any]:

@@ -33,6 +33,8 @@ def conflicts(
         yield "lora_alpha, lora_modules and merge_lora need lora_rank."
     if settings.lora_dropout and (settings.lora_dropout >= 1 or not settings.lora_rank):
         yield "lora_dropout needs lora_rank, and must be below 1."
+    if settings.load_in_4bit and not settings.lora_rank:
+        yield "load_in_4bit needs lora_rank, such as 16, since weights in 4 bits cannot be trained themselves."
 
     if set(trainer.get("report_to", [])) - {"tensorboard", "none"}:
         yield "report_to takes only tensorboard or none. For W&B, use --use_wandb."

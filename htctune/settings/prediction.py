@@ -33,6 +33,9 @@ class PredictionSettings(Settings):
     use_cpu: bool = setting(False, "Leave the GPU alone.", may_change=True)
     bf16: bool | None = setting(None, "Compute in bf16. Default: as the weights were saved.")
     fp16: bool | None = setting(None, "Likewise fp16.")
+    load_in_4bit: bool | None = setting(
+        None, "Hold the model in 4 bits. Default: if it is an adapter that was trained so."
+    )
 
     # No settings: which ones the user gave, and whether the model takes a text as a question in a chat.
     given: tuple[str, ...] = ()
@@ -48,7 +51,7 @@ class PredictionSettings(Settings):
 
 
 _ALL = {field.name: field for field in fields(PredictionSettings)}
-FIELDS = {name: _ALL[name] for name in ("input_file", "keep_columns", "output_format", *SHARED)}
+FIELDS = {name: _ALL[name] for name in ("input_file", "keep_columns", "output_format", "load_in_4bit", *SHARED)}
 
 
 def read_prediction_settings(arguments: list[str]) -> PredictionSettings:

@@ -1,16 +1,24 @@
 """Writes the model that is delivered, in a form that `pipeline` loads as it is."""
 
 import json
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 from transformers import GenerationConfig
 
-from htctune.data.model_facts import OWN_LIMIT, adapter_needs_its_base, length_limit, merges_adapter
+from htctune.data.model_facts import OWN_LIMIT, adapter_needs_its_base, length_limit, merges_adapter, stored_bits
 from htctune.data.sources import ModelSource
 from htctune.job.card import CARD, PLACE
+from htctune.job.device import moved_off_the_gpu
+from htctune.log import log
+from htctune.pools import LARGE_FILE_BYTES
 from htctune.settings import Settings
+from htctune.worker import four_bits
+from htctune.worker.four_bit_merging import write_merged
 from htctune.worker.loading import load_base
 from htctune.worker.merging import merge
 from htctune.worker.verification import verify_saved
@@ -27,20 +35,26 @@ def export_model(
     rows: Any = None,
 ) -> None:
     """Then loads it again, and compares it with `model` on the first `rows`, or else on a sentence."""
-    if not settings.lora_rank:
-        _save_whole(model, folder, tokenizer)
-    elif merges_adapter(settings, task, source):
-        _save_adapter(model, folder / "adapter")
-        _save_whole(_merged(folder / "adapter", source, settings, labels, tokenizer, task), folder, tokenizer)
-    else:
-        if task.writes_text and adapter_needs_its_base(source, tokenizer):
-            _save_whole(load_base(source, settings, labels, tokenizer, "auto", task)[0], folder, tokenizer)
-        _save_adapter(model, folder)
+
+    def base_in(dtype: str) -> Any:
+        """It is read again, since the one in memory is rounded to suit this device."""
+        return load_base(source, settings, labels, tokenizer, dtype, task)[0]
+
+    with moved_off_the_gpu(model) if settings.load_in_4bit else nullcontext():  # where the next copy is rounded
+        if not settings.lora_rank:
+            _save_whole(model, folder, tokenizer)
+        elif merges_adapter(settings, task, source):
+            _save_adapter(model, folder / "adapter")
+            _save_merged(base_in(task.merged_dtype), folder, tokenizer)
+        else:
+            if task.writes_text and (adapter_needs_its_base(source, tokenizer) or _is_small_in_4_bits(model)):
+                _save_whole(base_in("auto"), folder, tokenizer)
+            _save_adapter(model, folder)
 
     tokenizer.init_kwargs[OWN_LIMIT] = length_limit(model.config, tokenizer)
     tokenizer.model_max_length = min(settings.max_length, tokenizer.init_kwargs[OWN_LIMIT])
     tokenizer.save_pretrained(folder)
-    _begin_card(folder, source, settings, task.usage(tokenizer))
+    _begin_card(folder, source, settings, _usage(folder, model, source, task.usage(tokenizer)))
     verify_saved(folder, model, source, tokenizer, task, rows)
 
 
@@ -49,17 +63,23 @@ def _save_adapter(model: Any, folder: Path) -> None:
     model.save_pretrained(str(folder), save_embedding_layers=False)
 
 
-def _merged(
-    adapter: Path, source: ModelSource, settings: Settings, labels: list[str], tokenizer: Any, task: Any
-) -> Any:
-    # The base is read again, since the one in memory is rounded to suit this device.
-    base, _ = load_base(source, settings, labels, tokenizer, task.merged_dtype, task)
-    return merge(PeftModel.from_pretrained(base, adapter, torch_device="cpu"))
+def _is_small_in_4_bits(model: Any) -> bool:
+    """`pipeline` would put an adapter alone on the unrounded base. So the rounded one comes along, if it may."""
+    return bool(four_bits.rounded_layers(model)) and model.get_memory_footprint() <= LARGE_FILE_BYTES
 
 
-def _save_whole(model: Any, folder: Path, tokenizer: Any) -> None:
+def _save_merged(base: Any, folder: Path, tokenizer: Any) -> None:
+    adapted = PeftModel.from_pretrained(base, folder / "adapter", torch_device="cpu")
+    if four_bits.rounded_layers(base):
+        _save_whole(base, folder, tokenizer, partial(write_merged, adapted))
+    else:
+        _save_whole(merge(adapted), folder, tokenizer)
+
+
+def _save_whole(model: Any, folder: Path, tokenizer: Any, save: Callable[[Path], None] | None = None) -> None:
+    save = save or model.save_pretrained
     if not model.can_generate():
-        model.save_pretrained(folder)
+        save(folder)
         return
     model.config.use_cache = True  # Trainer turned it off
     generation = model.generation_config
@@ -69,10 +89,17 @@ def _save_whole(model: Any, folder: Path, tokenizer: Any) -> None:
     # transformers loads settings that it then refuses to save, such as a temperature without sampling.
     model.generation_config = GenerationConfig()
     try:
-        model.save_pretrained(folder)
+        save(folder)
     finally:
         model.generation_config = generation
     generation.to_json_file(folder / "generation_config.json", use_diff=True, keys_to_pop=["compile_config"])
+
+
+def _usage(folder: Path, model: Any, source: ModelSource, usual: str) -> str:
+    if (folder / "config.json").exists() or not four_bits.rounded_layers(model) or stored_bits(source):
+        return usual
+    log.info("The adapter comes without its base. Its README.md shows how to load that in 4 bits, as the scores need.")
+    return four_bits.usage(model)
 
 
 def _begin_card(folder: Path, source: ModelSource, settings: Settings, usage: str) -> None:

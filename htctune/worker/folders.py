@@ -4,21 +4,35 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from htctune.data.sources import ADAPTER_CONFIG, model_files
+from htctune.worker import four_bits
 
 
-def from_folder(folder: Path, task: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """The model, and transformers' report on its weights."""
+def from_folder(
+    folder: Path, task: Any, dtype: Any, in_4_bits_on: torch.device | None = None, **options: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report on its weights. It is on the CPU, unless it is to be in 4 bits."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     model_class = getattr(transformers, task.model_class_for(config))
-    options |= _only_torchs_own_kernels(folder)
-    return model_class.from_pretrained(folder, trust_remote_code=False, output_loading_info=True, **options)
+    is_packed = (getattr(config, "quantization_config", None) or {}).get("quant_method") == "bitsandbytes"
+    load = partial(model_class.from_pretrained, folder, trust_remote_code=False, output_loading_info=True)
+    if not (in_4_bits_on or is_packed):
+        return load(dtype=dtype, **options, **_only_torchs_own_kernels(folder))
+
+    dtype = torch.float32 if dtype == "float32" else dtype  # as a task names it
+    config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})  # such as the labels
+    options |= four_bits.loading_options(model_class, config, in_4_bits_on or torch.device("cpu"))
+    model, report = load(**options, **_only_torchs_own_kernels(folder))
+    four_bits.compute_in(model.dtype if dtype == "auto" else dtype, model)
+    return model if in_4_bits_on else model.dequantize().requires_grad_(), report
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from htctune.data.sources import ModelSource
 from htctune.errors import UserError, first_line
 from htctune.log import log
 from htctune.settings import Settings
-from htctune.worker import pretrained
+from htctune.worker import four_bits, pretrained
 from htctune.worker.adapter import add_adapter
 from htctune.worker.folders import from_folder, without_adapter
 from htctune.worker.merging import with_earlier_adapter
@@ -41,8 +41,9 @@ def load_model(
         model = add_adapter(model, source, settings, tokenizer, new_layers, task)
     model.weights_as_loaded = weight_shapes(model)  # to tell later whether the script has changed its layers
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    total = sum(p.numel() for p in model.parameters())
-    log.info(f"Model {source.name}: training {trained:,} of {total:,} parameters.")
+    total = model.num_parameters()
+    rounded = f", and holding {four_bits.count_rounded(model) / total:.0%} in 4 bits" if settings.load_in_4bit else ""
+    log.info(f"Model {source.name}: training {trained:,} of {total:,} parameters{rounded}.")
     return model
 
 
@@ -53,9 +54,9 @@ def load_base(
     weight_sizes(source)  # which names a damaged file
     try:
         # A head of another size is made anew. Any other mismatch is refused below, with a plainer message.
-        options = {"dtype": dtype, "ignore_mismatched_sizes": True} | task.model_options(labels)
+        options = {"ignore_mismatched_sizes": True} | task.model_options(labels)
         with without_adapter(source.with_weights()) as folder:
-            model, report = from_folder(folder, task, **options)
+            model, report = from_folder(folder, task, dtype, _device_for_4_bits(settings), **options)
     except (ImportError, ValueError) as error:
         raise UserError(f"Cannot use {source.name} for --task {settings.task}: {first_line(error)}") from None
     task.set_up_model(model, tokenizer, settings)
@@ -68,6 +69,13 @@ def load_base(
         replaced = pretrained.fit_head_to_labels(model, old_labels, _classes_of(model, task))
         new_layers += [name for name in replaced if not name.startswith(("classifier", "score"))]
     return model, new_layers
+
+
+def _device_for_4_bits(settings: Settings) -> torch.device | None:
+    if not settings.load_in_4bit:
+        return None
+    has_gpu = torch.cuda.is_available() and not settings.trainer.get("use_cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
 
 
 def weight_shapes(model: Any) -> dict[str, Any]:

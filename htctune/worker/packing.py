@@ -12,12 +12,13 @@ import torch
 # In these, a token's position enters with its embedding, and nothing in the encoder depends on it.
 FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 MAX_WIDTH = 128  # beside a longer row, the short ones would pay too much for attention
+LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 EXTRA_WIDTH = 16  # lines a little wider than the longest row often leave fewer gaps
 
 
 def is_stock(model: Any) -> bool:
     """A layer of the user's own may rely on the batch's shape."""
-    return all(type(part).__module__.startswith(("torch.", "transformers.", "peft.")) for part in model.modules())
+    return all(type(part).__module__.partition(".")[0] in LIBRARIES for part in model.modules())
 
 
 def can_pack(model: Any) -> bool:

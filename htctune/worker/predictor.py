@@ -6,6 +6,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from htctune.data.encoder import Encoder
 from htctune.data.model_facts import weight_sizes
@@ -14,7 +15,7 @@ from htctune.errors import UserError, first_line, is_out_of_gpu_memory
 from htctune.job.device import device_name
 from htctune.log import log
 from htctune.settings import Settings
-from htctune.worker import cpu, gpu, packing
+from htctune.worker import cpu, four_bits, gpu, packing
 from htctune.worker.folders import from_folder, without_adapter
 from htctune.worker.micro_batches import MAX_GPU_TOKENS
 from htctune.worker.precision import Hardware, detect_hardware
@@ -30,7 +31,9 @@ class Predictor:
         self.encoder, self.tokenizer = encoder, encoder.tokenizer
         precision = precision or {name: getattr(settings, name, None) for name in ("use_cpu", "bf16", "fp16")}
         hardware = detect_hardware(precision, encoder.model)
-        self.model = model = _load(encoder, hardware, _dtype_for(encoder, hardware, precision))
+        self.model = model = _load(
+            encoder, hardware, _dtype_for(encoder, hardware, precision), bool(settings.load_in_4bit)
+        )
         self.new_tokens = 0
         if encoder.task.writes_text:
             own_limit = model.config.is_encoder_decoder and (model.generation_config.max_length or 1) - 1
@@ -48,7 +51,8 @@ class Predictor:
             else:  # a batch's shapes seldom come again, and the kernels of earlier ones would fragment the memory
                 cpu.keep_kernels(8)
             cpu.pack_weights(model)
-        log.info(f"Predicting with {encoder.model.name} on {self.device_name}, in {str(model.dtype)[6:]}.")
+        rounded = ", from weights in 4 bits" if settings.load_in_4bit else ""
+        log.info(f"Predicting with {encoder.model.name} on {self.device_name}, in {str(model.dtype)[6:]}{rounded}.")
 
     def answers(self, rows: list[Encoded], is_done: Callable[[int], bool]) -> Iterator[dict[int, dict[str, Any]]]:
         """For each batch, the answers by their row's index.
@@ -103,6 +107,8 @@ class Predictor:
         width = getattr(config, "hidden_size", 1024) * (getattr(config, "num_key_value_heads", None) or heads) / heads
         bytes_per_token = 2 * getattr(config, "num_hidden_layers", 24) * width * model.dtype.itemsize
         room = GPU_CACHE_SHARE * torch.cuda.get_device_properties().total_memory if on_gpu else CPU_CACHE_BYTES
+        if on_gpu and four_bits.rounded_layers(model):  # which was done so that it only just fits
+            room = min(room, (torch.cuda.get_device_properties().total_memory - model.get_memory_footprint()) / 2)
         return int(room / bytes_per_token)
 
 
@@ -116,15 +122,19 @@ def _dtype_for(encoder: Encoder, hardware: Hardware, precision: dict[str, Any]) 
     return hardware.dtype if is_asked_for or hardware.dtype == encoder.config.dtype else torch.float32
 
 
-def _load(encoder: Encoder, hardware: Hardware, dtype: torch.dtype) -> Any:
-    source = encoder.model
+def _load(encoder: Encoder, hardware: Hardware, dtype: torch.dtype, in_4_bits: bool) -> Any:
+    source, task = encoder.model, encoder.task
+    device = torch.device("cuda" if hardware.has_gpu else "cpu")
+    gets_adapters_head = source.adapter and not task.writes_text  # a merged model that was taken apart
+    labels = task.classes_among(list(encoder.config.id2label.values()))
+    options = task.model_options(labels) | {"ignore_mismatched_sizes": True} if gets_adapters_head else {}
     weight_sizes(source)  # which names a damaged file
     try:
         with without_adapter(source.with_weights()) as folder:
-            model, report = from_folder(folder, encoder.task, dtype=dtype)
+            model, report = from_folder(folder, task, dtype, device if in_4_bits else None, **options)
     except (ImportError, ValueError, RuntimeError) as error:
         raise UserError(f"Cannot load {source.name}: {first_line(error)}") from None
-    if missing := sorted(report["missing_keys"]):
+    if (missing := sorted(report["missing_keys"])) and not gets_adapters_head:
         raise UserError(f"{source.name} has no weights for {missing[0]}, so it would answer at random. Train it first.")
     if source.adapter:
         from peft import PeftModel
@@ -132,8 +142,11 @@ def _load(encoder: Encoder, hardware: Hardware, dtype: torch.dtype) -> Any:
         from htctune.worker.merging import merge
 
         adapted = PeftModel.from_pretrained(model, source.adapter, torch_device="cpu", autocast_adapter_dtype=False)
-        model = merge(adapted) if dtype == torch.float32 else adapted.get_base_model()  # a merge would round
-    return model.to("cuda" if hardware.has_gpu else "cpu").eval()
+        if source.base and (source.folder / "generation_config.json").is_file():
+            model.generation_config = GenerationConfig.from_pretrained(source.folder)
+        would_round = in_4_bits or dtype != torch.float32
+        model = adapted.get_base_model() if would_round else merge(adapted)
+    return model.to(device).eval()
 
 
 def _refuse_nan(model: Any, _: Any, output: Any) -> None:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from htctune.data.model_facts import delivers_all_weights
+from htctune.data.model_facts import delivers_all_weights, merges_adapter
 from htctune.data.sources import ModelSource
 from htctune.errors import MachineError, UserError, explain, first_line
 from htctune.log import size
@@ -24,6 +24,8 @@ def rehearse_saving(model: Any, tokenizer: Any, source: ModelSource, settings: S
                 f"{first_line(error.__cause__ or error)} Correct that in a copy of its folder."
             ) from None
     needed = sum(parameter.nbytes for parameter in model.parameters())
+    if settings.load_in_4bit and merges_adapter(settings, task, source):
+        needed = model.num_parameters() * model.dtype.itemsize
     free = shutil.disk_usage(Path.cwd()).free
     if needed > free and delivers_all_weights(settings, task, source, tokenizer):
         raise MachineError(

@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from htctune.data.sources import ModelSource
+from htctune.data.sources import ADAPTER_CONFIG, ModelSource
 from htctune.errors import UserError
+from htctune.job.device import moved_off_the_gpu
 from htctune.log import log
+from htctune.worker import four_bits
 from htctune.worker.folders import from_folder
 from htctune.worker.loading import weight_shapes
+from htctune.worker.packing import LIBRARIES
 from htctune.worker.units import Units
 
 ROWS, TOKENS = 3, 64  # few, since the saved model runs on the CPU
@@ -37,21 +41,20 @@ def verify_saved(folder: Path, model: Any, source: ModelSource, tokenizer: Any, 
     if _is_changed_by_script(model):
         log.warning("The script has changed the model, which `pipeline` will not know of. So it was not checked.")
         return
-    is_bare_adapter = not (folder / "config.json").exists()
-    saved, _ = from_folder(source.folder if is_bare_adapter else folder, task, dtype="auto")
-    if is_bare_adapter:
-        saved = PeftModel.from_pretrained(saved, folder, torch_device="cpu")
-    if saved.config.id2label != model.config.id2label:
-        raise _differs("it has other labels")
 
     samples = [row["input_ids"] for row in itertools.islice(rows or [], ROWS)] or [tokenizer(SENTENCE)["input_ids"]]
-    log_shares = partial(_log_shares, units=getattr(model, "units", Units()))
-    divergence = rounding = 0.0
-    for ids in map(_shortened, samples):
-        expected = log_shares(model, ids)
-        divergence += _divergence(expected, log_shares(saved, ids)) / len(samples)
+    answers_of = partial(_answers, samples=samples, units=getattr(model, "units", Units()))
+    # An adapter is trained in fp32, and meets a base in half precision only under autocast.
+    with torch.autocast(model.device.type, model.dtype) if model.dtype.itemsize == 2 else nullcontext():
+        expected = answers_of(model)
         with _jittered(model):
-            rounding += _divergence(expected, log_shares(model, ids)) / len(samples)
+            rounding = _divergence(expected, answers_of(model))
+
+    is_in_4_bits = four_bits.rounded_layers(model) and (folder / ADAPTER_CONFIG).exists()
+    device = model.device if is_in_4_bits else None  # a CPU would take hours to round a large model
+    with moved_off_the_gpu(model) if device else nullcontext():
+        found = answers_of(_loaded(folder, source, task, model.config.id2label, device))
+    divergence = _divergence(expected, found)
     if not divergence <= MAX_DIVERGENCE + ROUNDINGS * rounding:
         raise _differs(f"its answers diverge by {divergence:.2g}")
     if divergence > MAX_DIVERGENCE:
@@ -63,17 +66,29 @@ def verify_saved(folder: Path, model: Any, source: ModelSource, tokenizer: Any, 
     log.info(f"The saved model was loaded again, and answers as the trained one does on {len(samples)} row(s).")
 
 
+def _loaded(folder: Path, base: ModelSource, task: Any, labels: Any, in_4_bits_on: torch.device | None) -> Any:
+    is_bare_adapter = not (folder / "config.json").exists()
+    saved, _ = from_folder(base.folder if is_bare_adapter else folder, task, "auto", in_4_bits_on)
+    if saved.config.id2label != labels:
+        raise _differs("it has other labels")
+    return PeftModel.from_pretrained(saved, folder, torch_device="cpu") if is_bare_adapter else saved
+
+
 def _is_changed_by_script(model: Any) -> bool:
     base = model.get_base_model() if isinstance(model, PeftModel) else model
     forward = getattr(base, "_original_forward", base.forward)  # Trainer wraps it for half precision
     homes = {getattr(forward, "__module__", ""), *(type(layer).__module__ for layer in model.modules())}
-    has_own_code = any(home.partition(".")[0] not in ("torch", "transformers", "peft") for home in homes)
+    has_own_code = any(home.partition(".")[0] not in LIBRARIES for home in homes)
     return has_own_code or weight_shapes(model) != getattr(model, "weights_as_loaded", None)
 
 
 def _shortened(ids: list[int]) -> list[int]:
     """A row's end holds its answer, or the token that a classifier reads."""
     return ids if len(ids) <= TOKENS else ids[:1] + ids[1 - TOKENS :]
+
+
+def _answers(model: Any, samples: list[list[int]], units: Units) -> list[torch.Tensor]:
+    return [_log_shares(model, _shortened(ids), units) for ids in samples]
 
 
 def _log_shares(model: Any, ids: list[int], units: Units) -> torch.Tensor:
@@ -87,8 +102,8 @@ def _log_shares(model: Any, ids: list[int], units: Units) -> torch.Tensor:
     return logits.clamp(min=-1e30).log_softmax(-1)
 
 
-def _divergence(expected: torch.Tensor, found: torch.Tensor) -> float:
-    return (expected.exp() * (expected - found)).sum(-1).mean().item()
+def _divergence(expected: list[torch.Tensor], found: list[torch.Tensor]) -> float:
+    return fmean((one.exp() * (one - other)).sum(-1).mean().item() for one, other in zip(expected, found, strict=True))
 
 
 @contextmanager
@@ -102,7 +117,7 @@ def _jittered(model: Any) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for layer in model.modules():
-            if type(layer) in (torch.nn.Linear, Conv1D):
+            if type(layer) in (torch.nn.Linear, Conv1D) or four_bits.is_rounded(layer):
                 hooks.enter_context(layer.register_forward_hook(jitter, prepend=True))
         yield
 

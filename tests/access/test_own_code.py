@@ -57,9 +57,9 @@ def test_check_finds_a_missing_optimizer_and_a_model_of_the_wrong_kind(kit):
     shutil.copytree(kit / "data/model", kit / "data/t5")
     transformers.T5Config().save_pretrained(kit / "data/t5")
     (kit / "image.sub").write_text("built_image = run.sh\n")
-    output = htctune(kit, "check", "--task=causal", "--model_name_or_path=data/t5", "--optim=adamw_bnb_8bit", code=2)
+    output = htctune(kit, "check", "--task=causal", "--model_name_or_path=data/t5", "--optim=galore_adamw", code=2)
     problems = " ".join(line for line in output.splitlines() if line.startswith("problem"))
-    assert "needs the package bitsandbytes" in problems and "which is for --task seq2seq" in problems
+    assert "needs the package galore-torch" in problems and "which is for --task seq2seq" in problems
 
 
 def test_check_knows_which_optimizers_need_no_package():

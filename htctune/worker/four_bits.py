@@ -1,0 +1,82 @@
+"""QLoRA: holds a frozen model's layers in 4 bits, through bitsandbytes."""
+
+import re
+from copy import deepcopy
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from htctune.errors import UserError
+
+# NF4 spaces its 16 values to suit weights. Each block of them has a scale, which is itself rounded to 8 bits.
+ROUNDING = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+
+
+def loading_options(model_class: Any, config: Any, device: torch.device) -> dict[str, Any]:
+    """For `from_pretrained`, which then rounds one weight at a time as it reads them, unless they were saved so."""
+    if not find_spec("bitsandbytes"):
+        raise UserError("4 bits need the package bitsandbytes. Build the image again, or run `make install`.")
+    # From the weights as they are stored, so that every kind of card gets the same 4 bits.
+    options: dict[str, Any] = {"dtype": "auto", "device_map": {"": device}, "config": config}
+    with torch.device("meta"):
+        skeleton = model_class.from_config(deepcopy(config), attn_implementation="eager", experts_implementation=None)
+    spared = _spared(skeleton)
+    if not (saved := getattr(config, "quantization_config", None)):
+        return options | {"quantization_config": BitsAndBytesConfig(**ROUNDING, llm_int8_skip_modules=spared)}
+    head = {name for name in spared if not name.startswith(f"{skeleton.base_model_prefix}.")}  # perhaps a new one
+    saved["llm_int8_skip_modules"] = sorted(head.union(saved.get("llm_int8_skip_modules") or []))
+    return options
+
+
+def _spared(model: Any) -> list[str]:
+    """The linear layers outside the numbered ones. They are few, and a head among them has yet to be trained."""
+    linear = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
+    return [name for name in linear if not re.search(r"\.\d+\.", name)]
+
+
+def compute_in(dtype: torch.dtype, model: Any) -> None:
+    """Also the weights that were spared take that type."""
+    stored = model.dtype
+    for parameter in model.parameters():
+        if parameter.dtype == stored:
+            parameter.data = parameter.data.to(dtype)
+    model.config.dtype = dtype
+    for layer in rounded_layers(model).values():
+        layer.compute_dtype = layer.weight.quant_state.dtype = dtype
+        # On some CPUs, an evaluation would lay the weights out in a way through which no gradient flows.
+        layer.support_avx512bf16_for_cpu = False
+
+
+def rounded_layers(model: Any) -> dict[str, Any]:
+    """By name. Empty for a model that is not in 4 bits."""
+    return {name: layer for name, layer in model.named_modules() if is_rounded(layer)}
+
+
+def is_rounded(layer: Any) -> bool:
+    return type(layer).__module__ == "bitsandbytes.nn.modules"
+
+
+def count_rounded(model: Any) -> int:
+    return sum(layer.in_features * layer.out_features for layer in rounded_layers(model).values())
+
+
+def unpacked(layer: Any) -> torch.Tensor:
+    """The numbers that a layer's 4 bits stand for."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+
+
+def usage(model: Any) -> str:
+    """For the model card: the lines that put an adapter on its base as that was in training."""
+    options = ROUNDING | {"llm_int8_skip_modules": model.config.quantization_config.llm_int8_skip_modules}
+    arguments = "".join(f"    {name}={value!r},\n" for name, value in options.items())
+    return (
+        "from transformers import BitsAndBytesConfig, pipeline\n\n"
+        "# The adapter was trained on its base in 4 bits. Without this, it gives other answers and other scores.\n"
+        f"in_4_bits = BitsAndBytesConfig(\n{arguments})\n"
+        'write = pipeline("text-generation", folder, tokenizer=folder, model_kwargs={"quantization_config": in_4_bits})'
+    )
