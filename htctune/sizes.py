@@ -6,6 +6,7 @@ from typing import Any
 CUDA_OVERHEAD = 1.5e9  # the context, workspaces, and one chunk of logits
 # A card offers less than it is sold as: a T4 of "16 GB" reports 14,913 MB. train.sub uses the same figure.
 MEGABYTES_PER_SOLD_GIGABYTE = 920
+BYTES_IN_4_BITS = 0.516  # with the scales
 SUSTAINED_FLOPS = 50e12  # a card of the pools' middle range, in half precision
 
 
@@ -31,9 +32,36 @@ def bytes_per_number(half_precision: bool) -> int:
     return 2 if half_precision else 4
 
 
-def training_state_bytes(frozen: int, trained: int, half_precision: bool = True) -> int:
+def outer_parameters(config: Any) -> int:
+    """Those of the embeddings and the output layer."""
+    tables = 1 if getattr(config, "tie_word_embeddings", False) else 2
+    config = config.get_text_config()
+    return tables * getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 1024)
+
+
+def roundable_parameters(config: Any, parameters: int) -> int:
+    """Those that --load_in_4bit rounds. It leaves a mixture's experts as they are, which are nearly all of it."""
+    has_experts = any(value for name, value in vars(config.get_text_config()).items() if name.endswith("_experts"))
+    return 0 if has_experts else max(parameters - outer_parameters(config), 0)
+
+
+def frozen_bytes(frozen: int, half_precision: bool = True, rounded: int = 0) -> int:
+    """`rounded` of them are in 4 bits."""
+    return bytes_per_number(half_precision) * (frozen - rounded) + round(BYTES_IN_4_BITS * rounded)
+
+
+def training_state_bytes(frozen: int, trained: int, half_precision: bool = True, rounded: int = 0) -> int:
     """A trained weight takes 4 bytes, as do its gradient and Adam's two moments, and 2 for a half-precision copy."""
-    return bytes_per_number(half_precision) * frozen + (18 if half_precision else 16) * trained
+    return frozen_bytes(frozen, half_precision, rounded) + (18 if half_precision else 16) * trained
+
+
+def sharded_state_bytes(config: Any, frozen: int, trained: int, half_precision: bool, shards: int) -> int:
+    """On each card: its shards, and whole copies of the outer weights and of two blocks."""
+    outer = min(outer_parameters(config), frozen + trained)
+    block = (frozen + trained - outer) // getattr(config.get_text_config(), "num_hidden_layers", 24)
+    # A trained copy has a gradient too, which is copied again to be sent.
+    whole = (outer + 2 * block) * (2 * bytes_per_number(half_precision) if frozen > trained else 14)
+    return (frozen_bytes(frozen, half_precision) + 16 * trained) // shards + whole
 
 
 def checkpoint_bytes(trained: int, keeps_best: bool = False) -> int:
@@ -42,9 +70,17 @@ def checkpoint_bytes(trained: int, keeps_best: bool = False) -> int:
 
 def gpu_gigabytes(config: Any, frozen: int, trained: int, row_tokens: int, half_precision: bool = True) -> int:
     """The gpu_memory= to request, so that one row fits."""
-    activations = row_tokens * activation_bytes_per_token(config) * bytes_per_number(half_precision) / 2
-    needed = training_state_bytes(frozen, trained, half_precision) + activations + CUDA_OVERHEAD
-    return math.ceil(needed / 2**20 / MEGABYTES_PER_SOLD_GIGABYTE)
+    state = training_state_bytes(frozen, trained, half_precision)
+    return card_for(state + activation_bytes(config, row_tokens, half_precision))
+
+
+def activation_bytes(config: Any, tokens: int, half_precision: bool, checkpoints_activations: bool = False) -> int:
+    return tokens * activation_bytes_per_token(config, checkpoints_activations) * bytes_per_number(half_precision) // 2
+
+
+def card_for(tensor_bytes: float) -> int:
+    """In the gigabytes that it is sold as."""
+    return math.ceil((tensor_bytes + CUDA_OVERHEAD) / 2**20 / MEGABYTES_PER_SOLD_GIGABYTE)
 
 
 def training_seconds(frozen: int, trained: int, tokens: float) -> float:

@@ -8,6 +8,7 @@ import pkgutil
 import runpy
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -142,6 +143,24 @@ class Job:
 
     def finish(self, flags="", *hooks, **options):
         return self.start(flags, *hooks, **options).wait()
+
+    def run_ranks(self, count, flags="", *hooks, only_in=None, expected=0):
+        """Several processes, as the launcher starts them but far sooner. They share a sandbox, so no staging."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            meeting = {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(free.getsockname()[1]),
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+        processes = []
+        for rank in range(count):
+            own = {"WORLD_SIZE": str(count), "RANK": str(rank), "LOCAL_RANK": str(rank)} if count > 1 else {}
+            processes.append(self.start(flags, *hooks if only_in in (None, rank) else [], **own, **meeting))
+        try:
+            return [process.wait(expected) for process in processes]
+        finally:
+            for process in processes:
+                process.send(signal.SIGKILL)
 
     def evict_at(self, steps_into_start, flags=""):
         return self.start(flags, At(STEP, steps_into_start)).wait(143)

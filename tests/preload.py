@@ -9,6 +9,7 @@ import bitsandbytes  # noqa: F401
 import sacrebleu  # noqa: F401
 import seqscore.scoring  # noqa: F401
 import sklearn.metrics  # noqa: F401
+import torch.distributed.checkpoint  # noqa: F401
 import transformers
 
 import htctune.data.prepare

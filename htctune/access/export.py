@@ -14,6 +14,7 @@ from htctune.settings.flags import OWN_FIELDS, run_name
 from htctune.storage.account import Account, Checkpoint
 from htctune.storage.archive import Damaged, extract_archive, files_in, write_archive
 from htctune.storage.record import FORMAT, RECORD_FILE, Record, without_timings
+from htctune.storage.store import WEIGHT_SHARDS
 
 STATE = "trainer_state.json"
 
@@ -93,7 +94,9 @@ def _write_run(request: Request, source: Record, folder: Path, step: int) -> Non
     record = replace(record, state="stopped", step=step, checkpoint_step=step, starts=[], job=None, staging="")
     record = replace(record, metrics={}, evaluation={}, model_files={}, test={}, error=None, updated=time.time())
     (folder / RECORD_FILE).write_bytes(record.to_json())
-    kept = ("model.safetensors", "position.json", STATE, RECORD_FILE)
+    kept: tuple[str, ...] = ("model.safetensors", "position.json", STATE, RECORD_FILE)
+    if not (folder / "model.safetensors").exists():
+        kept += tuple(f"{WEIGHT_SHARDS}/{name}" for name in files_in(folder / WEIGHT_SHARDS))
 
     store.folder.mkdir(parents=True, exist_ok=True)
     with (draft := store.folder / ".checkpoint.part").open("wb") as file:
@@ -109,7 +112,16 @@ def _as_typed(settings: dict[str, Any]) -> dict[str, Any]:
             return [str(item) for item in value]
         return value if isinstance(value, str) else json.dumps(value)
 
-    of_the_job = ("run", "start_over", "use_wandb", "test_file", "test_split", "max_new_tokens", "answer_pattern")
+    of_the_job = (
+        "run",
+        "start_over",
+        "use_wandb",
+        "fsdp",
+        "test_file",
+        "test_split",
+        "max_new_tokens",
+        "answer_pattern",
+    )
     defaults = {name: field.default for name, field in OWN_FIELDS.items()}
     given = {name: value for name, value in settings.items() if value not in (None, defaults.get(name))}
     return {name: as_text(value) for name, value in given.items() if name not in of_the_job}

@@ -9,7 +9,13 @@ from transformers import AutoConfig, AutoTokenizer
 
 from htctune.data.chat import ChatRenderer
 from htctune.data.examples import Example
-from htctune.data.model_facts import has_lost_its_output_layer, length_limit, longest_answer, refuse_unfit_for_4_bits
+from htctune.data.model_facts import (
+    has_lost_its_output_layer,
+    length_limit,
+    longest_answer,
+    refuse_unfit_for_4_bits,
+    refuse_unfit_for_sharding,
+)
 from htctune.data.rows import Encoded
 from htctune.data.sources import ModelSource
 from htctune.data.template import DEFAULT_TEMPLATE, REFUSALS
@@ -40,6 +46,8 @@ class Encoder:
             )
         if settings.load_in_4bit:
             refuse_unfit_for_4_bits(model, self.config, is_training=bool(settings.lora_rank))
+        if settings.fsdp:
+            refuse_unfit_for_sharding(model, self.config)
         task.set_up_tokenizer(tokenizer, model.name)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token

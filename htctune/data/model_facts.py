@@ -76,6 +76,13 @@ def refuse_unfit_for_4_bits(source: ModelSource, config: Any, is_training: bool)
         )
 
 
+def refuse_unfit_for_sharding(source: ModelSource, config: Any) -> None:
+    """A process that skips a layer would leave the others waiting for its shard."""
+    for name, value in config.to_dict().items():
+        if name.endswith("layerdrop") and value:
+            raise UserError(f"{source.name} skips layers at random ({name}), and cannot be sharded. Leave fsdp out.")
+
+
 def stop_tokens(source: ModelSource) -> list[int]:
     """Those at which the pretrained model stops writing."""
     path = source.folder / "generation_config.json"
@@ -119,7 +126,7 @@ def weight_sizes(source: ModelSource) -> dict[str, int]:
         if path.suffix == ".safetensors":
             try:
                 with safe_open(path, "np") as file:
-                    sizes |= {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                    sizes |= {name: _numbers_in(name, file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
             except SafetensorError:
                 raise UserError(f"{source.name}: {path.name} is cut short or damaged. Copy it again.") from None
         elif path.suffix == ".bin" and _is_cut_archive(path):
@@ -131,6 +138,11 @@ def weight_sizes(source: ModelSource) -> dict[str, int]:
                 f"Save it again with model.{wrapper}save_pretrained(...)."
             )
     return sizes
+
+
+def _numbers_in(name: str, tensor: Any) -> int:
+    is_in_4_bits = name.endswith(".weight") and tensor.get_dtype() == "U8"
+    return math.prod(tensor.get_shape()) * (2 if is_in_4_bits else 1)
 
 
 def _is_cut_archive(path: Path) -> bool:

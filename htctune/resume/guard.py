@@ -17,6 +17,7 @@ METHODS = {
     "_determine_best_metric": "metrics trial",
     "_evaluate": "trial ignore_keys_for_eval skip_scheduler",
     "_get_dataloader": "dataset description batch_size sampler_fn is_training dataloader_key",
+    "_get_grad_norm": "model grad_norm",
     "_get_train_sampler": "train_dataset",
     "_load_callback_state": "",
     "_load_from_checkpoint": "resume_from_checkpoint model",

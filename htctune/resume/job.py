@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,13 +82,13 @@ class TrainingJob(Job):
                 result = make_resumable(trainer, self).train_to_the_end(export)
                 self.step = result.global_step
                 if test:
-                    self._test(test, trainer.model)
+                    self._test(test, trainer)
             self.finish(metrics=result)
         except Exception as error:
             self.fail(error)
         return result
 
-    def _test(self, test: Callable[[Job], None], trained: Any) -> None:
+    def _test(self, test: Callable[[Job], None], trainer: Any) -> None:
         from htctune.job.device import moved_off_the_gpu
 
         def test_on_main() -> bool:
@@ -98,7 +99,9 @@ class TrainingJob(Job):
                 return False
             return True
 
-        with moved_off_the_gpu(trained):
+        if trainer.has_shards:  # the test needs the whole model on one card
+            trainer.optimizer.state.clear()
+        with nullcontext() if trainer.has_shards else moved_off_the_gpu(trainer.model):
             if ranks.on_main(test_on_main):
                 return
             (self.stop_signal,) = ranks.highest(self.stop_signal)

@@ -12,7 +12,7 @@ import torch
 from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 
 from htctune.errors import UserError
-from htctune.job import device, ranks, slot
+from htctune.job import device, ranks, shards, slot
 from htctune.job.job import Job
 from htctune.job.progress import list_scores, write_metrics
 from htctune.log import log
@@ -57,7 +57,8 @@ class Resumable(Saving):
                 self._load_best_weights()
                 position.is_over = position.is_final = args.save_only_model = True
                 job.checkpoints.save(self.state.global_step, self.write_checkpoint, is_last=True)
-            seconds = ranks.on_main(lambda: self._deliver(export or self._export))
+            with shards.whole_on_main(self.model):
+                seconds = ranks.on_main(lambda: self._deliver(export or self._export))
         unlogged_loss = sum(position.unlogged_loss) / len(position.unlogged_loss)
         return TrainResult(position.metrics, self.state, unlogged_loss, seconds)
 
@@ -75,6 +76,8 @@ class Resumable(Saving):
 
     def _adjust_arguments(self) -> None:
         args = self.args
+        if getattr(args, "is_sharded", False) and not shards.is_sharded(self.model):
+            raise UserError("--fsdp needs the kit's TokenBudgetTrainer, which shards the model. Leave it out.")
         if not args.use_cpu:
             device.usable_gpu()
         args.restore_callback_states_from_checkpoint = True  # early stopping's counter, for one
@@ -197,8 +200,7 @@ class Resumable(Saving):
                 self.state.best_metric = None  # F1 stays at 0 for the first steps, which must not use up the patience
             if is_best:
                 position.best_step = step
-                if ranks.is_main():
-                    self.best.keep(self.model)
+                self.best.keep(self.model)
             if is_best or position.best_step is None:
                 position.metrics = metrics
         position.owes_evaluation = False

@@ -16,10 +16,12 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from htctune.errors import UserError
 from htctune.job import device, ranks
 from htctune.job.job import Job
+from htctune.job.shards import is_sharded
+from htctune.resume import sharded
 from htctune.resume.health import require_finite_weights
 from htctune.resume.weights import BestWeights, load_weights, save_weights
 from htctune.storage.archive import Writer
-from htctune.storage.store import START_OVER
+from htctune.storage.store import OPTIMIZER_SHARDS, START_OVER
 
 WEIGHTS, BEST_WEIGHTS, POSITION = "model.safetensors", "best.safetensors", "position.json"
 EVENTS_SENT = "events-sent.json"
@@ -48,6 +50,7 @@ class Saving(Trainer):
     def _set_up(self, job: Job, saves_own_optimizer: bool) -> None:
         """Stands for `__init__`, since the trainer exists already when it gets these overrides."""
         self.job, self.saves_own_optimizer = job, saves_own_optimizer
+        self.has_shards = is_sharded(self.model)
         self.position = Position()
         self.best = BestWeights((job.resume_from or job.scratch) / BEST_WEIGHTS)
         self.events_sent: int | None = 0  # how many of the log's events W&B's server has had, if that is known
@@ -67,7 +70,11 @@ class Saving(Trainer):
         self.position.logged_step = self._globalstep_last_logged
         self.position.unlogged_loss = self.accelerator.gather(self._tr_loss.reshape(1)).tolist()
         # The optimizer holds two thirds of the bytes. If no step will change them, they need no copy in scratch.
-        self.defers_optimizer = is_last and not self.args.save_only_model and not self.saves_own_optimizer
+        self.defers_optimizer = is_last and not (
+            self.args.save_only_model or self.saves_own_optimizer or self.has_shards
+        )
+        if self.has_shards:  # before anything that could fail in one process alone, and leave the others waiting
+            sharded.save(self.model, None if self.args.save_only_model else self.optimizer, folder)
         with self._writing_to(self.job.scratch):
             self._save_checkpoint(self.model_wrapped, None)
             self.callback_handler.on_save(self.args, self.state, self.control)
@@ -87,7 +94,8 @@ class Saving(Trainer):
             return super().save_model(output_dir)
         if ranks.is_main():
             folder = Path(output_dir or "")
-            save_weights(self.model, folder / WEIGHTS)
+            if not self.has_shards:
+                save_weights(self.model, folder / WEIGHTS)
             (folder / POSITION).write_text(json.dumps(asdict(self.position)))
             (folder / EVENTS_SENT).write_text(json.dumps(self.events_sent))
             # Every checkpoint holds the best weights, so that none depends on another.
@@ -97,7 +105,7 @@ class Saving(Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with _without_crc():
-            if not self.defers_optimizer:
+            if not (self.defers_optimizer or self.has_shards):
                 super()._save_optimizer_and_scheduler(output_dir)
             elif ranks.is_main():
                 torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
@@ -106,14 +114,21 @@ class Saving(Trainer):
             _device_state_file(output_dir).write_text(json.dumps(state))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        load_weights(self.model, Path(resume_from_checkpoint, WEIGHTS))
+        if (path := Path(resume_from_checkpoint, WEIGHTS)).exists():
+            load_weights(self.model, path)
+        else:
+            sharded.load_weights(self.model, path.parent)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         settings = set(self.optimizer.param_groups[0])
         try:
-            super()._load_optimizer_and_scheduler(checkpoint)
+            if checkpoint and self._needs_sharded_loader(Path(checkpoint)):
+                sharded.load_optimizer(self.optimizer, Path(checkpoint))
+                self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+            else:
+                super()._load_optimizer_and_scheduler(checkpoint)
             lacking = settings - set(self.optimizer.param_groups[0])  # which marks another kind of optimizer
-        except (KeyError, ValueError) as error:
+        except (KeyError, IndexError, ValueError) as error:
             lacking = {str(error)}
         if lacking:
             raise UserError(
@@ -124,6 +139,10 @@ class Saving(Trainer):
             name, *state = json.loads(_device_state_file(checkpoint).read_text())
             if name == device.device_name(self.args.device):
                 self.restore_device_state(state)
+
+    def _needs_sharded_loader(self, checkpoint: Path) -> bool:
+        """A run's last checkpoint has no optimizer."""
+        return (checkpoint / OPTIMIZER_SHARDS).exists() or (self.has_shards and (checkpoint / OPTIMIZER_NAME).exists())
 
     def _load_callback_state(self) -> None:
         """Trainer puts the state into new objects, but the script may hold on to those that it made."""

@@ -11,11 +11,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from htctune.errors import UserError
+from htctune.job import ranks, shards
 from htctune.log import log
 
 
 def changing_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Tied weights appear once. An adapter's frozen base is left out, since the run pins it."""
+    shards.drop_whole_copies(model)
     has_adapter = bool(getattr(model, "peft_config", None))
     tensors = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad or not has_adapter}
     persistent = model.state_dict().keys()
@@ -30,12 +32,18 @@ class BestWeights:
         self.unwritten: dict[str, torch.Tensor] = {}
 
     def keep(self, model: torch.nn.Module) -> None:
+        """Every process must call this, since the first may need the others' shards."""
         self.unwritten = {}
+        tensors = (
+            shards.joined_on_main(changing_tensors(model)) if shards.is_sharded(model) else changing_tensors(model)
+        )
+        if not ranks.is_main():
+            return
         try:
-            save_weights(model, self.path)
+            _save_tensors(tensors, self.path)
         except (OSError, SafetensorError) as error:
             log.warning(f"Cannot write the best weights, so they stay in memory for now: {error}")
-            self.unwritten = {name: tensor.to("cpu", copy=True) for name, tensor in changing_tensors(model).items()}
+            self.unwritten = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def write(self) -> None:
         """Make sure that the file has them, or raise."""
@@ -57,16 +65,21 @@ def _save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
 def load_weights(model: torch.nn.Module, path: Path) -> None:
     tensors = changing_tensors(model)
     with safe_open(path, "pt") as file:
-        saved = {(name, tuple(file.get_slice(name).get_shape())) for name in file.keys()}  # noqa: SIM118
-        if odd := saved ^ {(name, tuple(tensor.shape)) for name, tensor in tensors.items()}:
-            raise UserError(
-                f"The checkpoint is of another model: {len(odd)} tensors differ, such as {min(odd)[0]}. "
-                "Undo the change to the code or libraries, choose a new run name, or add --start_over."
-            )
+        saved = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        require_same_shapes(saved, tensors)
         for name, tensor in tensors.items():
-            tensor.copy_(file.get_tensor(name))
+            tensor.copy_(shards.split_like(tensor, file.get_tensor(name)))
+
+
+def require_same_shapes(saved: dict[str, tuple[int, ...]], tensors: dict[str, torch.Tensor]) -> None:
+    if odd := saved.items() ^ {(name, tuple(tensor.shape)) for name, tensor in tensors.items()}:
+        raise UserError(
+            f"The checkpoint is of another model: {len(odd)} tensors differ, such as {min(odd)[0]}. "
+            "Undo the change to the code or libraries, choose a new run name, or add --start_over."
+        )
 
 
 def are_finite(model: torch.nn.Module) -> bool:
+    shards.drop_whole_copies(model)
     sums = [p.detach().sum(dtype=torch.float32) for p in model.parameters() if p.requires_grad]
-    return bool(torch.stack(sums).isfinite().all())
+    return bool(shards.joined(torch.stack(sums)).isfinite().all())

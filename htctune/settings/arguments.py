@@ -40,10 +40,13 @@ REFUSED_ARGUMENTS = {
         "torch_compile_mode",
         "use_liger_kernel",
     ),
-    "sharded checkpoints are not supported": ("fsdp", "fsdp_config", "deepspeed", "parallelism_config"),
+    "--fsdp alone shards a model, and needs no configuration": ("fsdp_config", "deepspeed", "parallelism_config"),
     "anyone can read a job's arguments; put HF_TOKEN in .env": ("hub_token",),
     "a slot may have no internet; upload results/RUN/model afterwards": ("push_to_hub",),
 }
+
+# These change each number of a weight on its own, and so need only their shard of it.
+SHARDED_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "rmsprop")
 
 # Arguments that would do nothing: the reason, the hooks with which they do work, and their names.
 IDLE_ARGUMENTS = [

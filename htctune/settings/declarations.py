@@ -117,6 +117,9 @@ class Settings(JobSettings):
     load_in_4bit: bool | None = setting(
         None, "QLoRA: hold the adapter's base in 4 bits, so that it fits a smaller card."
     )
+    fsdp: bool | None = setting(
+        None, "Shard the model, its gradients and its optimizer over the job's GPUs.", may_change=True
+    )
 
     def table_characters(self) -> tuple[str | None, str | None]:
         """The separator and the quote, which is empty if there is none."""

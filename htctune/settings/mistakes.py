@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from htctune.settings.arguments import SHARDED_OPTIMIZERS
 from htctune.settings.declarations import QUOTES, SEPARATORS, Settings
 
 
@@ -35,6 +36,12 @@ def conflicts(
         yield "lora_dropout needs lora_rank, and must be below 1."
     if settings.load_in_4bit and not settings.lora_rank:
         yield "load_in_4bit needs lora_rank, such as 16, since weights in 4 bits cannot be trained themselves."
+    if settings.fsdp and settings.load_in_4bit:
+        yield "Weights in 4 bits cannot be sharded. Give fsdp or load_in_4bit, not both."
+    if settings.fsdp and trainer.get("optim", "sgd") not in SHARDED_OPTIMIZERS:
+        yield f"With fsdp, optim must be one of {', '.join(SHARDED_OPTIMIZERS)}."
+    if settings.fsdp and trainer.get("fp16"):
+        yield "With fsdp, training is in bf16, or in fp32 on a card that lacks it. Leave fp16 out."
 
     if set(trainer.get("report_to", [])) - {"tensorboard", "none"}:
         yield "report_to takes only tensorboard or none. For W&B, use --use_wandb."

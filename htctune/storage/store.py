@@ -12,6 +12,7 @@ from htctune.storage.archive import Damaged, Writer, extract_archive, files_in, 
 from htctune.storage.claim import Claim
 from htctune.storage.record import RECORD_FILE, Record
 
+WEIGHT_SHARDS, OPTIMIZER_SHARDS = "weight-shards", "optimizer-shards"  # folders in a checkpoint of --fsdp
 MAX_CHECKPOINTS = 3  # two, and one that is being written
 MAX_ITEMS = 8  # two checkpoints, a damaged one, run.json, prepared data, a writer's folder and two drafts
 START_OVER = "add --start_over to discard its checkpoints and begin again"

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from transformers.integrations import sdpa_attention
 
+from htctune import sizes
 from htctune.errors import UserError, is_out_of_gpu_memory
-from htctune.sizes import gpu_gigabytes
+from htctune.job import ranks
+from htctune.job.shards import is_sharded
+from htctune.worker import four_bits
 
 TYPICAL_ROW = 512
 
@@ -34,16 +37,23 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return (tensor.pin_memory() if is_on_its_way else tensor).to(device, non_blocking=tensor.device.type == "cpu")
 
 
-def too_small_for(what: str, model: Any, device: torch.device, row_tokens: int) -> UserError:
+def state_bytes(model: Any, half_precision: bool) -> int:
+    """What each card holds of the weights, their gradients and the optimizer."""
     trained = model.num_parameters(only_trainable=True)
     frozen = model.num_parameters() - trained
+    if is_sharded(model):
+        return sizes.sharded_state_bytes(model.config, frozen, trained, half_precision, ranks.count())
+    return sizes.training_state_bytes(frozen, trained, half_precision, four_bits.count_rounded(model))
+
+
+def too_small_for(what: str, model: Any, device: torch.device, row_tokens: int) -> UserError:
     is_half = all(p.element_size() <= 2 for p in model.parameters() if not p.requires_grad)
-    needed = gpu_gigabytes(model.config, frozen, trained, row_tokens, is_half)
+    needed = sizes.card_for(state_bytes(model, is_half) + sizes.activation_bytes(model.config, row_tokens, is_half))
     if device.type == "cuda":  # the estimate may be what was wrong
         needed = max(needed, round(1.5 * torch.cuda.get_device_properties(device).total_memory / 2**30))
     return UserError(
         f"{what} does not fit this GPU. Submit again with gpu_memory={needed}GB, "
-        "or start a run with a lower --max_length or with --lora_rank."
+        "or start a run with a lower --max_length or with --lora_rank. docs/large-models.md has more ways."
     )
 
 

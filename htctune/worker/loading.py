@@ -8,6 +8,7 @@ import transformers
 from htctune.data.model_facts import is_classifier, weight_sizes
 from htctune.data.sources import ModelSource
 from htctune.errors import UserError, first_line
+from htctune.job import ranks
 from htctune.log import log
 from htctune.settings import Settings
 from htctune.worker import four_bits, pretrained
@@ -23,7 +24,9 @@ def load_model(
 ) -> Any:
     transformers.set_seed(settings.trainer.get("seed", 42))  # for the new head and the adapter
     # Trained weights need fp32, or small updates round away. Frozen ones do not.
-    dtype = hardware.dtype if settings.lora_rank else torch.float32
+    dtype: Any = hardware.dtype if settings.lora_rank else torch.float32
+    if settings.fsdp and ranks.count() > 1 and not source.adapter:
+        dtype = "auto"  # so that the processes share the file's pages, until each converts its own shards
     model, new_layers = load_base(source, settings, labels, tokenizer, dtype, task)
     if not task.writes_text and (old_labels := _labels_of_head(source)):
         is_kept = pretrained.old_places(old_labels, _classes_of(model, task))

@@ -67,12 +67,15 @@ class Memory:
             tokens = sum(map(length, self.micro_batch)) if longest <= self.flat_width else rows * longest
             self.budget.tokens = tokens // 2
             log.info(f"Out of GPU memory. Redoing the step in micro-batches of {self.budget.tokens} tokens.")
-        elif self.model.supports_gradient_checkpointing and not self.checkpoints_activations:
+        elif self._can_checkpoint_activations():
             self._checkpoint_activations()
             self.budget = self._full_budget()  # many more rows fit now
             log.info("Out of GPU memory. Redoing the step with activation checkpointing, which is slower.")
         else:
             raise gpu.too_small_for(f"A single row of {longest} tokens", self.model, self.args.device, longest)
+
+    def _can_checkpoint_activations(self) -> bool:
+        return self.model.supports_gradient_checkpointing and not self.checkpoints_activations
 
     def _checkpoint_activations(self) -> None:
         # Newer versions of transformers have renamed this method.

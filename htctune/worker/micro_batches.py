@@ -8,8 +8,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from htctune.data.rows import Encoded, lengths
-from htctune.sizes import CUDA_OVERHEAD, activation_bytes_per_token, training_state_bytes
-from htctune.worker import packing
+from htctune.job.shards import is_sharded
+from htctune.sizes import CUDA_OVERHEAD, activation_bytes
+from htctune.worker import gpu, packing
 
 CPU_TOKENS, MAX_GPU_TOKENS = 1024, 32_768
 # Another micro-batch has a fixed cost, which is about that of this many tokens of padding.
@@ -44,12 +45,11 @@ def budget_for(
         # With an encoder and a decoder, a token passes only half of the weights that each micro-batch has to visit.
         has_two_halves = model is not None and model.config.is_encoder_decoder and model.can_generate()
         return Budget(2 * CPU_TOKENS, 4 * CPU_PADDING) if has_two_halves else Budget(CPU_TOKENS, CPU_PADDING)
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    frozen = sum(p.numel() for p in model.parameters()) - trained
     total = torch.cuda.get_device_properties(device).total_memory
-    spare = 0.9 * total - CUDA_OVERHEAD - training_state_bytes(frozen, trained, half_precision)
-    per_token = activation_bytes_per_token(model.config, checkpoints_activations) * (1 if half_precision else 2)
-    tokens = int(spare / per_token)
+    spare = 0.9 * total - CUDA_OVERHEAD - gpu.state_bytes(model, half_precision)
+    if is_sharded(model):  # where running out of memory ends the job
+        spare /= 2
+    tokens = int(spare / activation_bytes(model.config, 1, half_precision, checkpoints_activations))
     width = getattr(model.config.get_text_config(), "hidden_size", WIDTH_AT_GPU_PADDING)
     return Budget(min(max(tokens, 1), MAX_GPU_TOKENS), GPU_PADDING * WIDTH_AT_GPU_PADDING**2 // width**2)
 

@@ -14,9 +14,9 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from htctune.data.rows import Encoded
 from htctune.errors import UserError, is_out_of_gpu_memory
-from htctune.job import ranks
+from htctune.job import ranks, shards
 from htctune.log import log
-from htctune.worker import cpu, flat, flat_proof, gpu, packing, plain
+from htctune.worker import cpu, flat, flat_proof, gpu, packing, plain, sharding
 from htctune.worker.gradients import add_up_gradients
 from htctune.worker.memory import Memory
 from htctune.worker.micro_batches import collate, length
@@ -38,16 +38,27 @@ class TokenBudgetTrainer(Trainer):
         self.default_collator = partial(collate, pad_id=pad_id)
         kwargs["data_collator"] = kwargs.get("data_collator") or self.default_collator
         self.model_has_own_loss = plain.has_own_loss(kwargs["model"])
+        self.is_sharded = getattr(kwargs["args"], "is_sharded", False)
+        if self.is_sharded and kwargs.get("optimizers", [None])[0]:
+            raise UserError("With --fsdp, an optimizer must be made from the shards. Give optimizer_cls_and_kwargs.")
         with gpu.explaining_out_of_memory(kwargs["model"], kwargs["args"].device):
+            if self.is_sharded:
+                sharding.shard(kwargs["model"], kwargs["args"])
             super().__init__(**kwargs)
         args = self.args
         # Trainer takes a model with **kwargs to divide by all GPUs' targets. If it does not, its loss is multiplied.
         self.model_accepts_loss_kwargs &= task.model_takes_target_count
-        self.task = task(self.model, pad_id, args.label_smoothing_factor, self.accelerator.autocast)
         self.balances_classes = getattr(args, "class_weights", None) == "balanced"
-        if self.train_dataset is not None and self._is_encoded_by_task(self.train_dataset):
-            self.task.fit(self.train_dataset, self.balances_classes)
-        self.memory = Memory(self.model, args, token_budget, task.packs_rows, self._flat_width())
+        with sharding.head_made_whole(self.model):
+            self.task = task(self.model, pad_id, args.label_smoothing_factor, self.accelerator.autocast)
+            if self.train_dataset is not None and self._is_encoded_by_task(self.train_dataset):
+                self.task.fit(self.train_dataset, self.balances_classes)
+        self.memory: Memory
+        if self.is_sharded:
+            self.memory = sharding.ShardedMemory(self.model, args, token_budget)
+            self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)  # for autocast
+        else:
+            self.memory = Memory(self.model, args, token_budget, task.packs_rows, self._flat_width())
         if args.device.type == "cpu":
             cpu.tune_allocators()
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
@@ -74,6 +85,7 @@ class TokenBudgetTrainer(Trainer):
             return super().train(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        shards.drop_whole_copies(self.model)  # which an earlier evaluation has left
         with _blaming("--optim"):
             return super().create_optimizer(*args, **kwargs)
 
@@ -98,18 +110,19 @@ class TokenBudgetTrainer(Trainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         if "rows" not in inputs:
-            return self._plain_step(model, inputs, num_items_in_batch)
+            return self._plain_step(self.model if self.is_sharded else model, inputs, num_items_in_batch)
         rows = inputs["rows"]
         targets = self.task.weight_of(rows)
         self._set_mode("train")
 
         def backward(loss: torch.Tensor) -> None:
-            self.accelerator.backward(loss / targets)
+            # FSDP takes the mean of the processes' gradients, where their sum is wanted.
+            self.accelerator.backward(loss / (targets / ranks.count() if self.is_sharded else targets))
 
-        on_cpu = self.args.device.type == "cpu"
-        with self._quick_kernels(), cpu.sparse_embeddings(self.model) if on_cpu else nullcontext():
+        is_whole_on_cpu = self.args.device.type == "cpu" and not self.is_sharded
+        with self._quick_kernels(), cpu.sparse_embeddings(self.model) if is_whole_on_cpu else nullcontext():
             loss = self.memory.retrying(lambda: self._summed_loss(rows, backward))
-        if ranks.count() > 1:
+        if ranks.count() > 1 and not self.is_sharded:
             add_up_gradients(self.model)
         return loss / targets * ranks.count()  # Trainer averages this over the processes
 
@@ -134,7 +147,12 @@ class TokenBudgetTrainer(Trainer):
 
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
         """Any wrapper keeps Trainer from adding DDP, whose buffers would hold a second copy of the gradients."""
-        return torch.nn.Sequential(model) if training and ranks.count() > 1 and not self._why_plain() else model
+        needs_no_ddp = self.is_sharded or (ranks.count() > 1 and not self._why_plain())
+        return torch.nn.Sequential(model) if training and needs_no_ddp else model
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        """Under --fsdp, Trainer would log that of one shard."""
+        return shards.joined(super()._get_grad_norm(*args, **kwargs))
 
     # Evaluation
 
@@ -196,8 +214,11 @@ class TokenBudgetTrainer(Trainer):
 
     def _summed_loss(self, rows: list[Encoded], backward: Any) -> torch.Tensor:
         total = torch.zeros((), device=self.args.device)
-        with cpu.weights_rounded_once() if self.args.use_cpu else nullcontext():
+        with cpu.weights_rounded_once() if self.args.use_cpu and not self.is_sharded else nullcontext():
             for micro_batch in self.memory.micro_batches(_own_share(rows)):
+                if not micro_batch:
+                    sharding.lend_shards(self.task, min(rows, key=length), backward)
+                    continue
                 with self._quick_attention(micro_batch, is_training=bool(backward)):
                     total += self.task.loss(micro_batch, backward)
         return total

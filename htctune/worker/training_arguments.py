@@ -5,19 +5,24 @@ from typing import Any
 from transformers import TrainingArguments
 
 from htctune.errors import UserError
+from htctune.job import ranks
+from htctune.log import log
 from htctune.settings import Settings
 from htctune.storage.store import run_folder
 from htctune.worker.precision import Hardware
 
 
 def training_arguments(settings: Settings, hardware: Hardware, has_validation: bool, task: Any) -> TrainingArguments:
+    is_sharded = bool(settings.fsdp) and ranks.count() > 1
+    if settings.fsdp and not is_sharded:
+        log.warning("The job has one process, so --fsdp shards nothing. Submit with gpus=2 or more.")
     arguments: dict[str, Any] = {
         "save_strategy": "steps" if "save_steps" in settings.trainer else "no",  # the clock saves too
         **settings.trainer,
         "per_device_train_batch_size": settings.batch_size,  # TokenBudgetTrainer deals a step out to the GPUs
         "use_cpu": not hardware.has_gpu,
         "bf16": hardware.precision == "bf16",
-        "fp16": hardware.precision == "fp16",
+        "fp16": hardware.precision == "fp16" and not is_sharded,
         "tf32": hardware.tf32 or None,
         "output_dir": str(run_folder(settings.run)),  # what a script saves there comes home
     }
@@ -35,5 +40,5 @@ def training_arguments(settings: Settings, hardware: Hardware, has_validation: b
         raise UserError(str(error)) from None
     args.load_best_model_at_end = keeps_best  # set late, since Trainer would demand a save at each evaluation
     args._n_gpu = min(args.n_gpu, 1)  # one GPU for each process, never DataParallel
-    vars(args)["class_weights"] = settings.class_weights  # for TokenBudgetTrainer
+    vars(args).update(class_weights=settings.class_weights, is_sharded=is_sharded)  # for TokenBudgetTrainer
     return args

@@ -12,7 +12,7 @@ from htctune.data.sources import find_model
 from htctune.data.survey import survey_input
 from htctune.data.trained import as_trained
 from htctune.errors import UserError
-from htctune.sizes import MEGABYTES_PER_SOLD_GIGABYTE
+from htctune.sizes import MEGABYTES_PER_SOLD_GIGABYTE, frozen_bytes, roundable_parameters
 from htctune.storage.archive import fingerprint
 from htctune.tasks import TASKS
 
@@ -40,7 +40,8 @@ def check_prediction(request: Request, findings: Findings, needs: dict[str, floa
             findings.add(
                 "model", f"{source.name}, for --task {settings.task}, with {parameters / 1e6:,.1f}M parameters."
             )
-            _compare_with_card(parameters * (2 if "16" in str(encoder.config.dtype) else 4), needs, findings)
+            rounded = roundable_parameters(encoder.config, parameters) if settings.load_in_4bit else 0
+            _compare_with_card(frozen_bytes(parameters, "16" in str(encoder.config.dtype), rounded), needs, findings)
     if not encoder:
         return
 

@@ -8,7 +8,7 @@ from typing import Any
 from htctune import sizes
 from htctune.data.encoder import Encoder
 from htctune.data.hub import downloading
-from htctune.data.model_facts import delivers_all_weights, overflows_in_fp16, weight_sizes
+from htctune.data.model_facts import delivers_all_weights, merges_adapter, overflows_in_fp16, weight_sizes
 from htctune.data.prepare import Data, load_data, prepare, while_there_is_time
 from htctune.data.reader import Reader
 from htctune.data.remarks import Counts
@@ -65,24 +65,44 @@ def model_facts(source: ModelSource) -> tuple[int, bool]:
     return sum(weight_sizes(source).values()) + sum(path.stat().st_size // 4 for path in pickled), False
 
 
-def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: bool) -> Estimate:
+def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: bool, gpus: int = 1) -> Estimate:
+    config = encoder.config
     frozen = parameters if settings.lora_rank else 0
-    trained = sizes.lora_parameters(encoder.config, settings.lora_rank) if frozen else parameters
-    checkpoint = sizes.checkpoint_bytes(trained, needs_evaluations(settings, settings.trainer))
+    trained = sizes.lora_parameters(config, settings.lora_rank) if frozen else parameters
+    rounded = sizes.roundable_parameters(config, parameters) if settings.load_in_4bit else 0
+    shards = gpus if settings.fsdp else 1
     is_half = settings.trainer.get("bf16") is not False or bool(settings.trainer.get("fp16"))
     is_half &= not overflows_in_fp16(encoder.model)  # an older card would run it in fp32
-    row_tokens = encoder.max_length + encoder.max_target_length * encoder.config.is_encoder_decoder
-    weights = sizes.bytes_per_number(is_half) * frozen or 4 * trained
-    is_whole = delivers_all_weights(settings, encoder.task, encoder.model, encoder.tokenizer)
+
+    on_a_card = sizes.training_state_bytes(frozen, trained, is_half, rounded)
+    if shards > 1:
+        on_a_card = sizes.sharded_state_bytes(config, frozen, trained, is_half, shards)
+    # The job turns to activation checkpointing by itself, which is welcome where the aim is to save memory.
+    saves_memory = bool(settings.load_in_4bit or shards > 1 or settings.trainer.get("gradient_checkpointing"))
+    row_tokens = encoder.max_length + encoder.max_target_length * config.is_encoder_decoder
+    on_a_card += sizes.activation_bytes(config, row_tokens, is_half, saves_memory)
+
+    checkpoint = sizes.checkpoint_bytes(trained, needs_evaluations(settings, settings.trainer))
+    weights = sizes.frozen_bytes(frozen, is_half, rounded) or 4 * trained
+    if shards > 1 and (settings.test_file or settings.test_split):  # which loads the whole model beside its shard
+        on_a_card = max(on_a_card, weights + weights // shards)
+    files = sizes.frozen_bytes(frozen, is_half) or weights
     return Estimate(
         checkpoint=checkpoint,
-        memory=2e9 + weights + checkpoint,
+        memory=2e9 * gpus + weights + (checkpoint if shards == 1 else 4 * trained),
         # One checkpoint is resumed from and one is being written; with the spool, three archives lie beside them.
-        disk=has_image * IMAGE_BYTES + 2 * weights + 5 * checkpoint,
-        gpu_gigabytes=sizes.gpu_gigabytes(encoder.config, frozen, trained, row_tokens, is_half),
-        model=4 * trained + 2 * frozen * is_whole,
+        disk=has_image * IMAGE_BYTES + 2 * files + 5 * checkpoint,
+        gpu_gigabytes=sizes.card_for(on_a_card),
+        model=4 * trained + _delivered_base(settings, encoder, frozen, rounded),
         seconds_per_token=sizes.training_seconds(frozen, trained, tokens=1),
     )
+
+
+def _delivered_base(settings: Settings, encoder: Encoder, frozen: int, rounded: int) -> int:
+    """In bytes."""
+    if not delivers_all_weights(settings, encoder.task, encoder.model, encoder.tokenizer):
+        return 0
+    return sizes.frozen_bytes(frozen, rounded=0 if merges_adapter(settings, encoder.task, encoder.model) else rounded)
 
 
 def training_rows(settings: Settings, sample: Data) -> float | None:

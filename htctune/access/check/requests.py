@@ -40,20 +40,19 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
     for request in requests:
         if request.uses_settings and not request.is_set("selftest"):
             runs.check(request)
-    findings.checkpoint_bytes = runs.checkpoint_bytes
     if first.is_set("wandb"):
         with findings.about("W&B"):
             secrets = read_env_file() | ({} if on_a_pool else dict(os.environ))
             if not secrets.get("WANDB_API_KEY") and secrets.get("WANDB_MODE") != "offline":
                 raise UserError("There is no WANDB_API_KEY in .env. Copy .env.example to .env, and add your key.")
     with findings.about("checkpoints"):
-        each = f"Each takes about {size(runs.checkpoint_bytes)}. " if runs.checkpoint_bytes else ""
+        each = f"Each takes about {size(findings.checkpoint_bytes)}. " if findings.checkpoint_bytes else ""
         usual = os.environ.get("STAGING", "") if first.pool == "chtc" and "staging" not in first.macros else ""
         if usual and not Path(usual).is_dir():
             findings.add("checkpoints", f"Your STAGING folder {usual} does not exist. Ask CHTC for one.", "warning")
         if first.staging:
-            _check_staging(Path(first.staging), requests, runs.checkpoint_bytes, findings)
-        if not first.staging and on_a_pool and runs.checkpoint_bytes > POLITE_SPOOL_BYTES:
+            _check_staging(Path(first.staging), requests, findings.checkpoint_bytes, findings)
+        if not first.staging and on_a_pool and findings.checkpoint_bytes > POLITE_SPOOL_BYTES:
             findings.add("checkpoints", f"{each}That is much for the spool: use staging or --lora_rank.", "warning")
         else:
             findings.add("checkpoints", f"{each}They go to {first.store().folder.parent}/RUN.")

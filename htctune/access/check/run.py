@@ -29,7 +29,7 @@ from htctune.settings.arguments import idle_arguments
 from htctune.settings.flags import valid_settings
 from htctune.settings.mistakes import untested
 from htctune.settings.script import names_in
-from htctune.sizes import MEGABYTES_PER_SOLD_GIGABYTE
+from htctune.sizes import MEGABYTES_PER_SOLD_GIGABYTE, roundable_parameters
 from htctune.storage.archive import fingerprint
 from htctune.tasks import TASKS
 
@@ -39,7 +39,7 @@ class RunCheck:
         self, findings: Findings, needs: dict[str, float], on_a_pool: bool, study: Study | None = None
     ) -> None:
         self.findings, self.needs, self.on_a_pool, self.study = findings, needs, on_a_pool, study
-        self.checkpoint_bytes = 0.0
+        self.gpus = int(needs.get("RequestGPUs") or 1)
         self.rows: dict[str, float | None] = {}  # to train on, for each model and data that was looked at
 
     def check(self, request: Request) -> None:
@@ -118,8 +118,9 @@ class RunCheck:
                 if needs_token and self.on_a_pool:
                     require_token(request, model)
                 findings.add("model", f"{model.name}, with {parameters / 1e6:,.1f}M parameters.")
-                estimate = preview.estimate(settings, encoder, parameters, has_image)
+                estimate = preview.estimate(settings, encoder, parameters, has_image, self.gpus)
                 self._compare_resources(estimate)
+                self._look_at_ways_to_save_memory(settings, encoder, parameters)
         if data:
             with findings.about("data"):
                 if encoder:
@@ -134,7 +135,7 @@ class RunCheck:
                         self._look_at_study(self.study, settings, encoder, sample)
                     if estimate and self.on_a_pool and request.pool == "ospool":
                         tokens = preview.training_tokens(settings, summary["train"])
-                        self._forecast(tokens * estimate.seconds_per_token / (self.needs.get("RequestGPUs") or 1))
+                        self._forecast(tokens * estimate.seconds_per_token / self.gpus)
                 else:
                     preview.read_files(settings, data)
         if encoder and estimate and self.on_a_pool:  # the data decides whether an adapter comes home with its base
@@ -142,6 +143,13 @@ class RunCheck:
             if warning := warning_for_model(request, estimate.model):
                 findings.add("results", warning, "warning")
         return rows
+
+    def _look_at_ways_to_save_memory(self, settings: Settings, encoder: Any, parameters: int) -> None:
+        if settings.fsdp and self.on_a_pool and self.gpus == 1:
+            self.findings.add("resources", "--fsdp shards nothing on one GPU. Give gpus=2 or more.", "warning")
+        if settings.load_in_4bit and roundable_parameters(encoder.config, parameters) < parameters / 2:
+            text = "--load_in_4bit saves little here, since embeddings and a mixture's experts are not rounded."
+            self.findings.add("resources", text, "warning")
 
     def _look_at_study(self, study: Study, settings: Settings, encoder: Any, sample: Any) -> None:
         if sample.validation is None:
@@ -189,7 +197,7 @@ class RunCheck:
             self.findings.add("duration", f"By a rough estimate: {advice}", "warning")
 
     def _compare_resources(self, estimate: Any) -> None:
-        self.checkpoint_bytes = max(self.checkpoint_bytes, estimate.checkpoint)
+        self.findings.checkpoint_bytes = max(self.findings.checkpoint_bytes, estimate.checkpoint)
         gigabytes = {  # needed, and asked for
             "memory": (estimate.memory / 2**30, self.needs.get("RequestMemory", 0) / 1024),
             "disk": (estimate.disk / 2**30, self.needs.get("RequestDisk", 0) / 1024**2),
