@@ -8,7 +8,7 @@ OLDEST := $(VENV)/oldest
 INSTALLER_TEST := tests/access/test_install.py::test_install_on_python_3_9_after_ctrl_c_and_upgrade
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-install test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-prediction benchmark-faults benchmark-memory benchmark-checkpoints benchmark-report
+.PHONY: help install demo pool test test-install test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-prediction benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints benchmark-report
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -73,6 +73,9 @@ benchmark-faults: $(INSTALLED) ## Put 200 kills, evictions and damages into real
 
 benchmark-memory: $(INSTALLED) ## Peak memory and time as the data grows; DATA= as above
 	$(BIN)/python -m benchmarks.memory --data $(DATA) $(FLAGS)
+
+benchmark-large: $(INSTALLED) ## Each process's memory with --fsdp and with --load_in_4bit
+	$(BIN)/python -m benchmarks.large
 
 benchmark-checkpoints: $(INSTALLED) ## What saving and resuming bert-base-cased costs
 	$(BIN)/python -m benchmarks.checkpoints $(FLAGS)

@@ -5,6 +5,7 @@ python benchmarks/baselines.py example|expert|trl MODEL TRAIN_FILE TEST_FILE bf1
 
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -55,7 +56,7 @@ def classifier(name: str, train: Dataset, test: Dataset, common: dict, is_expert
     )
 
 
-def chat_lora(name: str, train: Dataset, test: Dataset, common: dict) -> Trainer:
+def chat_lora(name: str, train: Dataset, test: Dataset, common: dict, is_padding_free: bool) -> Trainer:
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
@@ -65,6 +66,8 @@ def chat_lora(name: str, train: Dataset, test: Dataset, common: dict) -> Trainer
             "completion": [{"role": "assistant", "content": row["answer"]}],
         }
 
+    dtype = "bfloat16" if common["bf16"] else "float16" if common["fp16"] else "float32"
+    attention = "flash_attention_2" if is_padding_free and find_spec("flash_attn") else "sdpa"
     args = SFTConfig(
         **common,
         per_device_train_batch_size=16,
@@ -72,8 +75,9 @@ def chat_lora(name: str, train: Dataset, test: Dataset, common: dict) -> Trainer
         train_sampling_strategy="group_by_length",
         gradient_checkpointing=False,  # TRL's default trades speed for memory
         learning_rate=2e-4,
-        max_length=512,
-        model_init_kwargs={"dtype": "bfloat16" if common["bf16"] else "float16" if common["fp16"] else "float32"},
+        max_length=None if is_padding_free else 512,  # TRL cannot cut such rows, and hardly any is longer
+        padding_free=is_padding_free,
+        model_init_kwargs={"dtype": dtype, "attn_implementation": attention},
     )
     return SFTTrainer(
         name,
@@ -91,8 +95,8 @@ def main(kind: str, name: str, train_file: str, test_file: str, precision: str, 
     if kind != "example":
         # As the kit does. cuDNN's attention plans anew for each width, and a short run would mostly time that.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    if kind == "trl":
-        trainer = chat_lora(name, train, test, common)
+    if kind.startswith("trl"):
+        trainer = chat_lora(name, train, test, common, is_padding_free=kind == "trl-padding-free")
     else:
         trainer = classifier(name, train, test, common, is_expert=kind == "expert")
     metrics = trainer.train().metrics | trainer.evaluate()

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from huggingface_hub.constants import HF_HOME
 
 KIT = Path(__file__).parent.parent.resolve()
@@ -28,16 +30,20 @@ class Measurement:
     seconds: float
     private_bytes: int  # the peak; files that are only mapped into memory do not count
     gpu_bytes: int
+    bytes_of_ranks: list[int]  # the private peak of each process that it has started for a GPU
 
 
 def measure(command: list[str], folder: Path, on_gpu: bool = False, expected: int = 0, **variables: str) -> Measurement:
     with tempfile.TemporaryFile("w+") as output:
         gpu_before = _gpu_bytes() if on_gpu else 0
         began, private, gpu = time.monotonic(), 0, 0
+        children: Counter[int] = Counter()
         environment = ENVIRONMENT | {"HF_DATASETS_CACHE": str(folder / "datasets")} | variables
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
             private = max(private, _private_bytes(process.pid))
+            if int(variables.get("HTCTUNE_GPUS", 1)) > 1:
+                children |= {child.pid: _private_bytes(child.pid) for child in psutil.Process(process.pid).children()}
             gpu = max(gpu, _gpu_bytes() - gpu_before) if on_gpu else 0
             time.sleep(0.05)
         seconds = time.monotonic() - began
@@ -45,7 +51,7 @@ def measure(command: list[str], folder: Path, on_gpu: bool = False, expected: in
         text = output.read()
     if process.returncode != expected:
         raise RunFailed(f"{' '.join(command)} failed:\n{text}")
-    return Measurement(seconds, private, gpu)
+    return Measurement(seconds, private, gpu, [children[pid] for pid in sorted(children)])
 
 
 def spread(seconds: list[float]) -> str:

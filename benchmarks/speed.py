@@ -135,6 +135,9 @@ def contenders(comparison: Comparison, hardware: Hardware, is_short: bool, folde
         commands = {name: kit(best, flags)}
         if find_spec("trl"):
             commands[f"TRL, {best}"] = baseline("trl", best)
+            if hardware.has_gpu:
+                kernel = "flash attention" if find_spec("flash_attn") else "a dense mask"
+                commands[f"TRL, padding-free by {kernel}, {best}"] = baseline("trl-padding-free", best)
         else:
             print("Skipping the rival TRL, since trl is not installed.")
     else:

@@ -89,7 +89,7 @@ OLD_NAMES: dict[str, Any] = {
     "worker.model": "worker.loading worker.export",
     "worker.model:export_model": lambda: _supplying_task(_get("worker.export:export_model")),
     "worker.model:load_model": lambda: _supplying_task(_get("worker.loading:load_model")),
-    "worker.progress": "job.progress job.run",
+    "worker.progress": "job.progress job.run pools",
     "worker.progress:Progress": "resume.reporting:Reporter",
     "worker.publisher": "job.publisher",
     "worker.randomness": "resume.randomness",

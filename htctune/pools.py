@@ -3,8 +3,23 @@
 from htctune.log import duration
 
 LARGE_FILE_BYTES = 1e9  # what is larger belongs on staging or OSDF, not in the home folder or the spool
+DEFAULT_GRACE_SECONDS = 600  # from SIGTERM to the kill
+PILOT_GRACE_SECONDS = 300  # the pilots that lend OSPool its machines may kill sooner than their ad says
+SLOW_STORAGE_BYTES_PER_SECOND = 50e6
 OSPOOL_STARTS = 30
 OSPOOL_SLOT_SECONDS = 3 * 3600  # after which the next checkpoint sends the job back to the queue
+
+
+def too_slow_to_save(checkpoint_bytes: float, grace_seconds: float, step_seconds: float = 0) -> str | None:
+    """Advice, if a job may be killed before it has saved."""
+    needed = step_seconds + checkpoint_bytes / SLOW_STORAGE_BYTES_PER_SECOND
+    if needed <= grace_seconds / 2:
+        return None
+    return (
+        f"A step and a save may take {duration(needed)}, and the grace period is {duration(grace_seconds)}. "
+        "So the run relies on its timed checkpoints, and an eviction may lose the steps since the last. "
+        "Lower --checkpoint_minutes or --batch_size, or use --lora_rank."
+    )
 
 
 def too_long_for_ospool(seconds_left: float, starts_used: int = 0) -> str | None:

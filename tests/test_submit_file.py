@@ -144,6 +144,8 @@ def test_large_files_are_steered_to_osdf(dry_run, tmp_path):
     dry_run("image=large.tar", "pool=ospool", warning="belongs on staging or OSDF")
     remaps = dry_run(IMAGE, "model_to=osdf:///lab/models")["TransferOutputRemaps"]
     assert remaps == "results/demo/model.tar = osdf:///lab/models/demo-1.tar"
+    at_home = dry_run(IMAGE, "model_to=home")
+    assert "HTCTUNE_MODEL_URL=home" in at_home["Environment"] and "TransferOutputRemaps" not in at_home
     dry_run(IMAGE, "model_to=/staging/a/ann", refusal="must be the URL of a folder")
 
 

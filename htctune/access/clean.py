@@ -11,6 +11,7 @@ from htctune.access.runs import RunView, account_of, run_names, view_of
 from htctune.access.shares import SHARES, Plan
 from htctune.access.study import dag
 from htctune.access.study.plan import Study
+from htctune.data.archives import is_model_archive
 from htctune.errors import MachineError, UserError
 from htctune.storage.account import Account
 from htctune.storage.archive import files_in
@@ -77,8 +78,12 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | N
         yield Usage(run.folder, [run.folder], "kept: its record is of a newer htctune")
         return
     is_active = is_queued or run.state in ("idle", "running", "held")
-    is_done_with = not is_active and _model_is_home(account)
+    archive = _model_on_staging(account)
+    is_done_with = not is_active and (_model_is_home(account) or bool(archive))
     why_spare = "its predictions are home" if account.record and account.record.is_prediction else "its model is home"
+    if archive:
+        why_spare = "its model is on staging"
+        yield Usage(archive, [archive], f"kept: the model of {run.name}")
     kept = f"{run.name} is {run.state}, and may need it"
     if study and not study.is_finished:  # even a finished run goes back to its checkpoint to be tested
         is_done_with, kept = False, f"the study {study.name} may need it"
@@ -117,6 +122,12 @@ def _model_is_home(account: Account) -> bool:
     if record.format == 1:  # which did not list the files
         return any(name.endswith(".safetensors") for name in sizes)
     return bool(record.model_files) and record.model_files.items() <= sizes.items()
+
+
+def _model_on_staging(account: Account) -> Path | None:
+    record = account.record
+    is_archive = record and record.state == "finished" and is_model_archive(record.delivered_to or "")
+    return Path(str(record.delivered_to)) if record and is_archive else None
 
 
 def _holds_only(folder: Path, spare: set[Path], account: Account) -> bool:

@@ -25,9 +25,8 @@ def request_for_export(source: Request, account: Account, best: bool | None) -> 
     if record and record.is_prediction:
         raise UserError(f"{source.run} is a prediction, and has no model. Submit it again to finish it.")
     if record and record.state == "finished" and all(found.step < record.step for found in account.checkpoints):
-        raise UserError(
-            f"{source.run} has finished, and has no checkpoint left. Its model is results/{source.run}/model."
-        )
+        model = record.delivered_to or f"results/{source.run}/model"
+        raise UserError(f"{source.run} has finished, and has no checkpoint left. Its model is {model}.")
     if not record or not account.checkpoints:
         raise UserError(
             f"{source.run} has no checkpoint to export. `htctune stop {source.run}` makes a running job save."
@@ -93,6 +92,7 @@ def _write_run(request: Request, source: Record, folder: Path, step: int) -> Non
     record = replace(source, run=request.run, id=secrets.token_hex(4), exported_from=source.id, format=FORMAT)
     record = replace(record, state="stopped", step=step, checkpoint_step=step, starts=[], job=None, staging="")
     record = replace(record, metrics={}, evaluation={}, model_files={}, test={}, error=None, updated=time.time())
+    record.delivered_to = None
     (folder / RECORD_FILE).write_bytes(record.to_json())
     kept: tuple[str, ...] = ("model.safetensors", "position.json", STATE, RECORD_FILE)
     if not (folder / "model.safetensors").exists():

@@ -13,6 +13,7 @@ from htctune.access.request import Request, parse_request
 from htctune.access.shares import Plan
 from htctune.access.splitting import rows_of_shares, write_shares
 from htctune.access.transfers import PLACES
+from htctune.data.archives import is_model_archive
 from htctune.data.corpus import input_corpus
 from htctune.data.inputs import find_input
 from htctune.data.sources import ModelSource, find_model
@@ -57,7 +58,8 @@ class Prediction:
         if request.run == UNNAMED:
             checksum = xxhash.xxh32_hexdigest(json.dumps(self.identity, sort_keys=True).encode())[:6]
             path = Path(settings.model_name_or_path)
-            stem = re.sub(r"[^A-Za-z0-9._-]", "-", path.parent.name if path.name == MODEL else path.name).lstrip("._-")
+            is_a_runs = path.name == MODEL or path.match(f"{MODEL}-*.tar")
+            stem = re.sub(r"[^A-Za-z0-9._-]", "-", path.parent.name if is_a_runs else path.name).lstrip("._-")
             request.run = f"{stem[:60] or MODEL}-predict-{checksum}"
         request.macros["sends_data"] = "false"
         request.macros["inputs"] = ",".join([*request.inputs, *_files_of(self.source)])
@@ -129,13 +131,17 @@ def _model_of(name: str) -> str:
     """A run's model, or else the folder or Hub id that was named."""
     if "/" not in name and (run_folder(name) / MODEL).is_dir():
         return str(run_folder(name) / MODEL)
-    if "/" not in name and not Path(name).is_dir():
+    if "/" not in name and (record := Store(run_folder(name)).read_record()) and record.is_delivered_elsewhere:
+        if not is_model_archive(str(record.delivered_to)):
+            raise UserError(f"The model of {name} is in {record.delivered_to}. Name that file by its path here.")
+        return str(record.delivered_to)
+    if "/" not in name and not Path(name).exists():
         raise UserError(
             f"There is no model in results/{name}/model. If the run has not finished: htctune export {name}. "
             "For a model from the Hub, give its whole id, with the owner."
         )
     folder = Path(name, MODEL) if Path(name, MODEL).is_dir() else Path(name)
-    is_here = folder.is_dir() and folder.absolute().is_relative_to(Path.cwd())
+    is_here = folder.exists() and folder.absolute().is_relative_to(Path.cwd())
     return os.path.relpath(folder) if is_here else str(folder)
 
 

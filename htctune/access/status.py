@@ -94,6 +94,8 @@ def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
         return f"{saved} {how_to_go_on(run.record)}. For a model now: htctune export {run.name}"
     if run.state == "killed":
         return f"{run.name} was killed before it saved. Submit it again."
+    if run.record and run.state == "finished" and run.record.is_delivered_elsewhere:
+        return f"{run.name} has delivered {run.record.delivered_to}"
     return None
 
 

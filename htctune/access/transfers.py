@@ -37,9 +37,12 @@ def warning_for_model(request: Request, model_bytes: float) -> str | None:
     if request.pool not in PLACES or model_bytes <= LARGE_FILE_BYTES or request.macros.get("model_to"):
         return None
     folder, url = PLACES[request.pool]
-    return (
-        f"The model will have about {size(model_bytes)}, which is much for /home. model_to={url} sends it to {folder}."
-    )
+    large = f"The model will have about {size(model_bytes)}, which is much for /home."
+    if request.staging:
+        return (
+            f"{large} So it stays on staging, as an archive in {request.store().folder}. model_to=home brings it home."
+        )
+    return f"{large} model_to={url} sends it to {folder}."
 
 
 def _files(names: list[str]) -> Iterator[Path]:

@@ -95,8 +95,8 @@ def stop_tokens(source: ModelSource) -> list[int]:
 
 
 def merges_adapter(settings: Settings, task: Any, source: ModelSource) -> bool:
-    """An adapter names one base, and that cannot be another adapter."""
-    return settings.merge_lora or task.always_merges or source.adapter is not None
+    """An adapter names one base, and that cannot be another adapter, nor an archive."""
+    return settings.merge_lora or task.always_merges or bool(source.adapter or source.archive)
 
 
 def delivers_all_weights(settings: Settings, task: Any, source: ModelSource, tokenizer: Any) -> bool:

@@ -2,18 +2,18 @@
 
 import glob
 import json
-import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from htctune.data import archives
 from htctune.data.hub import downloading
 from htctune.errors import UserError
 from htctune.log import log
 from htctune.settings import Settings
-from htctune.storage.archive import Damaged, checksum_of, extract_archive, files_in, fingerprint, peek
+from htctune.storage.archive import checksum_of, files_in, fingerprint, peek
+from htctune.storage.store import MODEL, Store
 
 PACK_PREFIX = "htctune-pack-"
 PACK_MANIFEST = "pack.json"
@@ -39,6 +39,7 @@ class ModelSource:
     on_hub: bool = False
     adapter: Path | None = None  # the folder of one that is to be merged into the weights
     base: "ModelSource | None" = None  # of an adapter that came without it
+    archive: Path | None = None  # which has the weights
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -52,6 +53,8 @@ class ModelSource:
         """The folder, once the weights are in it. They come last, so that mistakes show before the wait."""
         if self.base:
             return self.base.with_weights()
+        if self.archive:
+            return archives.unpacked(self.archive, "Copy it again.") / MODEL
         for pattern in WEIGHT_FILES:
             if self.on_hub:
                 _download(self.name, self.revision, [pattern])
@@ -79,19 +82,7 @@ class Pack:
     manifest: dict[str, Any]
 
     def folder(self) -> Path:
-        from huggingface_hub.constants import HF_HOME
-
-        folder = Path(HF_HOME, "htctune", checksum_of(self.archive))  # not its name, which anyone can change
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
-                try:
-                    extract_archive(self.archive, Path(draft, "pack"))
-                except Damaged as cause:
-                    raise UserError(f"{self.archive} is damaged: {cause}. Pack it again.") from None
-                with suppress(OSError):  # the process of another GPU was quicker
-                    Path(draft, "pack").rename(folder)
-        return folder
+        return archives.unpacked(self.archive, "Pack it again.")
 
 
 def find_pack(settings: Settings, only_model: bool = False) -> Pack | None:
@@ -156,6 +147,11 @@ def _find(name: str, revision: str | None, pin: Pin) -> ModelSource:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return ModelSource(name, None, folder, pin(model_files(folder)))
+    if archives.is_model_archive(name):
+        outline = archives.model_without_weights(folder)
+        return ModelSource(name, None, outline, f"archive {checksum_of(folder)}", archive=folder)
+    if folder.name == MODEL and (record := Store(folder.parent).read_record()) and record.is_delivered_elsewhere:
+        raise UserError(f"The model of {record.run} is in {record.delivered_to}. Name that file.")
     folder = _download(name, revision, [*SMALL_FILES, ADAPTER_WEIGHTS])
     return ModelSource(name, folder.name, folder, f"{name}@{folder.name}", on_hub=True)
 

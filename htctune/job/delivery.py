@@ -2,30 +2,31 @@
 
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from htctune.errors import UserError
 from htctune.job import slot
 from htctune.log import log
+from htctune.pools import LARGE_FILE_BYTES
 from htctune.storage.archive import files_in, write_archive
 from htctune.storage.claim import Claim, sync
 from htctune.storage.store import MODEL, PREDICTIONS, REPLACED
 
 
-def deliver(
-    export: Callable[[Path], None], results: Path, claim: Claim, as_archive: bool, kind: str = MODEL
-) -> dict[str, int]:
-    """Returns the size of each file. With `as_archive`, it makes model.tar, which train.sub sends on."""
-    model, draft = results / kind, claim.private(results) / kind
-    draft.mkdir()
-    export(draft)
-    files = files_in(draft)
-    if as_archive:
-        with claim.replacing(results / "model.tar") as file:
-            write_archive({f"{kind}/{name}": path for name, path in files.items()}, file)
-        return {}
+def send_as_archive(draft: Path, archive: Path, claim: Claim) -> None:
+    """`tar -xf` makes the folder again."""
+    with claim.replacing(archive) as file:
+        write_archive({f"{draft.name}/{name}": path for name, path in files_in(draft).items()}, file)
 
+
+def is_too_large_for_home(draft: Path) -> bool:
+    """Without a pool, nothing travels."""
+    return slot.under_htcondor() and sum(path.stat().st_size for path in files_in(draft).values()) > LARGE_FILE_BYTES
+
+
+def put_in_place(draft: Path, model: Path) -> dict[str, int]:
+    """Returns the size of each file."""
+    files = files_in(draft)
     _refuse_a_mixture(model, set(files))
     for path in files.values():
         path.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private

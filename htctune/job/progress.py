@@ -8,11 +8,10 @@ from htctune.job import slot
 from htctune.job.run import Run
 from htctune.job.tracking import Event, Tracker
 from htctune.log import duration, log, score
-from htctune.pools import too_long_for_ospool
+from htctune.pools import too_long_for_ospool, too_slow_to_save
 from htctune.storage.record import METRICS_FILE, metric_events, to_json
 
 FORECAST_SECONDS = 120  # of training, by when the first steps no longer skew the time left
-SLOW_STORAGE_BYTES_PER_SECOND = 50e6
 
 
 def write_metrics(run: Run, log_history: list[dict[str, Any]]) -> None:
@@ -85,10 +84,6 @@ class Progress:
         return f"{where}: {list_scores(event)}"
 
     def _warn_of_short_grace(self, step_seconds: float) -> None:
-        needed = step_seconds + self.checkpoint_bytes / SLOW_STORAGE_BYTES_PER_SECOND
-        if slot.under_htcondor() and needed > slot.grace_seconds() / 2:
-            log.warning(
-                f"A step and a save may take {duration(needed)}, and this slot's grace period is "
-                f"{duration(slot.grace_seconds())}. An eviction may lose the steps since the last timed "
-                "checkpoint. Lower --checkpoint_minutes or --batch_size, or use --lora_rank."
-            )
+        advice = too_slow_to_save(self.checkpoint_bytes, slot.grace_seconds(), step_seconds)
+        if advice and slot.under_htcondor():
+            log.warning(advice)

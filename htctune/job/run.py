@@ -40,7 +40,9 @@ class Run:
         self.results = run_folder(settings.run).absolute()
         self.staging = os.environ.get("STAGING_DIR", "").strip()
         self.store = Store(run_folder(settings.run, self.staging).absolute())
-        self.model_url = os.environ.get("HTCTUNE_MODEL_URL", "")
+        model_to = os.environ.get("HTCTUNE_MODEL_URL", "")
+        self.wants_model_home = model_to == "home"
+        self.model_url = "" if self.wants_model_home else model_to
         self.has_claim = False
         self.is_open = False  # whether this start is in the record on disk
         self.was_finished = False
@@ -116,14 +118,31 @@ class Run:
 
     def deliver(self, export: Callable[[Path], None], metrics: dict[str, Any] | None = None, kind: str = MODEL) -> None:
         """Make results/RUN/model, or another kind of folder, appear whole or not at all."""
+        draft = self.claim.private(self.results) / kind
+        draft.mkdir()
+        export(draft)
+        card.fill_in(draft, self.record, without_timings(metrics or {}))
+        if archive := self._archive_for(draft):
+            try:
+                delivery.send_as_archive(draft, archive, self.claim)
+            except OSError as error:
+                raise self._blame(archive.parent, error) from None
+            self.delivered, self.record.model_files = draft, {}
+            self.record.delivered_to = self.model_url or str(archive)
+        else:
+            self.delivered = self.results / kind
+            self.record.model_files = delivery.put_in_place(draft, self.delivered)
+            self.record.delivered_to = str(run_folder(self.record.run) / kind)
 
-        def export_with_card(folder: Path) -> None:
-            export(folder)
-            card.fill_in(folder, self.record, without_timings(metrics or {}))
-
-        as_archive = bool(self.model_url)
-        self.record.model_files = delivery.deliver(export_with_card, self.results, self.claim, as_archive, kind)
-        self.delivered = (self.claim.private(self.results) if as_archive else self.results) / kind
+    def _archive_for(self, draft: Path) -> Path | None:
+        """None to bring the folder home. A model that is there already must be replaced there."""
+        if self.model_url:
+            return self.results / "model.tar"  # which train.sub sends on
+        if draft.name != MODEL or (self.results / MODEL).exists() or not delivery.is_too_large_for_home(draft):
+            return None
+        return (
+            self.store.folder / f"{MODEL}-{self.record.id}.tar" if self.staging and not self.wants_model_home else None
+        )
 
     # What happens to the run, as it enters the record
 

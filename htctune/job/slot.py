@@ -6,8 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
-DEFAULT_GRACE_SECONDS = 600
-PILOT_GRACE_SECONDS = 300  # the pilots that lend OSPool its machines may kill sooner than their ad says
+from htctune.pools import DEFAULT_GRACE_SECONDS, PILOT_GRACE_SECONDS
 
 
 def under_htcondor() -> bool:

@@ -236,7 +236,7 @@ class Resumable(Saving):
         if self.args.max_steps == step:
             why = "max_steps is reached"
         best = f" The best model is that of step {position.best_step}." if position.best_step is not None else ""
-        where = f"goes to {run.model_url}" if run.model_url else f"is in results/{run.record.run}/model"
+        where = f"{'goes to' if run.model_url else 'is in'} {run.record.delivered_to}"
         log.info(f"Finished at step {step}: {why}.{best} The model {where}.")
         return sum(start.seconds for start in run.record.starts)
 

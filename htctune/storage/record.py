@@ -63,6 +63,11 @@ class Record:
     exported_from: str | None = None  # the id of the run whose checkpoint this one only delivers
     rules: int = 1
     test: dict[str, Any] = field(default_factory=dict)  # the counts, scores and mistakes of a test or a prediction
+    delivered_to: str | None = None  # the folder in results/, the archive on staging, or the URL
+
+    @property
+    def is_delivered_elsewhere(self) -> bool:
+        return bool(self.delivered_to and self.delivered_to.endswith(".tar"))
 
     @property
     def is_prediction(self) -> bool:

@@ -1,10 +1,13 @@
 """Steers a GPU around its slow kernels, and says what to request when it is too small."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from transformers import masking_utils
 from transformers.integrations import sdpa_attention
 
 from htctune import sizes
@@ -29,6 +32,20 @@ def quick_attention(capability: tuple[int, int], half_precision: bool) -> Iterat
     finally:
         torch.backends.cuda.enable_cudnn_sdp(used_cudnn)
         sdpa_attention.use_gqa_in_sdpa = shares_keys
+
+
+@contextmanager
+def masks_unread() -> Iterator[None]:
+    """transformers looks whether a mask has padding, and whether rows are packed. Each look waits for the card."""
+    with ExitStack() as changes:
+        for name in ("_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa"):
+            changes.enter_context(patch.object(masking_utils, name, partial(_if_no_mask, getattr(masking_utils, name))))
+        changes.enter_context(patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None))
+        yield
+
+
+def _if_no_mask(can_do_without: Callable[..., bool], padding_mask: Any, *args: Any, **kwargs: Any) -> bool:
+    return padding_mask is None and can_do_without(None, *args, **kwargs)
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -233,6 +233,8 @@ class TokenBudgetTrainer(Trainer):
                 changes.enter_context(flat.flattened(self.model, lengths))
             elif max(lengths) <= self.memory.budget.packed_width:
                 changes.enter_context(packing.packed(self.model, lengths))
+            elif not self.args.use_cpu:
+                changes.enter_context(gpu.masks_unread())
             yield
 
     def _row_loader(self, dataset: Any, rows: int, sampler: Any) -> DataLoader:

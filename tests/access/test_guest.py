@@ -92,6 +92,8 @@ def test_check_steers_large_files_in_both_directions(kit):
     large += "from htctune.access import preview; preview.model_facts = lambda _: (7_000_000_000, False)"
     assert "model_to=osdf:///chtc/staging/" in htctune(kit, *CHECK, before=large)
     assert "model_to=" not in htctune(kit, *CHECK, "model_to=osdf:///chtc/staging/a/ann", before=large)
+    output = htctune(kit, *CHECK, f"staging={kit}", before=large, code=2)  # for three checkpoints of 84 GB
+    assert "So it stays on staging" in output and "relies on its timed checkpoints" in output
 
 
 @pytest.mark.parametrize(("pool", "epochs", "is_told"), [("ospool", 1e11, True), ("ospool", 3, False)])

@@ -147,6 +147,24 @@ def test_a_step_that_fits_is_one_micro_batch_with_no_padding_and_no_wait(tmp_pat
     assert 0.98 < lines[0] / sum(map(length, rows)) <= 1
 
 
+@pytest.mark.parametrize(
+    ("model", "task"),
+    [("bert", "classification"), ("decoder", "classification"), ("decoder", "causal"), ("t5", "seq2seq")],
+)
+def test_padded_micro_batches_have_no_wait_either(tmp_path, request, monkeypatch, model, task):
+    trainer, rows = build(tmp_path, request.getfixturevalue(model), f"--task {task} --token_budget 150")
+    monkeypatch.setattr(trainer, "_quick_kernels", nullcontext)
+    trainer.memory.budget.flat_width, found = 0, []
+    for is_on_cpu in (True, False):
+        trainer.args.use_cpu = is_on_cpu
+        with Waits() as waits:
+            trainer.training_step(trainer.model, {"rows": rows})
+        found.append((waits.count, take_gradients(trainer.model)))
+    (usual, expected), (left, gradients) = found
+    assert usual > 1 and left == 0
+    torch.testing.assert_close(gradients, expected)
+
+
 def test_the_one_wait_of_a_step_is_the_look_at_its_loss():
     health = Health(torch.nn.Linear(1, 1), None)
     with Waits() as waits:

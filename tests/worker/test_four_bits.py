@@ -40,7 +40,7 @@ def _as_a_large_model(*_):
     sys.modules["htctune.worker.four_bit_merging"].FILE_BYTES = 50_000
 
 
-LARGE = At("htctune.job.delivery:deliver", 1, _as_a_large_model)
+LARGE = At("htctune.job.run:Run.deliver", 1, _as_a_large_model)
 
 
 @pytest.fixture(scope="module")

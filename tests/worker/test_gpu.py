@@ -2,6 +2,7 @@
 
 import os
 import signal
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -48,6 +49,17 @@ def test_flat_micro_batches_pass_their_test_on_the_card(tmp_path, request, model
     assert "Micro-batches are flat" in process.output
 
 
+@pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("task", ["", "--task causal --batch_size 4"], ids=["merged", "adapter"])
+def test_4_bits_resume_exactly_and_are_delivered(tmp_path, decoder, task, precision):
+    data = KIT / "data" / ("chat.jsonl" if task else "sample.csv")
+    flags = f"--model_name_or_path {decoder} --deterministic --load_in_4bit --lora_rank 2 {task} {precision}"
+    job, whole = Job(tmp_path / "evicted", flags), Job(tmp_path / "whole", flags).finish(f"--test_file {data}")
+    job.evict_at(9)
+    assert job.finish().outcome == whole.outcome and "answers as the trained one does" in whole.output
+
+
 def leave_little_room(*_):
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.empty_cache()
@@ -63,8 +75,10 @@ def test_a_card_that_really_runs_out_redoes_the_step(tmp_path, bert):
 
 
 @pytest.mark.skipif(GPUS < 2 and not CPU_STANDS_IN, reason="needs two GPUs")
-def test_two_gpus_resume_exactly(tmp_path, classify):
-    flags, two = f"{classify} --deterministic --num_train_epochs 30", {"HTCTUNE_GPUS": "2", "through_run_sh": True}
+@pytest.mark.parametrize("sharding", ["", "--fsdp"], ids=["whole", "sharded"])
+def test_two_gpus_resume_exactly(tmp_path, classify, sharding):
+    flags = f"{classify} --deterministic --num_train_epochs 30 {sharding}"
+    two = {"HTCTUNE_GPUS": "2", "through_run_sh": True}
     job = Job(tmp_path / "evicted", flags)
     process = job.start(**two).wait_for("Step 4/")
     process.send(signal.SIGTERM)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from htctune import sizes
+from htctune.data.archives import count_parameters
 from htctune.data.encoder import Encoder
 from htctune.data.hub import downloading
 from htctune.data.model_facts import delivers_all_weights, merges_adapter, overflows_in_fp16, weight_sizes
@@ -53,8 +54,10 @@ def read_files(settings: Settings, source: DataSource) -> None:
 
 def model_facts(source: ModelSource) -> tuple[int, bool]:
     """The number of parameters, and whether the model needs a token."""
-    if source.base and source.base.on_hub:
+    if source.base:
         return model_facts(source.base)
+    if source.archive:
+        return count_parameters(source.archive), False
     if source.on_hub:
         from huggingface_hub import model_info
 

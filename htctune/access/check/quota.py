@@ -7,6 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from htctune.access.check.findings import Findings
+from htctune.storage.store import MAX_CHECKPOINTS, MAX_ITEMS
+
 DEFAULT_GIGABYTES, DEFAULT_ITEMS = 100, 1000  # CHTC's
 
 
@@ -34,3 +37,9 @@ def _get_quotas(staging: Path) -> dict[str, float]:
             if staging.is_relative_to(path):
                 return dict(zip(headings[1:], (float(cell.replace("N/A", "inf")) for cell in cells), strict=True))
     return {}
+
+
+def room_for(runs: int, findings: Findings) -> tuple[int, float]:
+    """The most items and bytes that they take. A model is written when no checkpoint is."""
+    being_written = max(findings.checkpoint_bytes, findings.staged_model_bytes)
+    return runs * (MAX_ITEMS + 1), runs * ((MAX_CHECKPOINTS - 1) * findings.checkpoint_bytes + being_written)

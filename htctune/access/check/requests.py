@@ -8,7 +8,7 @@ from htctune.access import condor, registry, slots
 from htctune.access.check.code import check_code, check_own_flags
 from htctune.access.check.findings import Findings
 from htctune.access.check.prediction import check_prediction
-from htctune.access.check.quota import room_on
+from htctune.access.check.quota import room_for, room_on
 from htctune.access.check.run import RunCheck
 from htctune.access.check.study import check_fairness, check_own_script
 from htctune.access.request import MACROS, Request
@@ -16,9 +16,8 @@ from htctune.access.study.plan import Study
 from htctune.access.transfers import refuse_large_inputs
 from htctune.errors import MachineError, UserError
 from htctune.log import size
-from htctune.pools import LARGE_FILE_BYTES
+from htctune.pools import DEFAULT_GRACE_SECONDS, LARGE_FILE_BYTES, PILOT_GRACE_SECONDS, too_slow_to_save
 from htctune.secrets import read_env_file
-from htctune.storage.store import MAX_CHECKPOINTS, MAX_ITEMS
 
 POLITE_SPOOL_BYTES = LARGE_FILE_BYTES
 
@@ -45,13 +44,16 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
             secrets = read_env_file() | ({} if on_a_pool else dict(os.environ))
             if not secrets.get("WANDB_API_KEY") and secrets.get("WANDB_MODE") != "offline":
                 raise UserError("There is no WANDB_API_KEY in .env. Copy .env.example to .env, and add your key.")
+    grace = PILOT_GRACE_SECONDS if first.pool == "ospool" else DEFAULT_GRACE_SECONDS
+    if on_a_pool and (advice := too_slow_to_save(findings.checkpoint_bytes, grace)):
+        findings.add("checkpoints", advice, "warning")
     with findings.about("checkpoints"):
         each = f"Each takes about {size(findings.checkpoint_bytes)}. " if findings.checkpoint_bytes else ""
         usual = os.environ.get("STAGING", "") if first.pool == "chtc" and "staging" not in first.macros else ""
         if usual and not Path(usual).is_dir():
             findings.add("checkpoints", f"Your STAGING folder {usual} does not exist. Ask CHTC for one.", "warning")
         if first.staging:
-            _check_staging(Path(first.staging), requests, findings.checkpoint_bytes, findings)
+            _check_staging(Path(first.staging), requests, findings)
         if not first.staging and on_a_pool and findings.checkpoint_bytes > POLITE_SPOOL_BYTES:
             findings.add("checkpoints", f"{each}That is much for the spool: use staging or --lora_rank.", "warning")
         else:
@@ -99,12 +101,12 @@ def _check_image(image: str) -> None:
         raise UserError(registry.how_to_publish(image))
 
 
-def _check_staging(staging: Path, requests: list[Request], checkpoint_bytes: float, findings: Findings) -> None:
+def _check_staging(staging: Path, requests: list[Request], findings: Findings) -> None:
     if not staging.is_absolute() or not staging.is_dir() or not os.access(staging, os.W_OK | os.X_OK):
         raise UserError(f"staging={staging} is not the full path of a folder that you can write to.")
     room = room_on(staging)
     runs = sum(not request.is_finished() for request in requests)
-    items, needed = runs * (MAX_ITEMS + 1), runs * MAX_CHECKPOINTS * checkpoint_bytes
+    items, needed = room_for(runs, findings)
     if needed > room.bytes or items > room.items:
         raise UserError(
             f"{runs} run(s) may need {size(needed)} and {items} items on staging, whose quota has "

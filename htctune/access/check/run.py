@@ -142,6 +142,8 @@ class RunCheck:
             estimate = preview.estimate(settings, encoder, parameters, has_image)
             if warning := warning_for_model(request, estimate.model):
                 findings.add("results", warning, "warning")
+                if request.staging:
+                    findings.staged_model_bytes = max(findings.staged_model_bytes, estimate.model)
         return rows
 
     def _look_at_ways_to_save_memory(self, settings: Settings, encoder: Any, parameters: int) -> None:

@@ -15,7 +15,7 @@ def require_travel(request: Request, settings: Settings, model: ModelSource | No
     if sends_pack(request):
         return
     names = [settings.model_name_or_path, settings.dataset_name, model.base.name if model and model.base else None]
-    folders = [name for name in names if name and Path(name).is_dir()]
+    folders = [name for name in names if name and Path(name).exists()]
     for name in filter(None, [settings.train_file, settings.validation_file, settings.test_file, *folders]):
         path = Path(os.path.normpath(name))
         if path.is_absolute():  # a job without a container sees this machine's files

@@ -3,10 +3,11 @@
 from statistics import mean
 
 from htctune.access.check.findings import Findings
+from htctune.access.check.quota import room_for
 from htctune.access.request import Request
 from htctune.access.study.plan import PREDICT, TEST, Study
 from htctune.log import size
-from htctune.storage.store import MAX_CHECKPOINTS, MAX_ITEMS
+from htctune.storage.store import MAX_CHECKPOINTS
 
 
 def of_study(study: Study, requests: list[Request], findings: Findings) -> str:
@@ -51,10 +52,8 @@ def _work(runs: float, whole_run: float | None) -> str:
 
 
 def _room(requests: list[Request], findings: Findings) -> str:
-    count, each = len(requests), findings.checkpoint_bytes
-    amount = (
-        size(count * MAX_CHECKPOINTS * each) if each else f"{count * MAX_CHECKPOINTS:,} checkpoints of unknown size"
-    )
+    items, needed = room_for(len(requests), findings)
+    amount = size(needed) if needed else f"{len(requests) * MAX_CHECKPOINTS:,} checkpoints of unknown size"
     if requests[0].staging:
-        return f"Room on staging: at most {amount}, in {count * (MAX_ITEMS + 1):,} items."
+        return f"Room on staging: at most {amount}, in {items:,} items."
     return f"Room on staging: none. The spool and results/ take at most {amount}."

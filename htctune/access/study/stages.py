@@ -101,7 +101,9 @@ def _prediction(study: Study) -> Prediction:
     run = study.settings[study.contenders[0]][0]
     if limit := study.values[run].get("max_new_tokens"):  # so that the test's scores describe these answers
         values.setdefault("max_new_tokens", limit)
-    macros = {name: value for name, value in study.macros.items() if name != "wandb"} | {"script": values.pop("script")}
+    macros = {name: value for name, value in study.macros.items() if name not in ("wandb", "model_to")} | {
+        "script": values.pop("script")
+    }
     macros["gpus"] = "0" if macros.get("gpus") == "0" else "1"
     macros["secrets"] = macros.get("secrets", study.macros.get("wandb", "false"))
     prediction = Prediction(run, values["input_file"], Request(UNNAMED, macros, values))

@@ -1,0 +1,70 @@
+"""Opens the archives that a job may be given: a pack, or a model that was too large to come home as a folder."""
+
+import json
+import math
+import tarfile
+import tempfile
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+
+from htctune.errors import UserError
+from htctune.storage.archive import Damaged, checksum_of, extract_archive
+from htctune.storage.store import MODEL
+
+LARGE_FILES = f"{MODEL}/model*.safetensors"
+
+
+def unpacked(archive: Path, advice: str) -> Path:
+    """Once for all of a job's processes, and verified."""
+    from huggingface_hub.constants import HF_HOME
+
+    folder = Path(HF_HOME, "htctune", checksum_of(archive))  # not its name, which anyone can change
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
+            try:
+                extract_archive(archive, Path(draft, "whole"))
+            except Damaged as cause:
+                raise UserError(f"{archive} is damaged: {cause}. {advice}") from None
+            with suppress(OSError):  # the process of another GPU was quicker
+                Path(draft, "whole").rename(folder)
+    return folder
+
+
+def is_model_archive(name: str) -> bool:
+    return name.endswith(".tar") and Path(name).is_file()
+
+
+def model_without_weights(archive: Path) -> Path:
+    """A folder with all else. It is had at once, so that `htctune check` need not copy gigabytes."""
+    folder = Path(tempfile.mkdtemp(dir=_scratch().name)).resolve()
+    try:
+        with tarfile.TarFile(archive) as tar:
+            for member in tar:
+                path = (folder / member.name).resolve()
+                is_wanted = member.isreg() and path.is_relative_to(folder) and not fnmatch(member.name, LARGE_FILES)
+                if is_wanted and (content := tar.extractfile(member)):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content.read())
+    except tarfile.TarError:
+        raise UserError(f"{archive} is cut short, or is no archive of a model. Copy it again.") from None
+    return folder / MODEL
+
+
+def count_parameters(archive: Path) -> int:
+    """From the table that opens each file of weights, after eight bytes that give its length."""
+    count = 0
+    with tarfile.TarFile(archive) as tar:
+        for member in tar:
+            if fnmatch(member.name, LARGE_FILES) and (file := tar.extractfile(member)):
+                table = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                tensors = [entry for name, entry in table.items() if name != "__metadata__"]
+                count += sum(math.prod(each["shape"]) * (2 if each["dtype"] == "U8" else 1) for each in tensors)
+    return count
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory()

@@ -1,0 +1,40 @@
+"""The table of cards in docs/large-models.md is what `htctune check` works out."""
+
+import re
+
+import pytest
+import torch
+import transformers
+
+from htctune.access.check.findings import Findings
+from htctune.access.check.run import RunCheck
+from htctune.access.request import parse_request
+from tests.harness import KIT
+
+# Llama 3.2 1B, and Llama 3.1 8B and 70B.
+SHAPES = {
+    "1B": (2048, 8192, 16, 32, True),
+    "8B": (4096, 14336, 32, 32, False),
+    "70B": (8192, 28672, 80, 64, False),
+}
+ROWS = re.findall(r"^\| `(.*)` \| (\d) \| (.*) \|$", (KIT / "docs/large-models.md").read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize("size", SHAPES)
+def test_the_table_of_cards(kit, monkeypatch, size):
+    names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings"]
+    shape = dict(zip(names, SHAPES[size], strict=True))
+    config = transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, max_position_embeddings=8192, **shape)
+    config.save_pretrained(kit / "data/model")
+    with torch.device("meta"):
+        parameters = transformers.LlamaForCausalLM(config).num_parameters()
+    monkeypatch.setattr("htctune.access.check.preview.model_facts", lambda _: (parameters, False))
+    monkeypatch.chdir(kit)
+
+    found = []
+    for flags, gpus, _ in ROWS:
+        request = parse_request(["--model_name_or_path=data/model", "--max_length=2048", *flags.split()])
+        RunCheck(findings := Findings(), {"RequestGPUs": int(gpus)}, on_a_pool=True).check(request)
+        found.append(re.search(r"gpu_memory=(\d+)GB", " ".join(finding.text for finding in findings))[1])
+    column = list(SHAPES).index(size)
+    assert found == [cells.split(" | ")[column].replace(",", "") for *_, cells in ROWS] and len(found) > 5
