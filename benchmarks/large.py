@@ -15,7 +15,10 @@ ADAPTED = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 
 # The model's shape, and for each run its processes and flags.
 WORK = [
     (WHOLE, [(1, ""), (2, ""), (2, "--fsdp"), (3, "--fsdp"), (4, "--fsdp")]),
-    (ADAPTED, [(1, f"--lora_rank 16 {flags}") for flags in ("", "--load_in_4bit", "--load_in_4bit --merge_lora")]),
+    (
+        ADAPTED,
+        [(1, f"--lora_rank 16 {flags}".strip()) for flags in ("", "--load_in_4bit", "--load_in_4bit --merge_lora")],
+    ),
 ]
 
 

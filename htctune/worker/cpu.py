@@ -14,20 +14,32 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 SHORT_ROW, VERY_SHORT_ROW = 512, 96
 PACKED_WIDTH = 32  # narrower layers gain nothing
 # Intel's matrix unit is quick, but oneDNN needs some 10 ms to write its code for each new shape of product.
 HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 
-def tune_allocators() -> None:
+def tune_allocators(saves_memory: bool = False) -> None:
     """These settings are the C libraries' and cannot be taken back. They change no result."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    if saves_memory:
+        hand_memory_back()
+    else:
         # glibc hands each large tensor back to the kernel, which must then clear fresh pages for the next.
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        _set_malloc(M_MMAP_MAX, 0)
+        _set_malloc(M_TRIM_THRESHOLD, 2**31 - 1)
     keep_kernels(320 if HAS_AMX else 64)
+
+
+def hand_memory_back() -> None:
+    """Weights that are unpacked or put together for a moment would leave holes as large as the whole model."""
+    _set_malloc(M_MMAP_THRESHOLD, 2**20)
+
+
+def _set_malloc(option: int, value: int) -> None:
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(option, value)
 
 
 def keep_kernels(count: int) -> None:

@@ -13,7 +13,7 @@ import transformers
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from htctune.data.sources import ADAPTER_CONFIG, model_files
-from htctune.worker import four_bits
+from htctune.worker import cpu, four_bits
 
 
 def from_folder(
@@ -28,6 +28,7 @@ def from_folder(
         return load(dtype=dtype, **options, **_only_torchs_own_kernels(folder))
 
     dtype = torch.float32 if dtype == "float32" else dtype  # as a task names it
+    cpu.hand_memory_back()
     config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})  # such as the labels
     options |= four_bits.loading_options(model_class, config, in_4_bits_on or torch.device("cpu"))
     model, report = load(**options, **_only_torchs_own_kernels(folder))

@@ -43,7 +43,7 @@ def compute_in(dtype: torch.dtype, model: Any) -> None:
     for parameter in model.parameters():
         if parameter.dtype == stored:
             parameter.data = parameter.data.to(dtype)
-    model.config.dtype = dtype
+    model.config.dtype = model.config.quantization_config.bnb_4bit_compute_dtype = dtype
     for layer in rounded_layers(model).values():
         layer.compute_dtype = layer.weight.quant_state.dtype = dtype
         # On some CPUs, an evaluation would lay the weights out in a way through which no gradient flows.
@@ -72,7 +72,8 @@ def unpacked(layer: Any) -> torch.Tensor:
 
 def usage(model: Any) -> str:
     """For the model card: the lines that put an adapter on its base as that was in training."""
-    options = ROUNDING | {"llm_int8_skip_modules": model.config.quantization_config.llm_int8_skip_modules}
+    used = model.config.quantization_config.to_dict()
+    options = ROUNDING | {name: used[name] for name in ("bnb_4bit_compute_dtype", "llm_int8_skip_modules")}
     arguments = "".join(f"    {name}={value!r},\n" for name, value in options.items())
     return (
         "from transformers import BitsAndBytesConfig, pipeline\n\n"

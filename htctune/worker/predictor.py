@@ -47,7 +47,7 @@ class Predictor:
         self.device_name = device_name(model.device)
         if not hardware.has_gpu:
             if self.new_tokens:
-                cpu.tune_allocators()
+                cpu.tune_allocators(saves_memory=bool(settings.load_in_4bit))
             else:  # a batch's shapes seldom come again, and the kernels of earlier ones would fragment the memory
                 cpu.keep_kernels(8)
             cpu.pack_weights(model)

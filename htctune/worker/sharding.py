@@ -19,6 +19,7 @@ from htctune.errors import UserError, first_line, is_out_of_gpu_memory
 from htctune.job import ranks
 from htctune.job.shards import is_sharded, split_like
 from htctune.log import log
+from htctune.worker import cpu
 from htctune.worker.memory import Memory
 from htctune.worker.micro_batches import length, split_into_micro_batches
 
@@ -29,6 +30,7 @@ def shard(model: Any, args: Any) -> None:
     """In place, and one block at a time, so that no process ever holds the whole model in fp32."""
     if is_sharded(model):  # another trainer has had it
         return
+    cpu.hand_memory_back()
     mesh = init_device_mesh(args.device.type, (ranks.count(),))
     precision = torch.bfloat16 if args.bf16 else torch.float32
     frozen = precision if hasattr(model, "peft_config") else torch.float32  # an adapter's base is not delivered

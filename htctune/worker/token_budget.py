@@ -16,7 +16,7 @@ from htctune.data.rows import Encoded
 from htctune.errors import UserError, is_out_of_gpu_memory
 from htctune.job import ranks, shards
 from htctune.log import log
-from htctune.worker import cpu, flat, flat_proof, gpu, packing, plain, sharding
+from htctune.worker import cpu, flat, flat_proof, four_bits, gpu, packing, plain, sharding
 from htctune.worker.gradients import add_up_gradients
 from htctune.worker.memory import Memory
 from htctune.worker.micro_batches import collate, length
@@ -60,7 +60,7 @@ class TokenBudgetTrainer(Trainer):
         else:
             self.memory = Memory(self.model, args, token_budget, task.packs_rows, self._flat_width())
         if args.device.type == "cpu":
-            cpu.tune_allocators()
+            cpu.tune_allocators(saves_memory=self.is_sharded or bool(four_bits.rounded_layers(self.model)))
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
             scaler.scale(torch.zeros((), device=args.device))
         if ranks.count() > 1:  # NCCL takes its memory at the first use, when torch might hold all that the card has
