@@ -36,7 +36,7 @@ def longest_row(model: Any) -> int:
 @contextmanager
 def flattened(model: Any, lengths: list[int]) -> Iterator[None]:
     """For both passes of one micro-batch, whose rows have these lengths and are padded on the right."""
-    body = body_of(model)
+    body = packing.unwrapped(model).base_model
     is_decoder = model.config.model_type in DECODERS
     layers = body if is_decoder else body.encoder
     line: _Line
@@ -59,11 +59,6 @@ def flattened(model: Any, lengths: list[int]) -> Iterator[None]:
             yield
     finally:
         model.config._attn_implementation = usual
-
-
-def body_of(model: Any) -> Any:
-    """The model without its head."""
-    return (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
 
 
 class _Line:

@@ -8,7 +8,7 @@ import torch
 
 from htctune.errors import first_line
 from htctune.log import log
-from htctune.worker import flat
+from htctune.worker import flat, packing
 
 LENGTHS = [23, 9, 16, 2]
 TOLERANCE = 0.1  # as a share of the padded result. bf16 rounds by some percent, and a leak between rows changes all.
@@ -41,7 +41,7 @@ def proven_longest_row(model: Any, autocast: Autocast) -> int:
 
 def _error(model: Any, lengths: list[int], autocast: Autocast) -> float:
     """Of the last layer's output, and of the first layer's gradient, which has passed through all the others."""
-    body, generator = flat.body_of(model), torch.Generator().manual_seed(0)
+    body, generator = packing.unwrapped(model).base_model, torch.Generator().manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)), generator=generator).to(model.device)
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(ids)
     weights = torch.randn(sum(lengths), model.config.hidden_size, generator=generator).to(model.device)

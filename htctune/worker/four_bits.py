@@ -9,16 +9,18 @@ import torch
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from htctune.errors import UserError
+from htctune.errors import MachineError, UserError, first_line
 
 # NF4 spaces its 16 values to suit weights. Each block of them has a scale, which is itself rounded to 8 bits.
 ROUNDING = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+TOLERANCE = 0.2  # as a share of the plain result. Rounding alone gives half of that.
 
 
 def loading_options(model_class: Any, config: Any, device: torch.device) -> dict[str, Any]:
     """For `from_pretrained`, which then rounds one weight at a time as it reads them, unless they were saved so."""
     if not find_spec("bitsandbytes"):
         raise UserError("4 bits need the package bitsandbytes. Build the image again, or run `make install`.")
+    _prove_kernels(device)
     # From the weights as they are stored, so that every kind of card gets the same 4 bits.
     options: dict[str, Any] = {"dtype": "auto", "device_map": {"": device}, "config": config}
     with torch.device("meta"):
@@ -29,6 +31,24 @@ def loading_options(model_class: Any, config: Any, device: torch.device) -> dict
     head = {name for name in spared if not name.startswith(f"{skeleton.base_model_prefix}.")}  # perhaps a new one
     saved["llm_int8_skip_modules"] = sorted(head.union(saved.get("llm_int8_skip_modules") or []))
     return options
+
+
+def _prove_kernels(device: torch.device) -> None:
+    """Holds a product with rounded weights, and its gradient, to the plain ones. There is nothing to fall back on."""
+    import bitsandbytes
+
+    generator = torch.Generator().manual_seed(0)
+    weights, inputs, upstream = torch.randn(3, 128, 128, generator=generator).to(device)
+    try:
+        with torch.enable_grad():
+            rounded, state = bitsandbytes.functional.quantize_4bit(weights, compress_statistics=True, quant_type="nf4")
+            outputs = bitsandbytes.matmul_4bit(inputs.requires_grad_(), rounded, state)
+            (gradient,) = torch.autograd.grad(outputs, inputs, upstream)
+    except RuntimeError as error:
+        raise MachineError(f"bitsandbytes does not run on this machine: {first_line(error)}") from None
+    for found, plain in [(outputs, inputs @ weights.T), (gradient, upstream @ weights)]:
+        if not (found - plain).norm() <= TOLERANCE * plain.norm():
+            raise MachineError("bitsandbytes gives wrong results on this machine.")
 
 
 def _spared(model: Any) -> list[str]:

@@ -21,6 +21,11 @@ def is_stock(model: Any) -> bool:
     return all(type(part).__module__.partition(".")[0] in LIBRARIES for part in model.modules())
 
 
+def unwrapped(model: Any) -> Any:
+    """The model inside peft's wrapper, if it has one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def can_pack(model: Any) -> bool:
     return is_stock(model) and model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False)
 
@@ -28,7 +33,7 @@ def can_pack(model: Any) -> bool:
 @contextmanager
 def packed(model: Any, lengths: list[int]) -> Iterator[None]:
     """For one micro-batch, whose rows have these lengths."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = unwrapped(model)
     encoder, longest, width = base.base_model.encoder, max(lengths), _tightest_width(lengths)
     places, lines = _places(lengths, width)
     starts = torch.tensor(places)

@@ -20,7 +20,7 @@ from htctune.log import log
 from htctune.worker import four_bits
 from htctune.worker.folders import from_folder
 from htctune.worker.loading import weight_shapes
-from htctune.worker.packing import LIBRARIES
+from htctune.worker.packing import LIBRARIES, unwrapped
 from htctune.worker.units import Units
 
 ROWS, TOKENS = 3, 64  # few, since the saved model runs on the CPU
@@ -75,7 +75,7 @@ def _loaded(folder: Path, base: ModelSource, task: Any, labels: Any, in_4_bits_o
 
 
 def _is_changed_by_script(model: Any) -> bool:
-    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    base = unwrapped(model)
     forward = getattr(base, "_original_forward", base.forward)  # Trainer wraps it for half precision
     homes = {getattr(forward, "__module__", ""), *(type(layer).__module__ for layer in model.modules())}
     has_own_code = any(home.partition(".")[0] not in LIBRARIES for home in homes)

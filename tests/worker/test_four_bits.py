@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from htctune.errors import UserError
+from htctune.errors import MachineError, UserError
 from htctune.storage.archive import extract_archive
 from htctune.tasks import read_settings
 from htctune.worker import four_bits
@@ -155,6 +155,12 @@ def test_resume_is_exact_from_a_checkpoint_that_has_only_the_adapter(tmp_path, d
     assert all(".lora_" in name for name in load_file(tmp_path / "saved/model.safetensors"))
     assert "load_in_4bit" in job.start("--load_in_4bit false").wait(2).output
     assert job.finish().outcome == Job(tmp_path / "unbroken", flags).finish().outcome
+
+
+def test_kernels_that_fail_their_test_send_the_job_to_another_machine(tmp_path, decoder, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.matmul_4bit", lambda inputs, *_: 2 * inputs)
+    with pytest.raises(MachineError, match="wrong results"):
+        build(tmp_path, decoder, QLORA)
 
 
 def test_4_bits_need_an_adapter():
