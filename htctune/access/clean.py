@@ -11,11 +11,10 @@ from htctune.access.runs import RunView, account_of, run_names, view_of
 from htctune.access.shares import SHARES, Plan
 from htctune.access.study import dag
 from htctune.access.study.plan import Study
-from htctune.data.archives import is_model_archive
 from htctune.errors import MachineError, UserError
 from htctune.storage.account import Account
 from htctune.storage.archive import files_in
-from htctune.storage.store import REPLACED, STUDIES, Store, run_folder, study_folder
+from htctune.storage.store import MODEL, REPLACED, STUDIES, Store, run_folder, study_folder
 
 SAVED_STATE = ("checkpoint-*", "prepared-*", "other-*", "test-*.tar")
 
@@ -78,12 +77,10 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | N
         yield Usage(run.folder, [run.folder], "kept: its record is of a newer htctune")
         return
     is_active = is_queued or run.state in ("idle", "running", "held")
-    archive = _model_on_staging(account)
-    is_done_with = not is_active and (_model_is_home(account) or bool(archive))
+    is_staged = _model_is_on_staging(account)
+    is_done_with = not is_active and (_model_is_home(account) or is_staged)
     why_spare = "its predictions are home" if account.record and account.record.is_prediction else "its model is home"
-    if archive:
-        why_spare = "its model is on staging"
-        yield Usage(archive, [archive], f"kept: the model of {run.name}")
+    why_spare = "its model is on staging" if is_staged else why_spare
     kept = f"{run.name} is {run.state}, and may need it"
     if study and not study.is_finished:  # even a finished run goes back to its checkpoint to be tested
         is_done_with, kept = False, f"the study {study.name} may need it"
@@ -94,6 +91,9 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | N
     discarded = {found.path for found in account.discarded_checkpoints}
 
     for folder in filter(Path.is_dir, account.folders):
+        for archive in sorted(folder.glob(f"{MODEL}-*.tar")):
+            is_current = account.record and archive.name in account.record.model_files
+            yield Usage(archive, [archive], f"kept: {'the' if is_current else 'an earlier'} model of {run.name}")
         saved = {path for pattern in SAVED_STATE for path in folder.glob(pattern)}
         if is_active:
             yield Usage(folder, sorted(saved), f"kept: {run.name} is {run.state}")
@@ -124,10 +124,12 @@ def _model_is_home(account: Account) -> bool:
     return bool(record.model_files) and record.model_files.items() <= sizes.items()
 
 
-def _model_on_staging(account: Account) -> Path | None:
+def _model_is_on_staging(account: Account) -> bool:
+    """As an archive of the size that was written."""
     record = account.record
-    is_archive = record and record.state == "finished" and is_model_archive(record.delivered_to or "")
-    return Path(str(record.delivered_to)) if record and is_archive else None
+    if not (record and record.state == "finished" and (archive := Path(record.delivered_to or "")).is_file()):
+        return False
+    return record.model_files == {archive.name: archive.stat().st_size}
 
 
 def _holds_only(folder: Path, spare: set[Path], account: Account) -> bool:

@@ -131,9 +131,10 @@ def _model_of(name: str) -> str:
     """A run's model, or else the folder or Hub id that was named."""
     if "/" not in name and (run_folder(name) / MODEL).is_dir():
         return str(run_folder(name) / MODEL)
-    if "/" not in name and (record := Store(run_folder(name)).read_record()) and record.is_delivered_elsewhere:
+    record = Store(Path(name) if "/" in name else run_folder(name)).read_record()
+    if record and record.is_delivered_elsewhere:
         if not is_model_archive(str(record.delivered_to)):
-            raise UserError(f"The model of {name} is in {record.delivered_to}. Name that file by its path here.")
+            raise UserError(f"{name} delivered {record.delivered_to}, which is no file here. Give its present path.")
         return str(record.delivered_to)
     if "/" not in name and not Path(name).exists():
         raise UserError(

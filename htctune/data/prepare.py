@@ -72,7 +72,7 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     if summary.get("end_token"):  # so that the delivered model stops where its answers do
         encoder.tokenizer.eos_token = summary["end_token"]
     encoder.is_chat = bool(summary.get("end_token"))
-    note_training(encoder.tokenizer, settings, encoder.is_chat)
+    note_training(encoder.tokenizer, settings, encoder.is_chat, encoder.model.pin)
     is_adapter = settings.lora_rank and not merges_adapter(settings, encoder.task, encoder.model)
     if is_adapter and encoder.task.writes_text and adapter_needs_its_base(encoder.model, encoder.tokenizer):
         remarks.append(

@@ -130,7 +130,9 @@ def find_model(
     if not (source.folder / "config.json").is_file():
         raise UserError(f"The model {name} has no config.json. Name a model's folder, such as results/RUN/model.")
     if settings.load_in_4bit and source.note.get("load_in_4bit") and not source.adapter:
-        return _taken_apart(source, base_pin, pin)
+        source = _taken_apart(source, base_pin, pin)
+    if source.base and source.base.pin and source.note.get("base", source.base.pin) != source.base.pin:
+        raise UserError(f"{source.base.name} has changed since {name} was trained on it. Put it back as it was.")
     return source
 
 

@@ -18,8 +18,9 @@ ANSWER_COLUMNS = ("label_column", "label_columns", "completion_column")
 NOTED = ("task", "text_pair_column", *QUESTION_COLUMNS, *ANSWER_COLUMNS)
 
 
-def note_training(tokenizer: Any, settings: Settings, is_chat: bool) -> None:
-    tokenizer.init_kwargs[NOTE] = note_of(settings, is_chat) | ({"load_in_4bit": True} if settings.load_in_4bit else {})
+def note_training(tokenizer: Any, settings: Settings, is_chat: bool, base_pin: str) -> None:
+    of_adapter = {"base": base_pin, "load_in_4bit": bool(settings.load_in_4bit)} if settings.lora_rank else {}
+    tokenizer.init_kwargs[NOTE] = note_of(settings, is_chat) | of_adapter
 
 
 def note_of(settings: Settings, is_chat: bool) -> dict[str, Any]:

@@ -127,7 +127,8 @@ class Run:
                 delivery.send_as_archive(draft, archive, self.claim)
             except OSError as error:
                 raise self._blame(archive.parent, error) from None
-            self.delivered, self.record.model_files = draft, {}
+            self.delivered = draft
+            self.record.model_files = {} if self.model_url else {archive.name: archive.stat().st_size}
             self.record.delivered_to = self.model_url or str(archive)
         else:
             self.delivered = self.results / kind

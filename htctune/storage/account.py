@@ -105,6 +105,11 @@ class Account:
                 "checkpoints are gone. There is nothing left to train or to predict. "
                 f"Choose a new run name, or {START_OVER}."
             )
+        if record and record.state == "finished" and record.is_delivered_elsewhere and step < record.step:
+            raise UserError(
+                f"The run {record.run} has finished, and its checkpoints are gone. There is nothing left to train. "
+                f"It has delivered {record.delivered_to}, which `tar -xf` turns into a folder."
+            )
         if record and record.checkpoint_step and not step:
             progress = "finished" if record.state == "finished" else f"reached step {record.checkpoint_step}"
             folder = run_folder(record.run, record.staging) if record.staging else self._folder_of(record)

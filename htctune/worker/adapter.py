@@ -24,6 +24,8 @@ def add_adapter(
     unreached = []
     if settings.old_run is None:  # or its checkpoints would not fit
         unreached = _not_for_text(model)
+        # peft trains all of a "classifier" by itself. Told its parts too, it would train copies that never run.
+        new_layers = [name for name in new_layers if not name.startswith("classifier.")]
         if task.writes_text and _has_to_learn(tokenizer.eos_token_id, model, source):
             log.info(f"The model has not learnt to end with {tokenizer.eos_token}, so its output layer is adapted too.")
             targets = _with_output_layer(settings.lora_modules, model)
@@ -46,7 +48,7 @@ def add_adapter(
         raise UserError(f"lora_modules: {error}\nName the layers to adapt with --lora_modules.") from None
     config.target_modules = sorted(config.target_modules or [])  # a set would be saved in a changing order
     config.exclude_modules = unreached or None
-    # peft has added "classifier", and cannot load an adapter that also names a part of it, as RoBERTa's would.
+    # peft cannot load an adapter that names both a layer and a part of it, as an old run's on RoBERTa would.
     whole = config.modules_to_save or []
     config.modules_to_save = [name for name in whole if name.rpartition(".")[0] not in whole] or None
     for parameter in model.parameters():

@@ -13,6 +13,7 @@ import transformers
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from htctune.data.sources import ADAPTER_CONFIG, model_files
+from htctune.errors import UserError
 from htctune.worker import cpu, four_bits
 
 
@@ -32,6 +33,8 @@ def from_folder(
     config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})  # such as the labels
     options |= four_bits.loading_options(model_class, config, in_4_bits_on or torch.device("cpu"))
     model, report = load(**options, **_only_torchs_own_kernels(folder))
+    if in_4_bits_on and not four_bits.rounded_layers(model):
+        raise UserError(f"A {config.model_type} model has no layers that can be rounded. Leave load_in_4bit out.")
     four_bits.compute_in(model.dtype if dtype == "auto" else dtype, model)
     return model if in_4_bits_on else model.dequantize().requires_grad_(), report
 

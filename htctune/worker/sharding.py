@@ -13,6 +13,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from htctune.data.rows import Encoded
 from htctune.errors import UserError, first_line, is_out_of_gpu_memory
@@ -38,9 +39,9 @@ def shard(model: Any, args: Any) -> None:
     policy = MixedPrecisionPolicy(param_dtype=precision, reduce_dtype=torch.float32)
     try:
         for block in _blocks(model):
-            _cast(block, frozen)
+            _make_ready(block, frozen)
             fully_shard(block, mesh=mesh, mp_policy=policy)
-        _cast(model, frozen)
+        _make_ready(model, frozen)
         fully_shard(model, mesh=mesh, reshard_after_forward=False)  # output_head.py uses its output layer afterwards
     except (ValueError, NotImplementedError) as error:
         raise UserError(f"This model cannot be sharded: {first_line(error)} Leave --fsdp out.") from None
@@ -52,10 +53,16 @@ def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
         yield from child if isinstance(child, torch.nn.ModuleList) else _blocks(child)
 
 
-def _cast(module: torch.nn.Module, frozen: torch.dtype) -> None:
+def _make_ready(module: torch.nn.Module, frozen: torch.dtype) -> None:
+    module.register_forward_hook(_copy_views)
     for weight in module.parameters():
         if not isinstance(weight, DTensor):
             weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen)
+
+
+def _copy_views(_: Any, __: Any, output: Any) -> Any:
+    """FSDP hangs its part of the backward pass on the outputs. A view would lose that if it were changed in place."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if tensor._is_view() else tensor, output)
 
 
 @contextmanager

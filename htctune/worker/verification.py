@@ -97,13 +97,14 @@ def _log_shares(model: Any, ids: list[int], units: Units) -> torch.Tensor:
         inputs["labels"] = inputs["input_ids"]  # from which it makes its decoder's input
     with torch.no_grad():
         logits = units.in_steps(model.eval()(**inputs).logits.cpu())
-    if logits.shape[-1] == 1:  # a lone score needs a rival
-        logits = torch.cat([logits, torch.zeros_like(logits)], -1)
-    return logits.clamp(min=-1e30).log_softmax(-1)
+    return logits if logits.shape[-1] == 1 else logits.clamp(min=-1e30).log_softmax(-1)
 
 
 def _divergence(expected: list[torch.Tensor], found: list[torch.Tensor]) -> float:
-    return fmean((one.exp() * (one - other)).sum(-1).mean().item() for one, other in zip(expected, found, strict=True))
+    """A lone number has no shares, so its measure is the squared difference, in standard deviations."""
+    pairs = zip(expected, found, strict=True)
+    terms = [(one - other) * (one - other if one.shape[-1] == 1 else one.exp()) for one, other in pairs]
+    return fmean(each.sum(-1).mean().item() for each in terms)
 
 
 @contextmanager

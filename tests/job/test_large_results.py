@@ -12,6 +12,7 @@ from htctune.access.predict import Prediction, request_to_predict
 from htctune.data.sources import find_model
 from htctune.errors import UserError
 from htctune.settings import Settings
+from htctune.storage.account import Account
 from tests.harness import KIT, At, Job, outcome
 from tests.pool import copy_kit
 from tests.prediction.rows import predictions, read_table
@@ -75,6 +76,15 @@ def test_the_command_finds_it_without_unpacking_its_weights(staged, unbroken, tm
         source_of("results/run/model")
     usage = {path: each.is_spare for each in find_usage(None) for path in each.paths}
     assert usage == {archive: False, archive.with_name("checkpoint-21.tar"): True}
+
+    whole = archive.read_bytes()
+    archive.rename(earlier := archive.with_name("model-earlier.tar"))
+    archive.write_bytes(whole[:-1])
+    usage = {path: each.is_spare for each in find_usage(None) for path in each.paths}
+    earlier.replace(archive)
+    assert usage == dict.fromkeys([archive, earlier, archive.with_name("checkpoint-21.tar")], False)
+    with pytest.raises(UserError, match=f"It has delivered {archive}"):
+        Account(staged.results).require_checkpoint(0)
 
 
 @together

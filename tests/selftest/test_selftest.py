@@ -31,8 +31,8 @@ def test_it_passes_on_the_pool_with_plain_condor_submit(desk):
 
 def test_a_broken_resume_fails_it_and_no_secret_shows(desk):
     saving = desk.folder / "htctune/resume/saving.py"
-    loading = "load_weights(self.model, Path(resume_from_checkpoint, WEIGHTS))"
-    saving.write_text(saving.read_text().replace(loading, "raise OSError(__import__('os').environ['HF_TOKEN'])"))
+    loading = " load_weights(self.model, path)"
+    saving.write_text(saving.read_text().replace(loading, " raise OSError(__import__('os').environ['HF_TOKEN'])"))
     (desk.folder / ".env").write_text(f"HF_TOKEN={TOKEN}\n")
     desk.run("mkdir", staging := desk.pool.staging / "tested")
     output = on_pool(desk, "selftest", f"staging={staging}", "secrets=true", code=2)

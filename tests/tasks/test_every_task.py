@@ -9,6 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from htctune.errors import UserError
 from htctune.worker.plain import PlainRows
+from htctune.worker.pretrained import output_layer
 from tests.harness import EVALUATION, STEP, TWO, At, Job
 from tests.trainers import assert_is_the_plain_batch, build
 from tests.worker.test_delivered import make
@@ -50,6 +51,16 @@ def test_packed_rows_do_not_see_each_other(tmp_path, bert, family, task):
     assert_is_the_models_own_loss(trainer, task, rows)
     packed, padded = shapes
     assert packed[0] < padded[0]
+
+
+@pytest.mark.parametrize(
+    "family", ["Bert", "Roberta", "XLMRoberta", "Electra", "MPNet", "DistilBert", "DebertaV2", "ModernBert", "Llama"]
+)
+def test_under_an_adapter_the_head_that_runs_is_the_one_that_is_trained(tmp_path, bert, family):
+    trainer, rows = build(tmp_path, make(tmp_path / "model", family, bert), "--task regression --lora_rank 2")
+    trainer.training_step(trainer.model, {"rows": rows})
+    assert [name for name, p in trainer.model.named_parameters() if p.requires_grad and p.grad is None] == []
+    assert output_layer(trainer.model)[1].weight.grad.any()
 
 
 @pytest.mark.parametrize("budget", [1, 150])

@@ -11,7 +11,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from htctune.data.sources import find_model
 from htctune.errors import MachineError, UserError
+from htctune.settings import Settings
 from htctune.storage.archive import extract_archive
 from htctune.tasks import read_settings
 from htctune.worker import four_bits
@@ -20,6 +22,7 @@ from tests import tiny
 from tests.harness import KIT, QUICK_START, At, Job
 from tests.prediction.rows import ROWS, predictions, read_table, write_jsonl
 from tests.trainers import assert_is_the_plain_batch, build
+from tests.worker.test_delivered import make
 
 QLORA = "--load_in_4bit --lora_rank 8"
 CHAT = "--task causal --max_new_tokens 40"
@@ -29,7 +32,7 @@ FORMS = {
     "alone": ("causal", "decoder", CHAT),
     "merged": ("causal", "gpt2", f"{CHAT} --merge_lora"),
     "classifier": ("classification", "bert", "--task classification"),
-    "numbers": ("regression", "decoder", "--task regression"),
+    "numbers": ("regression", "roberta", "--task regression"),
     "text-to-text": ("seq2seq", "t5", "--task seq2seq --max_target_length 30"),
 }
 together = pytest.mark.xdist_group("four-bits")
@@ -48,7 +51,13 @@ def runs(tmp_path_factory, bert, decoder, t5):
     root, runs = tmp_path_factory.mktemp("four-bits"), {}
     # It keeps its weights transposed, and has not learnt its end token, so that its tied output layer is adapted.
     gpt2 = tiny.make_decoder(root / "gpt2", config_class=transformers.GPT2Config, eos_token_id=1, bos_token_id=1)
-    models = {"bert": bert, "decoder": decoder, "t5": t5, "gpt2": gpt2}
+    models = {
+        "bert": bert,
+        "decoder": decoder,
+        "t5": t5,
+        "gpt2": gpt2,
+        "roberta": make(root / "roberta", "Roberta", bert),
+    }
     for form, (task, model, flags) in FORMS.items():
         train, test = write_jsonl(root / "train.jsonl", ROWS[task]), root / f"{task}.jsonl"
         flags += f" {QLORA} --model_name_or_path {models[model]} --train_file {train} --learning_rate 0.01"
@@ -161,6 +170,20 @@ def test_kernels_that_fail_their_test_send_the_job_to_another_machine(tmp_path, 
     monkeypatch.setattr("bitsandbytes.matmul_4bit", lambda inputs, *_: 2 * inputs)
     with pytest.raises(MachineError, match="wrong results"):
         build(tmp_path, decoder, QLORA)
+
+
+def test_a_model_with_nothing_to_round_is_refused(tmp_path):
+    with pytest.raises(UserError, match="no layers that can be rounded"):
+        build(tmp_path, tiny.make_decoder(tmp_path / "falcon", config_class=transformers.FalconConfig), QLORA)
+
+
+@together
+@pytest.mark.parametrize("form", ["alone", "classifier"])
+def test_a_base_that_has_changed_since_the_training_is_refused(runs, form):
+    settings = Settings("run", model_name_or_path=str(runs[form].results / "model"), load_in_4bit=True)
+    assert find_model(settings, {}).base
+    with pytest.raises(UserError, match="has changed since"):
+        find_model(settings, {}, pin=lambda _: "content of other weights")
 
 
 def test_4_bits_need_an_adapter():
