@@ -139,11 +139,10 @@ class Run:
         """None to bring the folder home. A model that is there already must be replaced there."""
         if self.model_url:
             return self.results / "model.tar"  # which train.sub sends on
-        if draft.name != MODEL or (self.results / MODEL).exists() or not delivery.is_too_large_for_home(draft):
-            return None
-        return (
-            self.store.folder / f"{MODEL}-{self.record.id}.tar" if self.staging and not self.wants_model_home else None
-        )
+        may_stay = draft.name == MODEL and not self.wants_model_home and not (self.results / MODEL).exists()
+        if may_stay and self.staging and delivery.is_too_large_for_home(draft):
+            return self.store.folder / f"{MODEL}-{self.record.id}.tar"
+        return None
 
     # What happens to the run, as it enters the record
 

@@ -76,7 +76,8 @@ def rounded_layers(model: Any) -> dict[str, Any]:
 
 
 def is_rounded(layer: Any) -> bool:
-    return type(layer).__module__ == "bitsandbytes.nn.modules"
+    """By its name, since importing bitsandbytes takes a second. peft calls its wrapper the same."""
+    return (type(layer).__module__, type(layer).__name__) == ("bitsandbytes.nn.modules", "Linear4bit")
 
 
 def count_rounded(model: Any) -> int:

@@ -27,10 +27,12 @@ from htctune.worker.micro_batches import length, split_into_micro_batches
 T = TypeVar("T")
 
 
-def shard(model: Any, args: Any) -> None:
+def shard(model: Any, args: Any, optimizer: Any = None) -> None:
     """In place, and one block at a time, so that no process ever holds the whole model in fp32."""
     if is_sharded(model):  # another trainer has had it
         return
+    if optimizer:  # it would go on changing weights that the model no longer has
+        raise UserError("With --fsdp, an optimizer must be made from the shards. Give optimizer_cls_and_kwargs.")
     cpu.hand_memory_back()
     mesh = init_device_mesh(args.device.type, (ranks.count(),))
     precision = torch.bfloat16 if args.bf16 else torch.float32

@@ -39,11 +39,9 @@ class TokenBudgetTrainer(Trainer):
         kwargs["data_collator"] = kwargs.get("data_collator") or self.default_collator
         self.model_has_own_loss = plain.has_own_loss(kwargs["model"])
         self.is_sharded = getattr(kwargs["args"], "is_sharded", False)
-        if self.is_sharded and kwargs.get("optimizers", [None])[0]:
-            raise UserError("With --fsdp, an optimizer must be made from the shards. Give optimizer_cls_and_kwargs.")
         with gpu.explaining_out_of_memory(kwargs["model"], kwargs["args"].device):
             if self.is_sharded:
-                sharding.shard(kwargs["model"], kwargs["args"])
+                sharding.shard(kwargs["model"], kwargs["args"], kwargs.get("optimizers", [None])[0])
             super().__init__(**kwargs)
         args = self.args
         # Trainer takes a model with **kwargs to divide by all GPUs' targets. If it does not, its loss is multiplied.

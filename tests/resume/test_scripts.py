@@ -133,7 +133,7 @@ def test_two_processes_take_the_same_steps_as_one(tmp_path):
     # 27 rows in steps of 13 leave one row for the last, so that one process has nothing to do.
     flags = f"--task causal --model_name_or_path {model} --batch_size 13 --bf16 false --logging_steps 1 --optim sgd"
     one = Job(tmp_path / "one", f"{flags} --learning_rate 0.5").finish()
-    two = Job(tmp_path / "two", f"{flags} --learning_rate 0.5").finish(**TWO)
+    two, _ = Job(tmp_path / "two", f"{flags} --learning_rate 0.5", staging=False).run_ranks(2)
     assert two.record["starts"][0]["device"] == "2 x CPU"
     torch.testing.assert_close(*(load_file(run.results / "model/model.safetensors") for run in (one, two)))
     assert events(two.results) == [pytest.approx(event, rel=1e-4) for event in events(one.results)]
@@ -148,4 +148,4 @@ def test_two_processes_agree_on_stopping_and_keep_the_exit_codes(tmp_path, class
     assert f"checkpoint-{process.wait(143).record['step']}.tar" in job.items()
     refused = job.start("--seed 1", **TWO).wait(2)
     assert refused.output.count("Error:") == 1 and "Traceback" not in refused.output
-    assert job.finish(**TWO).outcome == Job(tmp_path / "whole", flags).finish(**TWO).outcome
+    assert job.run_ranks(2)[0].outcome == Job(tmp_path / "whole", flags, staging=False).run_ranks(2)[0].outcome

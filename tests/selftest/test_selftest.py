@@ -65,7 +65,12 @@ def test_a_broken_image_and_a_broken_store_fail_it(desk):
 @pytest.mark.parametrize(
     ("module", "sound", "broken", "message"),
     [
-        ("resume/saving.py", "load_weights(self.model, Path(", "print(self.model, Path(", "model.safetensors differs"),
+        (
+            "resume/saving.py",
+            " load_weights(self.model, path)",
+            " print(self.model, path)",
+            "model.safetensors differs",
+        ),
         (
             "job/checkpoints.py",
             "if step and not self.save_unless",

@@ -10,7 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from htctune.errors import UserError
 from htctune.worker.plain import PlainRows
 from htctune.worker.pretrained import output_layer
-from tests.harness import EVALUATION, STEP, TWO, At, Job
+from tests.harness import EVALUATION, STEP, At, Job
 from tests.trainers import assert_is_the_plain_batch, build
 from tests.worker.test_delivered import make
 
@@ -109,7 +109,8 @@ def test_an_evicted_run_ends_with_an_unbroken_runs_bytes(tmp_path, request, task
 
 def test_two_processes_score_all_the_rows(tmp_path, bert):
     flags = f"--task regression --model_name_or_path {bert} --learning_rate 0 --max_steps 2 --bf16 false"
-    one, two = Job(tmp_path / "one", flags).finish(), Job(tmp_path / "two", flags).finish(**TWO)
+    one = Job(tmp_path / "one", flags).finish()
+    two, _ = Job(tmp_path / "two", flags, staging=False).run_ranks(2)
     assert two.record["metrics"] == pytest.approx(one.record["metrics"], rel=1e-3)
 
 

@@ -139,6 +139,17 @@ def test_a_base_that_was_saved_in_4_bits_gets_a_head_that_can_learn(tmp_path, de
     assert "answers as the trained one does" in process.output
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_base_that_was_saved_in_8_bits_is_unpacked(tmp_path, decoder):
+    rounding, folder = transformers.BitsAndBytesConfig(load_in_8bit=True), tmp_path / "model"
+    transformers.AutoModelForCausalLM.from_pretrained(decoder, quantization_config=rounding).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(decoder).save_pretrained(folder)
+    unpacked, original = (build(tmp_path, each, "--task causal")[0].model.state_dict() for each in (folder, decoder))
+    torch.testing.assert_close(unpacked, original, atol=1e-3, rtol=0)
+    with pytest.raises(UserError, match="rounded in another way"):
+        build(tmp_path, folder, QLORA)
+
+
 def test_the_gradient_is_that_of_the_plain_batch_also_after_an_evaluation(tmp_path, decoder):
     trainer, rows = build(tmp_path, decoder, f"--task causal {QLORA} --token_budget 150")
     trainer.evaluate()

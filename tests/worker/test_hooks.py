@@ -225,8 +225,8 @@ def test_a_callback_keeps_its_state_hears_of_each_epochs_end_once_and_its_files_
     assert (last.results / "epochs.txt").read_text() == "4"
 
 
-@pytest.mark.parametrize("task", ["classification", "causal"])
-def test_a_collator_gives_two_processes_the_same_step_as_one(tmp_path, task):
+@pytest.mark.parametrize(("task", "sharding"), [("classification", ""), ("causal", ""), ("causal", "--fsdp")])
+def test_a_collator_gives_two_processes_the_same_step_as_one(tmp_path, task, sharding):
     model = tiny.make_decoder(tmp_path / "model", attention_dropout=0.0)
     collator = "DataCollatorForSeq2Seq" if task == "causal" else "DataCollatorWithPadding"
     (tmp_path / "mine.py").write_text(
@@ -235,7 +235,7 @@ def test_a_collator_gives_two_processes_the_same_step_as_one(tmp_path, task):
     flags = f"--task {task} --model_name_or_path {model} --batch_size 8 --max_steps 2 --logging_steps 1 --bf16 false"
     flags += " --optim sgd --learning_rate 0.1 --validation_share 0.1"
     one = Job(tmp_path / "one", flags).finish()
-    two = Job(tmp_path / "two", flags, script=tmp_path / "mine.py").finish(**TWO)
+    two, _ = Job(tmp_path / "two", flags, staging=False, script=tmp_path / "mine.py").run_ranks(2, sharding)
     torch.testing.assert_close(*(load_file(run.results / "model/model.safetensors") for run in (one, two)))
     assert events(two.results)[:2] == [pytest.approx(event, rel=1e-4) for event in events(one.results)[:2]]
     assert two.record["metrics"]["eval_loss"] == pytest.approx(one.record["metrics"]["eval_loss"], rel=0.01)

@@ -7,9 +7,12 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from htctune.access.export import request_for_export
+from htctune.access.request import parse_request
 from htctune.errors import UserError
 from htctune.storage.archive import extract_archive
 from htctune.tasks import read_settings
+from htctune.worker.sharding import shard
 from tests import tiny
 from tests.harness import EVALUATION, KIT, STEP, TWO, At, Job, ask_pipeline, events
 from tests.prediction.rows import ROWS, TEXTS, read_table, write_jsonl
@@ -110,6 +113,17 @@ def test_in_bf16_a_model_that_was_stored_so_learns_and_is_delivered(tmp_path, de
     assert {tensor.dtype for tensor in load_file(weights).values()} == {torch.float32}
 
 
+def test_an_export_has_the_weights_of_the_shards(tmp_path, classify, monkeypatch):
+    job = Job(tmp_path, f"{classify} --lr_scheduler_type constant", staging=False)
+    job.run_ranks(2, "--fsdp --pause_at_step 2")
+    monkeypatch.chdir(tmp_path / "sandbox")
+    source = parse_request(["run=run", "pool=local"])
+    request, _ = request_for_export(source, source.account(), best=None)
+    exported = Job(tmp_path, job.flags, staging=False, run=request.run).finish()
+    short, _ = Job(tmp_path / "short", job.flags, staging=False).run_ranks(2, "--fsdp --max_steps 2")
+    assert exported.outcome[0] == short.outcome[0]
+
+
 def test_a_full_disk_in_one_process_costs_only_that_checkpoint(tmp_path, classify):
     full = At("torch.distributed.checkpoint.filesystem:_write_files_from_queue", 1, OSError(28, "No space left"))
     job = Job(tmp_path, f"{classify} --fsdp --max_steps 3 --save_steps 1", staging=False)
@@ -130,6 +144,12 @@ def test_memory_that_runs_out_in_one_process_gets_advice(tmp_path, classify):
 def test_what_cannot_be_sharded_is_refused_before_the_wait(flags, message):
     with pytest.raises(UserError, match=message):
         read_settings(["run", "--fsdp", *flags.split()])
+
+
+def test_an_optimizer_that_was_made_before_the_shards_is_refused():
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises(UserError, match="optimizer_cls_and_kwargs"):
+        shard(model, None, torch.optim.SGD(model.parameters()))
 
 
 def test_a_model_that_skips_layers_is_refused(tmp_path):
