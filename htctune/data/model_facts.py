@@ -69,7 +69,8 @@ def refuse_unfit_for_4_bits(source: ModelSource, config: Any, is_training: bool)
         raise UserError(
             f"{source.name} is rounded in another way already. Leave load_in_4bit out, or name its original."
         )
-    if is_training and source.adapter:
+    is_merged = source.note.get("load_in_4bit") and not source.adapter  # as one from a pack is
+    if is_merged or (is_training and source.adapter):
         raise UserError(
             f"{source.name} has an adapter, whose training would be lost if it were merged and rounded to 4 bits. "
             "Leave load_in_4bit out, or start from the base model."

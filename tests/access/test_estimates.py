@@ -1,6 +1,7 @@
 """The table of cards in docs/large-models.md is what `htctune check` works out."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -21,7 +22,8 @@ ROWS = re.findall(r"^\| `(.*)` \| (\d) \| (.*) \|$", (KIT / "docs/large-models.m
 
 
 @pytest.mark.parametrize("size", SHAPES)
-def test_the_table_of_cards(kit, monkeypatch, size):
+def test_the_table_of_cards(kit, monkeypatch, decoder, size):
+    shutil.copytree(decoder, kit / "data/model", dirs_exist_ok=True)
     names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings"]
     shape = dict(zip(names, SHAPES[size], strict=True))
     config = transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, max_position_embeddings=8192, **shape)
@@ -33,8 +35,12 @@ def test_the_table_of_cards(kit, monkeypatch, size):
 
     found = []
     for flags, gpus, _ in ROWS:
-        request = parse_request(["--model_name_or_path=data/model", "--max_length=2048", *flags.split()])
+        request = parse_request(
+            ["--model_name_or_path=data/model", "--task=causal", "--max_length=2048", *flags.split()]
+        )
         RunCheck(findings := Findings(), {"RequestGPUs": int(gpus)}, on_a_pool=True).check(request)
-        found.append(re.search(r"gpu_memory=(\d+)GB", " ".join(finding.text for finding in findings))[1])
+        said = " ".join(finding.text for finding in findings)
+        found.append(re.search(r"gpu_memory=(\d+)GB", said)[1])
+        assert ("will come without its base" in said) == ("--load_in_4bit" in flags)
     column = list(SHAPES).index(size)
     assert found == [cells.split(" | ")[column].replace(",", "") for *_, cells in ROWS] and len(found) > 5

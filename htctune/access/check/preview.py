@@ -15,6 +15,7 @@ from htctune.data.reader import Reader
 from htctune.data.remarks import Counts
 from htctune.data.sources import DataSource, ModelSource, model_files
 from htctune.data.validation import is_sample
+from htctune.pools import LARGE_FILE_BYTES
 from htctune.settings import Settings
 from htctune.settings.mistakes import needs_evaluations
 from htctune.tasks import TASKS
@@ -31,6 +32,7 @@ class Estimate:
     gpu_gigabytes: int
     model: float = 0  # what is delivered
     seconds_per_token: float = 0
+    leaves_rounded_base: bool = False
 
 
 def sample_of(settings: Settings, source: DataSource, encoder: Encoder) -> Data:
@@ -90,14 +92,16 @@ def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: b
     if shards > 1 and (settings.test_file or settings.test_split):  # which loads the whole model beside its shard
         on_a_card = max(on_a_card, weights + weights // shards)
     files = sizes.frozen_bytes(frozen, is_half) or weights
+    delivered_base = _delivered_base(settings, encoder, frozen, rounded)
     return Estimate(
         checkpoint=checkpoint,
         memory=2e9 * gpus + weights + (checkpoint if shards == 1 else 4 * trained),
         # One checkpoint is resumed from and one is being written; with the spool, three archives lie beside them.
         disk=has_image * IMAGE_BYTES + 2 * files + 5 * checkpoint,
         gpu_gigabytes=sizes.card_for(on_a_card),
-        model=4 * trained + _delivered_base(settings, encoder, frozen, rounded),
+        model=4 * trained + delivered_base,
         seconds_per_token=sizes.training_seconds(frozen, trained, tokens=1),
+        leaves_rounded_base=bool(settings.load_in_4bit) and not delivered_base and weights > LARGE_FILE_BYTES,
     )
 
 

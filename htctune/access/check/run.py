@@ -140,6 +140,9 @@ class RunCheck:
                     preview.read_files(settings, data)
         if encoder and estimate and self.on_a_pool:  # the data decides whether an adapter comes home with its base
             estimate = preview.estimate(settings, encoder, parameters, has_image)
+            if estimate.leaves_rounded_base:
+                text = "The adapter will come without its base. Its README.md will show how to load that in 4 bits."
+                findings.add("results", text)
             if warning := warning_for_model(request, estimate.model):
                 findings.add("results", warning, "warning")
                 if request.staging:
