@@ -84,6 +84,10 @@ class Request:
         flags = [] if self.uses_settings else [*self.script_flags, *as_flags(values)]
         return Request(run, self.macros, values, flags)
 
+    @property
+    def sends_model_to_url(self) -> bool:
+        return self.macros.get("model_to", "home") != "home"
+
     def is_set(self, macro: str) -> bool:
         return self.macros.get(macro, "").lower() == "true"
 

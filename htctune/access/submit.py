@@ -108,7 +108,7 @@ def dry_run(requests: list[Request]) -> str:
 
 
 def run_here(request: Request) -> NoReturn:
-    if request.macros.get("model_to", "home") != "home":
+    if request.sends_model_to_url:
         raise UserError("model_to= needs a pool. With --local, the model goes to results/RUN/model.")
     frozen = Frozen([request])
     frozen.write()

@@ -58,14 +58,13 @@ def overflows_in_fp16(source: ModelSource) -> bool:
         return False  # loading the model will name the damage
 
 
-def stored_bits(source: ModelSource) -> int | None:
-    """If bitsandbytes has rounded the weights in its files."""
+def is_saved_in_4_bits(source: ModelSource) -> bool:
     rounding = read_json(source.folder / "config.json").get("quantization_config") or {}
-    return 4 if rounding.get("load_in_4bit") else 8 if rounding.get("load_in_8bit") else None
+    return bool(rounding.get("load_in_4bit"))
 
 
 def refuse_unfit_for_4_bits(source: ModelSource, config: Any, is_training: bool) -> None:
-    if getattr(config, "quantization_config", None) and stored_bits(source) != 4:
+    if getattr(config, "quantization_config", None) and not is_saved_in_4_bits(source):
         raise UserError(
             f"{source.name} is rounded in another way already. Leave load_in_4bit out, or name its original."
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from htctune.data.model_facts import stored_bits
+from htctune.data.model_facts import is_saved_in_4_bits
 from htctune.data.sources import NOTE, ModelSource, read_json
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -30,7 +30,7 @@ def note_of(settings: Settings, is_chat: bool) -> dict[str, Any]:
 def as_trained(settings: PredictionSettings, source: ModelSource, tasks: Mapping[str, Any]) -> PredictionSettings:
     """The settings, with the model's own wherever the user gave none."""
     tokenizer = read_json(source.tokenizer_folder / "tokenizer_config.json")
-    note = source.note or _note_from_record(source)
+    note = tokenizer.get(NOTE) or _note_from_record(source)
     has_template = "chat_template" in tokenizer or any(source.tokenizer_folder.glob("chat_template.*"))
     task = _task_for(settings.task, note.get("task"), source, tasks)
     if note and settings.text_pair_column and not note.get("text_pair_column"):
@@ -41,7 +41,8 @@ def as_trained(settings: PredictionSettings, source: ModelSource, tasks: Mapping
         raise UserError(f"--system_prompt would do nothing: {source.name} is no chat model. Leave it out.")
     if source.adapter and source.adapter.parent != source.folder and not tasks[task].writes_text:
         raise UserError(f"{source.name} is an adapter, which does not name its labels. Name the merged model.")
-    if settings.load_in_4bit is None and (stored_bits(source) == 4 or (source.adapter and note.get("load_in_4bit"))):
+    needs_4_bits = is_saved_in_4_bits(source) or (source.adapter and note.get("load_in_4bit"))
+    if settings.load_in_4bit is None and needs_4_bits:
         return replace(settings, load_in_4bit=True)
     return settings
 

@@ -3,16 +3,15 @@
 import warnings
 from typing import Any
 
-import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers.pytorch_utils import Conv1D
 
 from htctune.data.model_facts import stop_tokens
 from htctune.data.sources import ModelSource
 from htctune.errors import UserError
 from htctune.log import log
 from htctune.settings import Settings
+from htctune.worker.pretrained import linear_layers
 
 UNTRAINED_SHARE = 0.1  # of a usual token's norm
 
@@ -61,20 +60,16 @@ def add_adapter(
     return model
 
 
-def _linear_layers(model: Any) -> dict[str, Any]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D)}
-
-
 def _not_for_text(model: Any) -> list[str]:
     """The layers for images and sound, which would get no gradient."""
     if model.config.get_text_config() is model.config:
         return []
     in_decoder, in_body = set(model.get_decoder().modules()), set(model.base_model.modules())
-    return [name for name, layer in _linear_layers(model).items() if layer in in_body and layer not in in_decoder]
+    return [name for name, layer in linear_layers(model).items() if layer in in_body and layer not in in_decoder]
 
 
 def _with_output_layer(chosen: list[str] | None, model: Any) -> list[str]:
-    layers = _linear_layers(model)
+    layers = linear_layers(model)
     output = [name for name, layer in layers.items() if layer is model.get_output_embeddings()]
     return [*chosen, *output] if chosen else list(layers)
 

@@ -10,7 +10,7 @@ from typing import Any
 from peft import PeftModel
 from transformers import GenerationConfig
 
-from htctune.data.model_facts import OWN_LIMIT, adapter_needs_its_base, length_limit, merges_adapter, stored_bits
+from htctune.data.model_facts import OWN_LIMIT, adapter_needs_its_base, is_saved_in_4_bits, length_limit, merges_adapter
 from htctune.data.sources import ModelSource
 from htctune.job.card import CARD, PLACE
 from htctune.job.device import moved_off_the_gpu
@@ -96,7 +96,7 @@ def _save_whole(model: Any, folder: Path, tokenizer: Any, save: Callable[[Path],
 
 
 def _usage(folder: Path, model: Any, source: ModelSource, usual: str) -> str:
-    if (folder / "config.json").exists() or not four_bits.rounded_layers(model) or stored_bits(source):
+    if (folder / "config.json").exists() or not four_bits.rounded_layers(model) or is_saved_in_4_bits(source):
         return usual
     log.info("The adapter comes without its base. Its README.md shows how to load that in 4 bits, as the scores need.")
     return four_bits.usage(model)

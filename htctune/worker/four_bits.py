@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
 
 from htctune.errors import MachineError, UserError, first_line
+from htctune.worker.pretrained import linear_layers
 
 # NF4 spaces its 16 values to suit weights. Each block of them has a scale, which is itself rounded to 8 bits.
 ROUNDING = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -53,8 +53,7 @@ def _prove_kernels(device: torch.device) -> None:
 
 def _spared(model: Any) -> list[str]:
     """The linear layers outside the numbered ones. They are few, and a head among them has yet to be trained."""
-    linear = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
-    return [name for name in linear if not re.search(r"\.\d+\.", name)]
+    return [name for name in linear_layers(model) if not re.search(r"\.\d+\.", name)]
 
 
 def compute_in(dtype: torch.dtype, model: Any) -> None:

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from htctune.errors import UserError
 
@@ -42,6 +43,10 @@ def old_places(old_labels: list[str], labels: list[str]) -> list[int] | None:
         old, new = old_labels, labels
     is_same = sorted(old) == sorted(new) and len(set(new)) == len(new)
     return [old.index(label) for label in new] if is_same else None
+
+
+def linear_layers(model: Any) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D)}
 
 
 def output_layer(model: Any) -> tuple[str, torch.nn.Linear]:

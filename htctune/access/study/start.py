@@ -135,7 +135,7 @@ def _task_of(request: Request) -> Any:
 def _predict(sweep: Sweep) -> dict[str, Any] | None:
     if (given := sweep.options.get("predict")) is None:
         return None
-    if not sweep.base.uses_settings or sweep.base.macros.get("model_to", "home") != "home":
+    if not sweep.base.uses_settings or sweep.base.sends_model_to_url:
         raise UserError("`predict:` needs a model that train.py, or a copy of it, brings home. See htctune predict.")
     request_to_predict([])  # which refuses a kit that cannot
     values = dict(given) if isinstance(given, dict) else {"input_file": convert("predict", given, str)}
