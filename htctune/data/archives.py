@@ -60,9 +60,15 @@ def count_parameters(archive: Path) -> int:
         for member in tar:
             if fnmatch(member.name, LARGE_FILES) and (file := tar.extractfile(member)):
                 table = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                tensors = [entry for name, entry in table.items() if name != "__metadata__"]
-                count += sum(math.prod(each["shape"]) * (2 if each["dtype"] == "U8" else 1) for each in tensors)
+                table.pop("__metadata__", None)
+                count += sum(numbers_in(name, entry["shape"], entry["dtype"]) for name, entry in table.items())
     return count
+
+
+def numbers_in(name: str, shape: list[int], dtype: str) -> int:
+    """Of a tensor in a safetensors file."""
+    is_in_4_bits = name.endswith(".weight") and dtype == "U8"
+    return math.prod(shape) * (2 if is_in_4_bits else 1)
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import math
 import re
 import zipfile
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from htctune.data.archives import numbers_in
 from htctune.data.sources import ADAPTER_WEIGHTS, ModelSource, model_files, read_json
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -126,7 +126,9 @@ def weight_sizes(source: ModelSource) -> dict[str, int]:
         if path.suffix == ".safetensors":
             try:
                 with safe_open(path, "np") as file:
-                    sizes |= {name: _numbers_in(name, file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
+                    for name in file.keys():  # noqa: SIM118
+                        tensor = file.get_slice(name)
+                        sizes[name] = numbers_in(name, tensor.get_shape(), tensor.get_dtype())
             except SafetensorError:
                 raise UserError(f"{source.name}: {path.name} is cut short or damaged. Copy it again.") from None
         elif path.suffix == ".bin" and _is_cut_archive(path):
@@ -138,11 +140,6 @@ def weight_sizes(source: ModelSource) -> dict[str, int]:
                 f"Save it again with model.{wrapper}save_pretrained(...)."
             )
     return sizes
-
-
-def _numbers_in(name: str, tensor: Any) -> int:
-    is_in_4_bits = name.endswith(".weight") and tensor.get_dtype() == "U8"
-    return math.prod(tensor.get_shape()) * (2 if is_in_4_bits else 1)
 
 
 def _is_cut_archive(path: Path) -> bool:
