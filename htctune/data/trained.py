@@ -39,8 +39,9 @@ def as_trained(settings: PredictionSettings, source: ModelSource, tasks: Mapping
     raise_all(list(of_other_tasks(settings, {}, tasks)))
     if settings.system_prompt and not settings.is_chat:
         raise UserError(f"--system_prompt would do nothing: {source.name} is no chat model. Leave it out.")
-    if source.adapter and source.adapter.parent != source.folder and not tasks[task].writes_text:
-        raise UserError(f"{source.name} is an adapter, which does not name its labels. Name the merged model.")
+    if source.adapter and source.adapter.parent != source.folder and tasks[task].always_merges:
+        lacking = "does not hold its answers' length limit" if tasks[task].writes_text else "does not name its labels"
+        raise UserError(f"{source.name} is an adapter, which {lacking}. Name the merged model.")
     needs_4_bits = is_saved_in_4_bits(source) or (source.adapter and note.get("load_in_4bit"))
     if settings.load_in_4bit is None and needs_4_bits:
         return replace(settings, load_in_4bit=True)

@@ -54,6 +54,8 @@ def export_model(
     tokenizer.init_kwargs[OWN_LIMIT] = length_limit(model.config, tokenizer)
     tokenizer.model_max_length = min(settings.max_length, tokenizer.init_kwargs[OWN_LIMIT])
     tokenizer.save_pretrained(folder)
+    if (folder / "adapter").exists():  # used alone, it needs the template, and the note of how it was trained
+        tokenizer.save_pretrained(folder / "adapter")
     _begin_card(folder, source, settings, _usage(folder, model, source, task.usage(tokenizer)))
     verify_saved(folder, model, source, tokenizer, task, rows)
 

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +34,8 @@ FORMS = {
     "numbers": ("regression", "roberta", "--task regression"),
     "text-to-text": ("seq2seq", "t5", "--task seq2seq --max_target_length 30"),
 }
+# On a CPU with bf16, bitsandbytes would take a kernel that rounds, and that fails on layers narrower than 64.
+IN_FP32 = QUICK_START + "import bitsandbytes; bitsandbytes.nn.modules.has_avx512bf16 = lambda: False\n"
 together = pytest.mark.xdist_group("four-bits")
 
 
@@ -79,8 +80,8 @@ def answers_in_the_test(run):
 def test_pipeline_answers_as_the_test_did(runs):
     plain = {form: task for form, (task, *_) in FORMS.items() if form != "alone"}
     questions = [[task, str(runs[form].results / "model"), ROWS[task][::10]] for form, task in plain.items()]
-    script = Path(__file__).parent.parent / "prediction/outside.py"
-    answers = json.loads(subprocess.check_output([sys.executable, "-P", script], input=json.dumps(questions).encode()))
+    script = IN_FP32 + (KIT / "tests/prediction/outside.py").read_text()
+    answers = json.loads(subprocess.check_output([sys.executable, "-c", script], input=json.dumps(questions).encode()))
     for form, (guesses, _) in zip(plain, answers, strict=True):
         expected = answers_in_the_test(runs[form])
         assert guesses == (pytest.approx(list(map(float, expected)), rel=1e-4) if form == "numbers" else expected), form
@@ -101,21 +102,45 @@ ids = write.tokenizer("The job is held.", return_tensors="pt")
 others = [pipeline("text-generation", each, tokenizer=each) for each in ["{whole}", folder]]
 print([(write.model(**ids).logits - other.model(**ids).logits).abs().max().item() for other in others])
 """
-    output = subprocess.check_output([sys.executable, "-c", QUICK_START + lines + compare], cwd=runs["alone"].folder)
+    output = subprocess.check_output([sys.executable, "-c", IN_FP32 + lines + compare], cwd=runs["alone"].folder)
     from_the_whole, from_the_unrounded = json.loads(output)
     assert from_the_whole == 0 and from_the_unrounded > 0.01
 
 
 @together
 @pytest.mark.parametrize(
-    ("form", "flag", "is_rounded"),
-    [("alone", "", True), ("beside-its-base", "", True), ("merged", "", False), ("classifier", "--load_in_4bit", True)],
+    ("form", "named", "is_rounded"),
+    [
+        ("alone", "model", True),
+        ("beside-its-base", "model", True),
+        ("merged", "model", False),
+        ("merged", "model/adapter", True),
+        ("classifier", "model --load_in_4bit", True),
+    ],
 )
-def test_predict_knows_of_the_4_bits(runs, tmp_path, form, flag, is_rounded):
-    flags = f"--model_name_or_path {runs[form].results}/model --input_file {runs[form].test_file} {flag}"
+def test_predict_knows_of_the_4_bits(runs, tmp_path, form, named, is_rounded):
+    flags = f"--input_file {runs[form].test_file} --model_name_or_path {runs[form].results}/{named}"
     process = Job(tmp_path, flags + " --max_new_tokens 40" * (form != "classifier"), script=KIT / "predict.py").finish()
     assert answers_of(predictions(process.results)) == answers_in_the_test(runs[form])
     assert ("from weights in 4 bits" in process.output) == is_rounded
+
+
+@together
+@pytest.mark.parametrize("form", ["classifier", "text-to-text"])
+def test_predict_refuses_an_adapter_that_needs_its_merged_model(runs, tmp_path, form):
+    flags = f"--input_file {runs[form].test_file} --model_name_or_path {runs[form].results}/model/adapter"
+    assert "Name the merged model" in Job(tmp_path, flags, script=KIT / "predict.py").start().wait(2).output
+
+
+@together
+@pytest.mark.parametrize(
+    ("named", "is_said"), [("alone", True), ("merged/adapter", True), ("merged", False), ("beside-its-base", False)]
+)
+def test_a_run_says_when_it_starts_from_the_unrounded_base(runs, tmp_path, monkeypatch, named, is_said):
+    warnings, (form, _, part) = [], named.partition("/")
+    monkeypatch.setattr("htctune.log.log.warning", warnings.append)
+    build(tmp_path, runs[form].results / "model" / part, "--task causal")
+    assert any("unrounded base" in line for line in warnings) == is_said
 
 
 @together
