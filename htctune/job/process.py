@@ -1,6 +1,7 @@
 """Ends the process, on a signal or an error, with the exit code that train.sub expects."""
 
 import gc
+import logging
 import multiprocessing
 import os
 import signal
@@ -31,7 +32,9 @@ def prepare_process() -> None:
     # On a GPU, transformers would fetch kernels from the Hub and run them. Some models ignore its switch for
     # that, but all fetch through one package, which now counts as not installed.
     os.environ["USE_HUB_KERNELS"] = "NO"
-    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+    if kernels := sys.modules.setdefault("kernels", None):  # type: ignore[arg-type]
+        vars(kernels).pop("get_kernel", None)  # the script has imported it, and bitsandbytes would fetch with this
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # its advice to install that package
     if "huggingface_hub" in sys.modules:  # importing it now would fix settings that the script may yet change
         hub.be_patient()
 
