@@ -11,7 +11,7 @@ from htctune.data.sources import ModelSource
 from htctune.errors import UserError
 from htctune.log import log
 from htctune.settings import Settings
-from htctune.worker.pretrained import linear_layers
+from htctune.worker.pretrained import linear_layers, output_layer
 
 UNTRAINED_SHARE = 0.1  # of a usual token's norm
 
@@ -25,6 +25,8 @@ def add_adapter(
         unreached = _not_for_text(model)
         # peft trains all of a "classifier" by itself. Told its parts too, it would train copies that never run.
         new_layers = [name for name in new_layers if not name.startswith("classifier.")]
+        if task.lora_type == "TOKEN_CLS":  # peft would adapt a head that is kept, and then refuse to train it whole
+            new_layers = sorted({*new_layers, output_layer(model)[0]})
         if task.writes_text and _has_to_learn(tokenizer.eos_token_id, model, source):
             log.info(f"The model has not learnt to end with {tokenizer.eos_token}, so its output layer is adapted too.")
             targets = _with_output_layer(settings.lora_modules, model)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from htctune.errors import UserError
+from htctune.worker.pretrained import output_layer
 from tests import tiny
 from tests.access.test_command import htctune
 from tests.harness import Job
@@ -66,6 +67,18 @@ def test_the_new_run_begins_with_the_delivered_body(tmp_path, delivered, kind, t
     found, expected = (model.encoder, body.encoder) if task == "seq2seq" else (model.base_model, body)
     torch.testing.assert_close(found(IDS)[0], expected(IDS)[0], atol=1e-4, rtol=1e-4)
     assert all(parameter.requires_grad for parameter in model.parameters()) and not hasattr(model, "peft_config")
+
+
+@pytest.mark.parametrize("task", ["classification", "multi_label", "regression", "token_classification"])
+@pytest.mark.parametrize("model", ["bert", "decoder"])
+def test_an_adapter_trains_the_head_of_an_earlier_model_whole(tmp_path, request, model, task):
+    flags = f"--task {task}"
+    earlier, _ = build(tmp_path, request.getfixturevalue(model), flags)
+    earlier.save_model(tmp_path / "earlier")
+    trainer, rows = build(tmp_path, tmp_path / "earlier", f"{flags} --lora_rank 2")
+    trainer.training_step(trainer.model, {"rows": rows})
+    name, head = output_layer(trainer.model)
+    assert "lora_" not in name and head.weight.grad.any()
 
 
 @pytest.mark.parametrize(
