@@ -1,5 +1,6 @@
 """Collects and checks labels where a row can have any number of them."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -45,6 +46,9 @@ class Topics(SeveralLabels):
         for label, place in self.places.items():
             if label.casefold() in (*MISSING, "character(0)"):
                 self.doubts.append(f"{place}: {label!r} counts as a label. If it means that none applies, empty it.")
+            parts = re.split(r"\s*[/+&]\s*", label)
+            if len(parts) > 1 and all(part in self.places for part in parts):
+                self.doubts.append(f"{place}: {label!r} counts as one label. For several, write {';'.join(parts)}.")
         if self.rows[0]:
             self.doubts.append(f"{self.rows[0]:,} row(s) have no label, and teach the model that none applies.")
         if unused := [label for label in self.seen if label not in self.places]:

@@ -9,7 +9,7 @@ OUTSIDE = "O"
 # A tag's letter says where its word stands: Beginning, Inside or Middle, End or Last, and Single or Unit.
 OPENING, CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
 FORMS = [
-    re.compile(r"(?P<letter>[BIMELSU])[-_](?P<kind>.+)", re.IGNORECASE),
+    re.compile(r"(?P<letter>[BIMELSU])[-_:](?P<kind>.+)", re.IGNORECASE),
     re.compile(r"(?P<kind>.+)-(?P<letter>[BIMELSU])"),
     re.compile(r"(?P<letter>[BIES])(?P<kind>)"),
 ]
@@ -57,7 +57,7 @@ def _parts(tag: str, place: str) -> tuple[str, str]:
             f"{place}: the tag {tag!r} is a number, which does not say where an entity begins. Write the tags' names, "
             "such as O and B-person. A data set given with --dataset_name brings its names along."
         )
-    if not any(map(str.isalpha, tag)) or re.fullmatch(r"[BIMELSU][-_]|O[-_].*", tag):
+    if not any(map(str.isalpha, tag)) or re.fullmatch(r"[BIMELSU][-_:]|O[-_:].*", tag):
         raise UserError(f"{place}: {tag!r} is no tag. Give O to a word outside any entity, and else B-kind or I-kind.")
     for form in FORMS:
         if found := form.fullmatch(tag):

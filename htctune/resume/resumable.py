@@ -196,14 +196,19 @@ class Resumable(Saving):
             position.evaluated_step, self.is_evaluating = step, False
             is_best = self._determine_best_metric(metrics, None) and self.args.load_best_model_at_end
             self.state.best_global_step = None  # or Trainer would look for a folder that is long gone
-            if self.state.best_metric == 0 and str(self.args.metric_for_best_model).endswith("f1"):
-                self.state.best_metric = None  # F1 stays at 0 for the first steps, which must not use up the patience
+            if self._is_only_guessing():
+                self.state.best_metric = None  # or the first steps would use up the patience
             if is_best:
                 position.best_step = step
                 self.best.keep(self.model)
             if is_best or position.best_step is None:
                 position.metrics = metrics
         position.owes_evaluation = False
+
+    def _is_only_guessing(self) -> bool:
+        """An F1 stays flat at first: at 0, or at that of giving every row the most frequent labels."""
+        name, best = str(self.args.metric_for_best_model).removeprefix("eval_"), self.state.best_metric
+        return name.endswith("f1") and best is not None and best <= getattr(self, "scores_of_guessing", {}).get(name, 0)
 
     def _require_watched_metric(self, metrics: dict[str, float]) -> None:
         name = self.args.metric_for_best_model
@@ -215,6 +220,9 @@ class Resumable(Saving):
     def _load_best_weights(self) -> None:
         if self.position.best_step is None:
             return
+        if self.state.best_metric is None:
+            name = self.args.metric_for_best_model
+            log.warning(f"{name} never rose above that of guessing. Train for longer, or raise --learning_rate.")
         if ranks.is_main():
             self.best.write()
         ranks.wait_for_all()  # the others read the file

@@ -99,12 +99,17 @@ class MultiLabel(Task):
             f'print([each["label"] for each in scores if each["score"] > {THRESHOLD}])'
         )
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.usual_labels: list[str] = []  # those that most training rows have
+
     def fit(self, rows: Any, balances_classes: bool) -> None:
         from htctune.worker.pretrained import start_new_head_at
 
         counts = Counter(name for names in column(rows, "classes") for name in names)
         with_label = self.zeros(1).new_tensor([counts[name] for name in self.model.config.id2label.values()])
         odds = with_label.clamp(min=1) / (len(rows) - with_label).clamp(min=1)
+        self.usual_labels = [name for name, count in counts.items() if count > len(rows) / 2]
         if balances_classes:  # the rows that have a label weigh as much as those that lack it
             self.class_weights = 1 / odds
         else:
@@ -124,13 +129,19 @@ class MultiLabel(Task):
         return [(row["classes"], list(found)) for row, found in zip(micro_batch, self._found(logits), strict=True)]
 
     def metrics(self, loss: float) -> dict[str, float]:
+        return {"loss": loss} | self._f1s(self.outcomes)
+
+    def scores_of_guessing(self) -> dict[str, float]:
+        return self._f1s([(truth, self.usual_labels) for truth, _ in self.outcomes])
+
+    def _f1s(self, outcomes: list[Any]) -> dict[str, float]:
         from sklearn.metrics import f1_score
         from sklearn.preprocessing import MultiLabelBinarizer
 
         table = MultiLabelBinarizer(classes=list(self.model.config.id2label.values()), sparse_output=True)
-        truths, guesses = map(table.fit_transform, zip(*self.outcomes, strict=True))
+        truths, guesses = map(table.fit_transform, zip(*outcomes, strict=True))
         scores = {f"{kind}_f1": f1_score(truths, guesses, average=kind, zero_division=0) for kind in ("micro", "macro")}
-        return {"loss": loss} | {name: float(score) for name, score in scores.items()}
+        return {name: float(score) for name, score in scores.items()}
 
     def predict(self, rows: list[Encoded], tokenizer: Any) -> list[dict[str, Any]]:
         return [{"prediction": list(found), "score": list(found.values())} for found in self._found(self.logits(rows))]

@@ -11,7 +11,7 @@ from htctune.data.labels import MISSING, NUMBER
 from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
-from htctune.scores.numbers import Numbers, errors_and_correlations
+from htctune.scores.numbers import Numbers, errors_and_correlations, outliers
 from htctune.settings import Settings
 from htctune.tasks.task import Task, Tensor, column, head_of, named_outputs, texts_layout
 
@@ -19,8 +19,6 @@ LARGEST = 1e18  # its square still fits fp32
 # How many standard deviations the mean may lie from 0: fp32 has seven digits, and a decoder's head has no bias.
 MAX_OFFSET, MAX_DECODER_OFFSET = 1e5, 10
 SLOW_DECODER_OFFSET = 3
-CODES = (9, 98, 99, 998, 999, 9998, 9999, 99999)  # with either sign, surveys write these for a missing answer
-FAR_OUT, FAR_OUT_FOR_A_CODE = 30, 1.5  # times the width of the middle nine tenths
 
 
 class Regression(Task):
@@ -58,6 +56,7 @@ class Regression(Task):
 
     @staticmethod
     def check_rows(rows: Any, config: Any) -> list[str]:
+        _refuse_points_for_thousands(rows)
         numbers = _numbers(rows)
         if numbers.min() == numbers.max():
             raise UserError(f"Every training row has the number {numbers[0]:g}. Is --label_column the right column?")
@@ -69,13 +68,18 @@ class Regression(Task):
                 f"The numbers lie too close to {numbers.mean():.7g} for this model to tell them apart. "
                 f"Subtract that from each{other_model}."
             )
-        remarks = _outliers(numbers)
+        remarks = outliers(numbers)
         if is_decoder and offset > SLOW_DECODER_OFFSET:
             remarks.append(
                 f"A decoder's head has no constant term, and is slow to learn numbers around {numbers.mean():.4g}. "
                 "Subtract that from each, or choose an encoder, such as BERT."
             )
         return remarks
+
+    @staticmethod
+    def check_validation_rows(rows: Any) -> list[str]:
+        _refuse_points_for_thousands(rows)
+        return outliers(_numbers(rows), "validation numbers")
 
     @staticmethod
     def show(row: Encoded, tokenizer: Any) -> str:
@@ -134,19 +138,16 @@ def _numbers(rows: Any) -> np.ndarray:
     return np.fromiter(map(float, column(rows, "label")), float)
 
 
-def _outliers(numbers: np.ndarray) -> list[str]:
-    ordinary = numbers[~np.isin(np.abs(numbers), CODES)]
-    if not len(ordinary):
-        return []
-    low, middle, high = np.quantile(ordinary, [0.05, 0.5, 0.95], method="nearest")
-    furthest = numbers[np.abs(numbers - middle).argmax()]
-    widths = FAR_OUT_FOR_A_CODE if abs(furthest) in CODES else FAR_OUT
-    if not abs(furthest - middle) >= widths * (high - low) > 0:
-        return []
-    return [
-        f"Most numbers lie between {low:g} and {high:g}, so {furthest:g} will outweigh them. If it is a code "
-        "for a missing value, empty its cells. If not, consider learning the logarithms."
-    ]
+def _refuse_points_for_thousands(rows: Any) -> None:
+    """As in 950 beside 1.200."""
+    cells = set(column(rows, "label"))
+    with_point = {cell for cell in cells if "." in cell}
+    has_hundreds = any(100 <= abs(float(cell)) < 1000 for cell in cells - with_point)
+    if with_point and has_hundreds and all(re.fullmatch(r"[-+]?[1-9]\d{0,2}\.\d{3}", cell) for cell in with_point):
+        raise UserError(
+            f"{min(with_point)!r} stands beside whole numbers in the hundreds, so it may be thousands or a fraction. "
+            "Remove the points, or write a fraction with a fourth digit."
+        )
 
 
 def _number_of(row: Row, encoding: str) -> str | None:

@@ -111,6 +111,11 @@ class Task:
         return []
 
     @staticmethod
+    def check_validation_rows(rows: Any) -> list[str]:
+        """Likewise for those that have a file of their own."""
+        return []
+
+    @staticmethod
     def show(row: Encoded, tokenizer: Any) -> str:
         """The row as `htctune check` prints it."""
         return repr(tokenizer.decode(row["input_ids"]))
@@ -271,6 +276,10 @@ class Task:
 
     def metrics(self, loss: float) -> dict[str, float]:
         return {"loss": loss}
+
+    def scores_of_guessing(self) -> dict[str, float]:
+        """The F1s that a new head would have in this evaluation, if they are not 0."""
+        return {}
 
     def predict(self, rows: list[Encoded], tokenizer: Any) -> list[Answer]:
         """For each row, a `prediction` as the data would spell it."""

@@ -112,6 +112,14 @@ class TokenClassification(Task):
         return parts
 
     @staticmethod
+    def check_rows(rows: Any, config: Any) -> list[str]:
+        if any(OUTSIDE in itertools.compress(row["tags"], row["begins_word"]) for row in rows):
+            return []
+        return [
+            "No word has the tag O, so all count as entities. If another tag marks the words outside any, make it O."
+        ]
+
+    @staticmethod
     def show(row: Encoded, tokenizer: Any) -> str:
         pieces = zip(tokenizer.convert_ids_to_tokens(row["input_ids"]), row["tags"], strict=True)
         text = " ".join(piece if tag in ("", OUTSIDE) else f"{piece}/{tag}" for piece, tag in pieces)

@@ -206,6 +206,7 @@ class TokenBudgetTrainer(Trainer):
         self.task.tally = self.accelerator.reduce(self.task.tally, "sum")
         self.task.outcomes = gather_object(self.task.outcomes)
         metrics = self.task.metrics(self.accelerator.reduce(loss, "sum").item() / targets)
+        self.scores_of_guessing = self.task.scores_of_guessing()  # which early stopping waits to see beaten
         return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
     # What both share

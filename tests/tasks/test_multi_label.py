@@ -103,3 +103,20 @@ def test_pipeline_gives_independent_scores_and_the_runs_metrics(tmp_path, bert):
     assert len(guesses) > len({n for n, _ in guesses})
     assert metrics["eval_micro_f1"] == pytest.approx(f1(*labels))
     assert metrics["eval_macro_f1"] == pytest.approx(sum(map(f1, labels)) / len(labels))
+
+
+def test_early_stopping_waits_while_every_row_gets_the_usual_label(tmp_path, bert):
+    rows = tmp_path / "rows.csv"
+    rows.write_text("text,label\n" + "held,a\nidle,a\nrunning,a;b\ndone,c\n" * 4)
+    flags = f"--task multi_label --model_name_or_path {bert} --train_file {rows} --validation_file {rows}"
+    job = Job(tmp_path, f"{flags} --learning_rate 1e-5 --max_steps 5 --eval_steps 1 --early_stopping_patience 2")
+    job.evict_at(2)
+    process = job.finish()
+    assert process.record["step"] == 5 and process.record["metrics"]["eval_micro_f1"] == pytest.approx(2 / 3)
+    assert "micro_f1 never rose above that of guessing" in process.output
+
+
+@pytest.mark.parametrize(("cell", "is_doubted"), [("joy/fear", True), ("joy + fear", True), ("joy/rage", False)])
+def test_labels_joined_by_another_sign_are_pointed_out(load_text, cell, is_doubted):
+    data = load_text("multi_label", "a.csv", f"text,label\nx,joy\ny,fear\nz,{cell}\n")
+    assert ("For several, write joy;fear" in str(data.summary["remarks"])) == is_doubted

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from htctune.errors import UserError
+from htctune.scores.numbers import outliers
 from tests.harness import KIT, Job, ask_pipeline
 from tests.trainers import build
 
@@ -95,3 +96,33 @@ def test_a_code_for_a_missing_value_is_pointed_out(load, bert, code, count):
         bert, [{"text": "x", "label": n} for n in [1, 2, 3, 4, 5] * 10 + [code] * count], "--task regression"
     )
     assert (f"{code} will outweigh them" in str(data.summary["remarks"])) == bool(count)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "code", "is_doubted"),
+    [
+        ([1, 3, 4, 4, 4, 5], 9, True),
+        (range(1, 8), 9, True),
+        (range(200, 2800, 200), -999, True),
+        (range(1, 9), 9, False),
+        (range(200, 2800, 200), 999, False),
+    ],
+)
+def test_a_code_is_doubted_if_it_lies_apart(numbers, code, is_doubted):
+    assert bool(outliers(np.array([*numbers] * 10 + [code] * 5))) == is_doubted
+
+
+def test_a_code_among_the_validation_or_test_rows_alone_is_pointed_out(tmp_path, bert):
+    train, held = tmp_path / "train.csv", tmp_path / "held.csv"
+    train.write_text("text,label\n" + "held,1\nidle,3\ndone,5\n" * 4)
+    held.write_text(train.read_text() + "running,-999\n")
+    flags = f"--task regression --model_name_or_path {bert} --train_file {train} --max_steps 1"
+    output = Job(tmp_path, f"{flags} --validation_file {held} --test_file {held}").finish().output
+    assert all(f"Most {which} numbers lie between 1 and 5, so -999" in output for which in ("validation", "true"))
+
+
+def test_points_that_may_mark_thousands_are_refused(load_text):
+    with pytest.raises(UserError, match=r"'1\.200' stands beside whole numbers"):
+        load_text("regression", "a.csv", "text,label\nw,950\nx,1.200\ny,2.500\nz,800\n")
+    for cells in (["3", "1.200", "2.500"], ["950", "1.200", "2.5"]):
+        assert load_text("regression", "b.csv", "text,label\n" + "".join(f"x{cell},{cell}\n" for cell in cells))

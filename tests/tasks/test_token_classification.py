@@ -33,6 +33,7 @@ def word_tags(rows):
         "B-a L-a U-a O U-b",  # BILOU
         "I-a E-a I-a O I-b",  # IOE1
         "b_a i_A b_a o b_b",
+        "B:a I:a B:a O B:b",
     ],
 )
 def test_bio_and_its_relatives_give_the_same_entities(tags):
@@ -144,3 +145,9 @@ def test_the_delivered_model_scores_what_the_run_reported(tmp_path, bert):
     rows = [dict(zip(("tokens", "tags"), zip(*lines, strict=True), strict=True)) for lines in sentences]
     f1 = task_scores.in_a_new_process(TASK, process.results / "model", rows)["f1"]
     assert 0.1 < f1 < 1 and process.record["metrics"]["eval_f1"] == pytest.approx(f1)
+
+
+@pytest.mark.parametrize("outside", ["O", "OUT"])
+def test_another_tag_for_the_words_outside_is_pointed_out(load_text, outside):
+    data = load_text(TASK, "a.conll", f"Ada person\nleft {outside}\n\nRome place\nfell {outside}\n")
+    assert ("No word has the tag O" in str(data.summary["remarks"])) == (outside != "O")
