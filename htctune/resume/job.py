@@ -47,6 +47,7 @@ class TrainingJob(Job):
             raise_all(list(idle_arguments(self.settings.trainer, names_in(Path(sys.argv[0])))))
         if isinstance(self.settings, Settings):
             raise_all(list(untested(self.settings, names_in(Path(sys.argv[0])))))
+            gc.disable()  # until `begin`, since the imports make next to no garbage
         if isinstance(self.settings, PredictionSettings) and ranks.count() > 1:
             raise UserError("A prediction uses one GPU. Give gpus=1, and for more speed: htctune predict --jobs N")
 
@@ -56,6 +57,7 @@ class TrainingJob(Job):
             require_known_trainer()
         if isinstance(self.settings, Settings):
             gc.freeze()  # the libraries' objects stay to the end, and looking through them takes seconds
+            gc.enable()
         super().begin(identity)
 
     def train(

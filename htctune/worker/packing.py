@@ -31,8 +31,11 @@ def can_pack(model: Any) -> bool:
 
 
 @contextmanager
-def packed(model: Any, lengths: list[int]) -> Iterator[None]:
-    """For one micro-batch, whose rows have these lengths."""
+def packed(model: Any, lengths: list[int], stays_in_bf16: bool = False) -> Iterator[None]:
+    """For one micro-batch, whose rows have these lengths.
+
+    Autocast alone would go back to fp32 after each product, and round again for the next.
+    """
     base = unwrapped(model)
     encoder, longest, width = base.base_model.encoder, max(lengths), _tightest_width(lengths)
     places, lines = _places(lengths, width)
@@ -41,8 +44,11 @@ def packed(model: Any, lengths: list[int]) -> Iterator[None]:
     when_padded, when_packed = rows * longest + positions, starts[rows] + positions  # each token's place
     owners = torch.full((lines * width,), -1).index_copy(0, when_packed, rows).view(lines, 1, width)
 
-    def pack(_: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        states = _moved(args[0], when_padded, when_packed, lines, width)
+    def pack(_: Any, args: tuple) -> torch.Tensor:
+        return _moved(args[0], when_padded, when_packed, lines, width)
+
+    def keep_rows_apart(_: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        states = args[0].bfloat16() if stays_in_bf16 else args[0]
         is_foreign = owners[..., None] != owners[..., None, :]
         mask = states.new_zeros(is_foreign.shape).masked_fill(is_foreign, -torch.inf)
         return (states, *args[1:]), kwargs | {"attention_mask": mask}
@@ -58,7 +64,8 @@ def packed(model: Any, lengths: list[int]) -> Iterator[None]:
         way_back = encoder.layer[-1].attention.output.register_forward_pre_hook(keep_first_tokens)
     else:
         way_back = encoder.register_forward_hook(unpack)
-    with way_back, encoder.register_forward_pre_hook(pack, with_kwargs=True):
+    way_in = base.base_model.embeddings.LayerNorm.register_forward_pre_hook(pack)  # each token has its position by then
+    with way_in, way_back, encoder.register_forward_pre_hook(keep_rows_apart, with_kwargs=True):
         yield
 
 

@@ -225,13 +225,14 @@ class TokenBudgetTrainer(Trainer):
     @contextmanager
     def _quick_attention(self, micro_batch: list[Encoded], is_training: bool) -> Iterator[None]:
         lengths = list(map(length, micro_batch))
+        trains_in_bf16 = is_training and self.args.bf16
         with ExitStack() as changes:
-            if is_training and self.args.use_cpu and self.args.bf16:
+            if trains_in_bf16 and self.args.use_cpu:
                 changes.enter_context(cpu.attention_for(max(lengths)))
             if max(lengths) <= self.memory.budget.flat_width:
                 changes.enter_context(flat.flattened(self.model, lengths))
             elif max(lengths) <= self.memory.budget.packed_width:
-                changes.enter_context(packing.packed(self.model, lengths))
+                changes.enter_context(packing.packed(self.model, lengths, trains_in_bf16))
             elif not self.args.use_cpu:
                 changes.enter_context(gpu.masks_unread())
             yield

@@ -1,5 +1,7 @@
 """What each of the tasks has: the plain batch's gradient, exact resume, LoRA, and several GPUs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from htctune.errors import UserError
 from htctune.worker.plain import PlainRows
 from htctune.worker.pretrained import output_layer
 from tests.harness import EVALUATION, STEP, At, Job
-from tests.trainers import assert_is_the_plain_batch, build
+from tests.trainers import assert_is_the_plain_batch, build, take_gradients
 from tests.worker.test_delivered import make
 
 MODELS = {"multi_label": "bert", "regression": "bert", "token_classification": "bert", "seq2seq": "t5"}
@@ -51,6 +53,20 @@ def test_packed_rows_do_not_see_each_other(tmp_path, bert, family, task):
     assert_is_the_models_own_loss(trainer, task, rows)
     packed, padded = shapes
     assert packed[0] < padded[0]
+
+
+@pytest.mark.parametrize("task", ["multi_label", "regression", "token_classification"])
+def test_packed_rows_that_stay_in_bf16_give_the_gradient_of_fp32_but_for_rounding(tmp_path, bert, task):
+    trainer, rows = build(tmp_path, bert, f"--task {task}")
+    kinds, gradients = [], []
+    trainer.model.base_model.encoder.layer[-1].register_forward_pre_hook(lambda _, args: kinds.append(args[0].dtype))
+    for trainer.args.bf16 in (False, True):
+        trainer.task.autocast = partial(torch.autocast, "cpu", torch.bfloat16, enabled=trainer.args.bf16)
+        trainer.training_step(trainer.model, {"rows": rows})
+        gradients.append(torch.cat([each.flatten() for each in take_gradients(trainer.model).values()]))
+    exact, rounded = gradients
+    assert kinds == [torch.float32, torch.bfloat16]
+    assert (rounded - exact).norm() < 0.05 * exact.norm()
 
 
 @pytest.mark.parametrize(
