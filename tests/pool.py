@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,19 @@ import pytest
 from tests.harness import KIT, wait_until
 
 POOL_SH = KIT / "scripts/pool.sh"
+LINGERS = """
+    import time, transformers
+
+    class Linger(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            self.is_chosen = state.global_step == {from_step} and {only_if}
+
+        def on_step_end(self, args, state, control, **_):
+            while self.is_chosen and state.global_step == {from_step} + 50 and not job.stop_signal:
+                time.sleep(0.05)
+
+    trainer.add_callback(Linger())
+"""
 
 
 def htcondor_folder():
@@ -82,6 +95,12 @@ class Desk:
         arguments = ["train.sub", "pool=local", f"run={run}", *software, *macros, *appended]
         return self.run("condor_submit", "-terse", *arguments).split()[0]
 
+    def linger(self, from_step=0, only_if="True"):
+        """A tiny model can finish before its eviction arrives. So the start from this step waits, 50 steps on."""
+        script, mark = self.folder / "train.py", "\n    # In place of trainer.train()"
+        assert mark in script.read_text()
+        script.write_text(script.read_text().replace(mark, LINGERS.format(from_step=from_step, only_if=only_if) + mark))
+
     def log(self, run, kind="log"):
         path = self.folder / f"logs/{run}.{kind}"
         return path.read_text() if path.exists() else ""
@@ -91,8 +110,11 @@ class Desk:
 
     def wait_until_training(self, run, lines=1):
         def has_logged():
-            files = (self.pool.folder / "execute").glob(f"dir_*/results/{run}/metrics.jsonl")
-            return any(path.read_text().count("\n") >= lines for path in files)
+            with suppress(FileNotFoundError):  # a sandbox may go at any moment
+                for path in (self.pool.folder / "execute").glob(f"dir_*/results/{run}/metrics.jsonl"):
+                    is_ours = str(self.folder) in (path.parents[2] / ".job.ad").read_text()  # tests share run names
+                    if is_ours and path.read_text().count("\n") >= lines:
+                        return True
 
         self._wait(run, has_logged)
 

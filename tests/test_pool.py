@@ -25,6 +25,7 @@ def stand_in(desk, code):
 
 @pytest.mark.parametrize("has_staging", [True, False], ids=["staging", "spool"])
 def test_a_vacated_job_resumes_where_it_stopped(desk, whole, has_staging):
+    desk.linger()
     job = desk.submit("vacated", f"args={FLAGS}", f"staging={desk.pool.staging if has_staging else ''}")
     desk.wait_until_training("vacated")
     desk.run("condor_vacate_job", job)
@@ -37,6 +38,7 @@ def test_a_vacated_job_resumes_where_it_stopped(desk, whole, has_staging):
 
 def test_entities_are_learnt_through_an_eviction_and_their_model_starts_a_new_run(desk, tmp_path, bert):
     flags = f"{FLAGS} --task token_classification --train_file data/names.conll"
+    desk.linger()
     job = desk.submit("names", f"args={flags}")
     desk.wait_until_training("names")
     desk.run("condor_vacate_job", job)
@@ -62,6 +64,7 @@ def test_the_spool_survives_a_hard_kill_a_removal_and_a_new_submit(desk, whole):
     desk.run("condor_rm", job)
     kept = read_record(desk.results("spooled"))["checkpoint_step"]
 
+    desk.linger(from_step=kept)
     job = desk.submit("spooled", f"args={FLAGS}")
     desk.wait_for("spooled", "Job submitted", 2)
     desk.wait_until_training("spooled", lines=kept // 4 + 3)
@@ -177,7 +180,7 @@ def test_train_sub_runs_a_users_script(desk):
 def test_the_demo_falls_back_to_a_plain_process(tmp_path, bert):
     (tmp_path / "uname").write_text("#!/bin/sh\necho arm64\n")
     (tmp_path / "uname").chmod(0o755)
-    command = [KIT / "scripts/demo.sh", sys.prefix, "--model_name_or_path", bert, "--num_train_epochs", "20"]
+    command = [KIT / "scripts/demo.sh", sys.prefix, "--model_name_or_path", bert, "--num_train_epochs", "60"]
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
     output = subprocess.check_output(command, env=environment, text=True)
     if "Starting a personal" in output:

@@ -37,6 +37,7 @@ def whole(pool, bert, sif):
 
 @pytest.mark.parametrize("staging", ["/staging", ""], ids=["staging", "spool"])
 def test_a_vacated_container_delivers_the_weights_of_an_unbroken_one(desk, image, whole, staging):
+    desk.linger()
     job = desk.submit("vacated", FLAGS, f"image={image}", f"staging={staging}", "disk=10GB")
     desk.wait_until_training("vacated")
     assert desk.attribute(job, "AssignedGPUs").startswith("GPU-")

@@ -51,6 +51,7 @@ def test_a_study_runs_to_its_report_through_a_divergence_an_eviction_and_a_remov
     study = shared | {"grid": grid, "halving": 3, "minimize": "loss", "test_file": SAMPLE, "predict": "corpus.csv"}
     (desk.folder / "lr.yaml").write_text(yaml.safe_dump(study))
     (desk.folder / "corpus.csv").write_text("id,text\n1,My job is held.\n2,\n")
+    desk.linger(from_step=80)
     sweep = ["sweep", "lr.yaml", "gpus=0"]
     submitted = on_pool(desk, *sweep)
     assert "6 jobs, and about 400 steps, or 56% of the full grid's" in submitted
