@@ -52,13 +52,9 @@ def flattened(model: Any, lengths: list[int]) -> Iterator[None]:
     def unflatten(_: Any, __: Any, output: Any) -> None:
         output.last_hidden_state = line.padded(output.last_hidden_state)
 
-    usual = model.config._attn_implementation
-    model.config._attn_implementation = ATTENTION  # for which transformers makes no mask, and so does not look at one
-    try:
-        with layers.register_forward_pre_hook(flatten, with_kwargs=True), layers.register_forward_hook(unflatten):
-            yield
-    finally:
-        model.config._attn_implementation = usual
+    way_in = layers.register_forward_pre_hook(flatten, with_kwargs=True)
+    with way_in, layers.register_forward_hook(unflatten), packing.attending_by(model, ATTENTION):
+        yield
 
 
 class _Line:
