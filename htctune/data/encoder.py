@@ -11,6 +11,7 @@ from htctune.data.chat import ChatRenderer
 from htctune.data.examples import Example
 from htctune.data.model_facts import (
     has_lost_its_output_layer,
+    is_adapter_for_4_bits,
     is_saved_in_4_bits,
     length_limit,
     longest_answer,
@@ -47,7 +48,7 @@ class Encoder:
             )
         if settings.load_in_4bit:
             refuse_unfit_for_4_bits(model, self.config, is_training=bool(settings.lora_rank))
-        elif model.adapter and model.note.get("load_in_4bit") and not is_saved_in_4_bits(model):
+        elif is_adapter_for_4_bits(model) and not is_saved_in_4_bits(model):
             log.warning(f"{model.name} was trained in 4 bits. On its unrounded base, it answers a little differently.")
         if settings.fsdp:
             refuse_unfit_for_sharding(model, self.config)

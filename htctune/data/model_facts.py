@@ -63,6 +63,10 @@ def is_saved_in_4_bits(source: ModelSource) -> bool:
     return bool(rounding.get("load_in_4bit"))
 
 
+def is_adapter_for_4_bits(source: ModelSource) -> bool:
+    return bool(source.adapter and source.note.get("load_in_4bit"))
+
+
 def refuse_unfit_for_4_bits(source: ModelSource, config: Any, is_training: bool) -> None:
     if getattr(config, "quantization_config", None) and not is_saved_in_4_bits(source):
         raise UserError(

@@ -97,7 +97,7 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     if not summary["train"].get("unsampled"):
         remarks += encoder.task.check_rows(data.train, encoder.config)
     if "validation" in splits and not summary["validation"].get("unsampled"):
-        remarks += encoder.task.check_validation_rows(splits["validation"])
+        remarks += encoder.task.check_labels((row["label"] for row in splits["validation"]), "validation")
     for remark in remarks:
         log.warning(remark)
     if data.validation is None and needs_evaluations(settings, settings.trainer):

@@ -1,6 +1,7 @@
 """Reads a corpus once before any work is spent on it, to find its bad rows, its size and its columns."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,6 +76,7 @@ def survey_of(corpus: Corpus, encoder: Any, items: Iterable[Item]) -> Survey:
     """`items` are the corpus's rows, or the first of them."""
     survey, remarks = Survey(), Remarks()
     columns: dict[str, None] = {}
+    labels: Counter[str] = Counter()
     has_a_label, pattern, matched = False, corpus.settings.answer_pattern, 0
     for item in items:
         row, question = item.row, item.question
@@ -87,6 +89,8 @@ def survey_of(corpus: Corpus, encoder: Any, items: Iterable[Item]) -> Survey:
         if question:
             corpus.task.check_question(question, encoder)
             survey.characters += question.characters()
+        if question and question.label and item.truth is not None:
+            labels[question.label] += 1
         survey.without_text += question is None
         survey.answered += item.truth is not None
         has_a_label |= item.truth not in (None, [])
@@ -102,6 +106,7 @@ def survey_of(corpus: Corpus, encoder: Any, items: Iterable[Item]) -> Survey:
     survey.answered *= has_a_label  # a column that is all empty is yet to be filled in
     survey.columns = list(columns)
     survey.used, survey.remarks = list(remarks.columns), remarks.summary()["remarks"]
+    survey.remarks += corpus.task.check_labels(labels.elements(), "true")
     spellings: dict[str, str] = {}
     for name in survey.columns:
         if (first := spellings.setdefault(fold(name), name)) != name:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from htctune.data.model_facts import is_saved_in_4_bits
+from htctune.data.model_facts import is_adapter_for_4_bits, is_saved_in_4_bits
 from htctune.data.sources import NOTE, ModelSource, read_json
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -42,7 +42,7 @@ def as_trained(settings: PredictionSettings, source: ModelSource, tasks: Mapping
     if source.adapter and source.adapter.parent != source.folder and tasks[task].always_merges:
         lacking = "does not hold its answers' length limit" if tasks[task].writes_text else "does not name its labels"
         raise UserError(f"{source.name} is an adapter, which {lacking}. Name the merged model.")
-    needs_4_bits = is_saved_in_4_bits(source) or (source.adapter and note.get("load_in_4bit"))
+    needs_4_bits = is_saved_in_4_bits(source) or is_adapter_for_4_bits(source)
     if settings.load_in_4bit is None and needs_4_bits:
         return replace(settings, load_in_4bit=True)
     return settings

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from htctune.log import log
 from htctune.scores.scoring import Answer, Scoring
 
 RANGES = 5  # in place of classes, for the confusion matrix
@@ -27,8 +26,6 @@ class Numbers(Scoring):
 
     def details(self, table: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
         truths, guesses = np.repeat(table, counts, axis=0).T
-        for remark in outliers(truths, "true numbers"):
-            log.warning(remark)
         borders = np.unique(np.quantile(truths, np.linspace(0, 1, RANGES + 1)[1:-1], method="lower"))
         names = [*(f"up to {border:.6g}" for border in borders), f"over {borders[-1]:.6g}"]
         ranges = borders.searchsorted(np.stack([truths, guesses], axis=1)).tolist()

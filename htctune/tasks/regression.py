@@ -1,6 +1,8 @@
 """A number for each text, or pair of texts, on any scale."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +21,7 @@ LARGEST = 1e18  # its square still fits fp32
 # How many standard deviations the mean may lie from 0: fp32 has seven digits, and a decoder's head has no bias.
 MAX_OFFSET, MAX_DECODER_OFFSET = 1e5, 10
 SLOW_DECODER_OFFSET = 3
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # or a fraction
 
 
 class Regression(Task):
@@ -56,8 +59,7 @@ class Regression(Task):
 
     @staticmethod
     def check_rows(rows: Any, config: Any) -> list[str]:
-        _refuse_points_for_thousands(rows)
-        numbers = _numbers(rows)
+        numbers = _unambiguous(column(rows, "label"))
         if numbers.min() == numbers.max():
             raise UserError(f"Every training row has the number {numbers[0]:g}. Is --label_column the right column?")
         is_decoder = has_model("AutoModelForCausalLM", config) and not has_model("AutoModelForMaskedLM", config)
@@ -77,9 +79,8 @@ class Regression(Task):
         return remarks
 
     @staticmethod
-    def check_validation_rows(rows: Any) -> list[str]:
-        _refuse_points_for_thousands(rows)
-        return outliers(_numbers(rows), "validation numbers")
+    def check_labels(labels: Iterable[str], role: str) -> list[str]:
+        return outliers(_unambiguous(labels), f"{role} numbers")
 
     @staticmethod
     def show(row: Encoded, tokenizer: Any) -> str:
@@ -114,7 +115,7 @@ class Regression(Task):
     def fit(self, rows: Any, balances_classes: bool) -> None:
         from htctune.worker.units import answer_in
 
-        numbers = _numbers(rows)
+        numbers = np.fromiter(map(float, column(rows, "label")), float)
         self.units = answer_in(self.model, float(numbers.mean()), float(numbers.std()) or 1.0)
 
     def labels(self, row: Encoded) -> Any:
@@ -134,20 +135,17 @@ class Regression(Task):
         return [{"prediction": number} for number in self.logits(rows)[:, 0].tolist()]
 
 
-def _numbers(rows: Any) -> np.ndarray:
-    return np.fromiter(map(float, column(rows, "label")), float)
-
-
-def _refuse_points_for_thousands(rows: Any) -> None:
-    """As in 950 beside 1.200."""
-    cells = set(column(rows, "label"))
+def _unambiguous(labels: Iterable[str]) -> np.ndarray:
+    """Their numbers, unless the points may mark thousands, as in 950 beside 1.200."""
+    cells = Counter(labels)
     with_point = {cell for cell in cells if "." in cell}
-    has_hundreds = any(100 <= abs(float(cell)) < 1000 for cell in cells - with_point)
-    if with_point and has_hundreds and all(re.fullmatch(r"[-+]?[1-9]\d{0,2}\.\d{3}", cell) for cell in with_point):
+    has_hundreds = any(100 <= abs(float(cell)) < 1000 for cell in cells.keys() - with_point)
+    if with_point and has_hundreds and all(map(THOUSANDS.fullmatch, with_point)):
         raise UserError(
             f"{min(with_point)!r} stands beside whole numbers in the hundreds, so it may be thousands or a fraction. "
             "Remove the points, or write a fraction with a fourth digit."
         )
+    return np.fromiter(map(float, cells.elements()), float)
 
 
 def _number_of(row: Row, encoding: str) -> str | None:
@@ -165,7 +163,7 @@ def _number_of(row: Row, encoding: str) -> str | None:
             f"{place}: {text[:40]!r} is not a plain number of up to 18 digits. Remove units and thousands separators. "
             "For labels, give --task classification, or --task multi_label if a text can have several."
         )
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+    if "," in text and THOUSANDS.fullmatch(text):
         raise UserError(f"{place}: {text!r} may be thousands or a fraction. Remove the comma, or make it a point.")
     if "," in text:
         row.remarks.append("a comma is read as a decimal point. If it parts two labels, give --task multi_label.")

@@ -111,8 +111,8 @@ class Task:
         return []
 
     @staticmethod
-    def check_validation_rows(rows: Any) -> list[str]:
-        """Likewise for those that have a file of their own."""
+    def check_labels(labels: Iterable[str], role: str) -> list[str]:
+        """Likewise for the labels of a file that is only scored."""
         return []
 
     @staticmethod

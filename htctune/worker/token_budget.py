@@ -1,7 +1,7 @@
 """A Trainer that takes the same rows per step on any hardware, and spends next to nothing on padding."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from htctune.data.rows import Encoded
 from htctune.errors import UserError, is_out_of_gpu_memory
 from htctune.job import ranks, shards
 from htctune.log import log
-from htctune.worker import cpu, flat, flat_proof, four_bits, gpu, packing, plain, sharding
+from htctune.worker import cpu, flat_proof, four_bits, gpu, kernels, plain, sharding
 from htctune.worker.gradients import add_up_gradients
 from htctune.worker.memory import Memory
 from htctune.worker.micro_batches import collate, length
@@ -67,7 +67,7 @@ class TokenBudgetTrainer(Trainer):
     def _flat_width(self) -> int:
         if not (self.task.runs_flat and flat_proof.can_run_flat(self.args)) or self._why_plain():
             return 0
-        with self._plain_kernels():
+        with kernels.for_plain_batches(self.args):
             return flat_proof.proven_longest_row(self.model, self.accelerator.autocast)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +118,8 @@ class TokenBudgetTrainer(Trainer):
             self.accelerator.backward(loss / (targets / ranks.count() if self.is_sharded else targets))
 
         is_whole_on_cpu = self.args.device.type == "cpu" and not self.is_sharded
-        with self._quick_kernels(), cpu.sparse_embeddings(self.model) if is_whole_on_cpu else nullcontext():
+        embeddings = cpu.sparse_embeddings(self.model) if is_whole_on_cpu else nullcontext()
+        with kernels.for_micro_batches(self.args), embeddings:
             loss = self.memory.retrying(lambda: self._summed_loss(rows, backward))
         if ranks.count() > 1 and not self.is_sharded:
             add_up_gradients(self.model)
@@ -126,7 +127,7 @@ class TokenBudgetTrainer(Trainer):
 
     def _plain_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
         try:
-            with self._plain_kernels():
+            with kernels.for_plain_batches(self.args):
                 return super().training_step(model, inputs, num_items_in_batch)
         except RuntimeError as error:
             if not is_out_of_gpu_memory(error):
@@ -176,7 +177,7 @@ class TokenBudgetTrainer(Trainer):
             metrics = self._task_metrics(dataloader, metric_key_prefix)
             return EvalLoopOutput(np.empty(0), None, metrics, num_samples=len(dataloader.dataset))
 
-        with self._plain_kernels(), plain.mean_for_each_batch(self.args):
+        with kernels.for_plain_batches(self.args), plain.mean_for_each_batch(self.args):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
@@ -199,7 +200,7 @@ class TokenBudgetTrainer(Trainer):
         self.task.outcomes = []
         loss, targets = torch.zeros((), device=self.args.device), 0
         for batch in dataloader:
-            with torch.no_grad(), self._quick_kernels():
+            with torch.no_grad(), kernels.for_micro_batches(self.args):
                 loss += self.memory.retrying(partial(measure, batch["rows"], self.task.tally, len(self.task.outcomes)))
             targets += self.task.targets(batch["rows"])
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
@@ -218,24 +219,10 @@ class TokenBudgetTrainer(Trainer):
                 if not micro_batch:
                     sharding.lend_shards(self.task, min(rows, key=length), backward)
                     continue
-                with self._quick_attention(micro_batch, is_training=bool(backward)):
+                lengths = list(map(length, micro_batch))
+                with kernels.attention(self.model, self.args, self.memory.budget, lengths, is_training=bool(backward)):
                     total += self.task.loss(micro_batch, backward)
         return total
-
-    @contextmanager
-    def _quick_attention(self, micro_batch: list[Encoded], is_training: bool) -> Iterator[None]:
-        lengths = list(map(length, micro_batch))
-        trains_in_bf16 = is_training and self.args.bf16
-        with ExitStack() as changes:
-            if trains_in_bf16 and self.args.use_cpu:
-                changes.enter_context(cpu.attention_for(max(lengths)))
-            if max(lengths) <= self.memory.budget.flat_width:
-                changes.enter_context(flat.flattened(self.model, lengths))
-            elif max(lengths) <= self.memory.budget.packed_width:
-                changes.enter_context(packing.packed(self.model, lengths, trains_in_bf16))
-            elif not self.args.use_cpu:
-                changes.enter_context(gpu.masks_unread())
-            yield
 
     def _row_loader(self, dataset: Any, rows: int, sampler: Any) -> DataLoader:
         """Its batches are lists of rows, which only the step splits and pads."""
@@ -258,16 +245,6 @@ class TokenBudgetTrainer(Trainer):
 
     def _is_encoded_by_task(self, dataset: Any) -> bool:
         return dataset is None or self.task.has_targets(next(iter(dataset)))
-
-    def _quick_kernels(self) -> AbstractContextManager:
-        args = self.args
-        if args.device.type == "cuda":
-            return gpu.quick_attention(torch.cuda.get_device_capability(args.device), args.bf16 or args.fp16)
-        return cpu.quick_kernels()
-
-    def _plain_kernels(self) -> AbstractContextManager:
-        """On a CPU, the user's hooks get torch's own."""
-        return self._quick_kernels() if self.args.device.type == "cuda" else nullcontext()
 
     def _set_mode(self, mode: str) -> None:
         """Some optimizers, such as the schedule-free ones, have the model's two modes too."""

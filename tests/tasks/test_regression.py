@@ -121,6 +121,13 @@ def test_a_code_among_the_validation_or_test_rows_alone_is_pointed_out(tmp_path,
     assert all(f"Most {which} numbers lie between 1 and 5, so -999" in output for which in ("validation", "true"))
 
 
+def test_points_for_thousands_in_the_test_file_alone_are_refused_before_training(tmp_path, bert):
+    (tmp_path / "test.csv").write_text("text,label\nheld,950\nidle,1.200\n")
+    flags = f"--task regression --model_name_or_path {bert} --test_file {tmp_path}/test.csv"
+    output = Job(tmp_path, flags).start().wait(2).output
+    assert "'1.200' stands beside whole numbers" in output and "Training on" not in output
+
+
 def test_points_that_may_mark_thousands_are_refused(load_text):
     with pytest.raises(UserError, match=r"'1\.200' stands beside whole numbers"):
         load_text("regression", "a.csv", "text,label\nw,950\nx,1.200\ny,2.500\nz,800\n")

@@ -137,7 +137,7 @@ def test_a_step_that_fits_is_one_micro_batch_with_no_padding_and_no_wait(tmp_pat
 
     monkeypatch.setattr(flat, "within_rows", flash)
     monkeypatch.setattr(type(trainer.args), "device", torch.device("meta"))
-    monkeypatch.setattr(trainer, "_quick_kernels", nullcontext)
+    monkeypatch.setattr("htctune.worker.kernels.for_micro_batches", nullcontext)
     monkeypatch.setitem(output_head.LOGITS_PER_CHUNK, "meta", 700 * 100)
     trainer.args.use_cpu = False
     trainer.model.train().to("meta")
@@ -153,7 +153,7 @@ def test_a_step_that_fits_is_one_micro_batch_with_no_padding_and_no_wait(tmp_pat
 )
 def test_padded_micro_batches_have_no_wait_either(tmp_path, request, monkeypatch, model, task):
     trainer, rows = build(tmp_path, request.getfixturevalue(model), f"--task {task} --token_budget 150")
-    monkeypatch.setattr(trainer, "_quick_kernels", nullcontext)
+    monkeypatch.setattr("htctune.worker.kernels.for_micro_batches", nullcontext)
     trainer.memory.budget.flat_width, found = 0, []
     for is_on_cpu in (True, False):
         trainer.args.use_cpu = is_on_cpu
