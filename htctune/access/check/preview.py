@@ -15,6 +15,7 @@ from htctune.data.reader import Reader
 from htctune.data.remarks import Counts
 from htctune.data.sources import DataSource, ModelSource, model_files
 from htctune.data.validation import is_sample
+from htctune.log import log
 from htctune.pools import LARGE_FILE_BYTES
 from htctune.settings import Settings
 from htctune.settings.mistakes import needs_evaluations
@@ -39,7 +40,11 @@ def sample_of(settings: Settings, source: DataSource, encoder: Encoder) -> Data:
     """The first rows are tokenized, and the rest of a file is checked."""
     with tempfile.TemporaryDirectory() as folder:
         prepare(settings, source, encoder, Path(folder), sample=SAMPLE_ROWS)
-        return load_data(Path(folder), settings, encoder)  # its files are mapped, and outlive the folder
+        log.disabled = True  # its remarks are shown among the findings
+        try:
+            return load_data(Path(folder), settings, encoder)  # its files are mapped, and outlive the folder
+        finally:
+            log.disabled = False
 
 
 def read_files(settings: Settings, source: DataSource) -> None:
