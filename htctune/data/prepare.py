@@ -95,7 +95,7 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
     if data.validation is None and (settings.folds or (settings.validation_share and len(data.train) > 1)):
         _hold_out(data, settings)
     if not summary["train"].get("unsampled"):
-        remarks += encoder.task.check_rows(data.train, encoder.config)
+        remarks += encoder.task.check_rows(splits["train"], encoder.config)
     if "validation" in splits and not summary["validation"].get("unsampled"):
         remarks += encoder.task.check_labels((row["label"] for row in splits["validation"]), "validation")
     for remark in remarks:

@@ -10,7 +10,7 @@ from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.scores.classes import OneLabel
 from htctune.settings import Settings
-from htctune.tasks.task import Task, Tensor, column, head_of, named_outputs, texts_layout
+from htctune.tasks.task import Task, Tensor, column, example_input, head_of, named_outputs, texts_layout
 
 
 class Classification(Task):
@@ -66,7 +66,7 @@ class Classification(Task):
         return (
             "from transformers import pipeline\n\n"
             'classify = pipeline("text-classification", model=folder)\n'
-            'print(classify("Your text", truncation=True))  # for pairs: {"text": ..., "text_pair": ...}'
+            f"print(classify({example_input(tokenizer)}, truncation=True))"
         )
 
     @classmethod

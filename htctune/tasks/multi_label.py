@@ -12,7 +12,7 @@ from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.scores.classes import LabelSets
 from htctune.settings import Settings
-from htctune.tasks.task import Task, Tensor, column, head_of, named_outputs, texts_layout
+from htctune.tasks.task import Task, Tensor, column, example_input, head_of, named_outputs, texts_layout
 
 MARK = "mark for "  # begins the role of a column of 0 and 1
 MARKS = dict.fromkeys(["1", "1.", "1.0", "true", "yes"], True)
@@ -95,7 +95,7 @@ class MultiLabel(Task):
         return (
             "from transformers import pipeline\n\n"
             'classify = pipeline("text-classification", model=folder)\n'
-            'scores = classify("Your text", truncation=True, top_k=None)\n'
+            f"(scores,) = classify([{example_input(tokenizer)}], truncation=True, top_k=None)\n"
             f'print([each["label"] for each in scores if each["score"] > {THRESHOLD}])'
         )
 

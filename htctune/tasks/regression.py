@@ -15,7 +15,7 @@ from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.scores.numbers import Numbers, errors_and_correlations, outliers
 from htctune.settings import Settings
-from htctune.tasks.task import Task, Tensor, column, head_of, named_outputs, texts_layout
+from htctune.tasks.task import Task, Tensor, column, example_input, head_of, named_outputs, texts_layout
 
 LARGEST = 1e18  # its square still fits fp32
 # How many standard deviations the mean may lie from 0: fp32 has seven digits, and a decoder's head has no bias.
@@ -103,7 +103,7 @@ class Regression(Task):
         return (
             "from transformers import pipeline\n\n"
             'rate = pipeline("text-classification", model=folder)\n'
-            'print(rate("Your text", truncation=True)[0]["score"])  # in the units of your data'
+            f'print(rate([{example_input(tokenizer)}], truncation=True)[0]["score"])  # in the units of your data'
         )
 
     def __init__(self, *args: Any) -> None:

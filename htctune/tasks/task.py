@@ -16,6 +16,7 @@ from htctune.data.examples import Example, text_to_judge
 from htctune.data.labels import Labels
 from htctune.data.model_facts import has_model
 from htctune.data.rows import Encoded, Row
+from htctune.data.sources import NOTE
 from htctune.errors import UserError
 from htctune.scores.scoring import Answer, Scoring
 from htctune.settings import Settings
@@ -319,6 +320,12 @@ def head_of(config: dict[str, Any]) -> tuple[int, str | None]:
     """Likewise the outputs of a head on whole texts, or 0, and its problem_type."""
     outputs = len(config.get("id2label") or "01") if is_built_for(config, "ForSequenceClassification") else 0
     return outputs, config.get("problem_type")
+
+
+def example_input(tokenizer: Any) -> str:
+    """For the model card: what `pipeline` is to be given."""
+    takes_pairs = tokenizer.init_kwargs.get(NOTE, {}).get("text_pair_column")
+    return '{"text": "Your text", "text_pair": "Its pair"}' if takes_pairs else '"Your text"'
 
 
 def column(rows: Any, name: str) -> Iterable[Any]:

@@ -43,6 +43,17 @@ def test_loss_and_gradient_are_those_of_the_plain_batch(tmp_path, request, monke
     assert_is_the_models_own_loss(trainer, task, rows)
 
 
+@pytest.mark.parametrize("task", ["classification", "multi_label", "regression"])
+@pytest.mark.parametrize("flags", ["", "--text_pair_column second"])
+def test_the_cards_lines_run_and_give_a_model_of_pairs_a_pair(tmp_path, bert, task, flags, capsys):
+    (tmp_path / "rows.csv").write_text("text,second,label\n" + "held,job,1\nidle,slot,2\n" * 4)
+    flags += f" --task {task} --model_name_or_path {bert} --train_file {tmp_path}/rows.csv --max_steps 1"
+    model = Job(tmp_path, flags).finish().results / "model"
+    lines = (model / "README.md").read_text().split("```python")[1].split("```")[0]
+    exec(lines.replace("model=folder", f"model={str(model)!r}"))
+    assert capsys.readouterr().out and ("text_pair" in lines) == ("second" in flags)
+
+
 @pytest.mark.parametrize("task", ["multi_label", "token_classification"])
 @pytest.mark.parametrize("family", ["Bert", "Roberta", "XLMRoberta", "Camembert", "Electra"])
 def test_packed_rows_do_not_see_each_other(tmp_path, bert, family, task):

@@ -95,7 +95,7 @@ def test_a_code_for_a_missing_value_is_pointed_out(load, bert, code, count):
     data, _ = load(
         bert, [{"text": "x", "label": n} for n in [1, 2, 3, 4, 5] * 10 + [code] * count], "--task regression"
     )
-    assert (f"{code} will outweigh them" in str(data.summary["remarks"])) == bool(count)
+    assert (f"{code} stands apart" in str(data.summary["remarks"])) == bool(count)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,18 @@ def test_a_code_for_a_missing_value_is_pointed_out(load, bert, code, count):
         ([1, 3, 4, 4, 4, 5], 9, True),
         (range(1, 8), 9, True),
         (range(200, 2800, 200), -999, True),
+        ([1, 2, 3, 4, 5, 97], 99, True),
+        ([1, 2, 3, 4, 5, -7, -8], -9, True),
+        (range(11), 88, True),
+        ([0.5, 12.25, 30], -999.9, True),
+        (range(18, 90), -1, True),
+        (range(20_000, 200_000, 5000), -99, True),
+        ([0] * 30 + [1], 999, True),
+        ([0, 1], -1, False),
+        ([1], -1, False),
+        ([5], 5, False),
+        (range(-9, 9), 9, False),
+        (range(0, 100, 11), 99, False),
         (range(1, 9), 9, False),
         (range(200, 2800, 200), 999, False),
     ],
@@ -118,7 +130,7 @@ def test_a_code_among_the_validation_or_test_rows_alone_is_pointed_out(tmp_path,
     held.write_text(train.read_text() + "running,-999\n")
     flags = f"--task regression --model_name_or_path {bert} --train_file {train} --max_steps 1"
     output = Job(tmp_path, f"{flags} --validation_file {held} --test_file {held}").finish().output
-    assert all(f"Most {which} numbers lie between 1 and 5, so -999" in output for which in ("validation", "true"))
+    assert all(f"Most {which} numbers lie between 1 and 5, and -999" in output for which in ("validation", "true"))
 
 
 def test_points_for_thousands_in_the_test_file_alone_are_refused_before_training(tmp_path, bert):
