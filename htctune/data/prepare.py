@@ -96,8 +96,8 @@ def load_data(folder: Path, settings: Settings, encoder: Encoder) -> Data:
         _hold_out(data, settings)
     if not summary["train"].get("unsampled"):
         remarks += encoder.task.check_rows(splits["train"], encoder.config)
-    if "validation" in splits and not summary["validation"].get("unsampled"):
-        remarks += encoder.task.check_labels((row["label"] for row in splits["validation"]), "validation")
+    if "validation" in splits and "label" in data.train.features and not summary["validation"].get("unsampled"):
+        remarks += encoder.task.check_labels(splits["validation"]["label"], "validation")
     for remark in remarks:
         log.warning(remark)
     if data.validation is None and needs_evaluations(settings, settings.trainer):

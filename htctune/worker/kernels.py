@@ -11,7 +11,7 @@ from htctune.worker.micro_batches import Budget
 
 
 def for_micro_batches(args: Any) -> AbstractContextManager:
-    return cpu.quick_kernels() if args.device.type != "cuda" else for_plain_batches(args)
+    return for_plain_batches(args) if args.device.type == "cuda" else cpu.quick_kernels()
 
 
 def for_plain_batches(args: Any) -> AbstractContextManager:
