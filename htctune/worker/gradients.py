@@ -1,8 +1,9 @@
-"""Adds up the gradients of a job's processes."""
+"""Makes a step's gradients ready for the optimizer: adds up those of a job's processes, and clips them."""
 
 from collections.abc import Iterator
 
 import torch
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 BUCKET_BYTES = 32_000_000  # each transfer has a fixed cost, and a bucket is a copy that needs room
 
@@ -17,6 +18,16 @@ def add_up_gradients(model: torch.nn.Module) -> None:
         torch.distributed.all_reduce(joined)
         for gradient, part in zip(bucket, joined.split([gradient.numel() for gradient in bucket]), strict=True):
             gradient.copy_(part.view_as(gradient))
+
+
+def clip_if_needed(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
+    """As clip_grad_norm_, which makes a pass over all gradients even to multiply them by 1."""
+    parameters = list(model.parameters())
+    norm = get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    is_within_limit = max_norm / (norm + 1e-6) >= 1  # torch's own factor
+    if not is_within_limit:
+        clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm
 
 
 def _buckets(model: torch.nn.Module) -> Iterator[list[torch.Tensor]]:

@@ -17,7 +17,7 @@ from htctune.errors import UserError, is_out_of_gpu_memory
 from htctune.job import ranks, shards
 from htctune.log import log
 from htctune.worker import cpu, flat_proof, four_bits, gpu, kernels, plain, sharding
-from htctune.worker.gradients import add_up_gradients
+from htctune.worker.gradients import add_up_gradients, clip_if_needed
 from htctune.worker.memory import Memory
 from htctune.worker.micro_batches import collate, length
 
@@ -148,6 +148,12 @@ class TokenBudgetTrainer(Trainer):
         """Any wrapper keeps Trainer from adding DDP, whose buffers would hold a second copy of the gradients."""
         needs_no_ddp = self.is_sharded or (ranks.count() > 1 and not self._why_plain())
         return torch.nn.Sequential(model) if training and needs_no_ddp else model
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        if not self.args.use_cpu or self.is_sharded:  # to look at the norm, we would have to wait for the GPU
+            return super()._clip_grad_norm(model)
+        self.accelerator.unscale_gradients()
+        return clip_if_needed(model, self.args.max_grad_norm)
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         """Under --fsdp, Trainer would log that of one shard."""
