@@ -14,6 +14,7 @@ TESTED_VERSIONS = "5.17 to 5.27"
 
 # The private methods that the kit overrides or calls, with their parameters.
 METHODS = {
+    "_clip_grad_norm": "model",
     "_determine_best_metric": "metrics trial",
     "_evaluate": "trial ignore_keys_for_eval skip_scheduler",
     "_get_dataloader": "dataset description batch_size sampler_fn is_training dataloader_key",
