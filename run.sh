@@ -3,6 +3,8 @@
 #
 #   ./run.sh RUN [flags]      (./run.sh --help lists the flags)
 set -eu
+# Nothing below can fail on a sound machine, and exit code 75 has the job try another.
+trap 'exit 75' ERR
 
 # Some pools pass no PATH at all.
 export PATH=${PATH:+$PATH:}/usr/local/bin:/usr/bin:/bin
@@ -43,5 +45,13 @@ export USE_HUB_KERNELS=NO
 # Download by plain HTTP, where a busy Hub can say how long to wait, and send no statistics.
 export HF_HUB_DISABLE_XET=1 HF_HUB_DISABLE_TELEMETRY=1 HF_UPDATE_DOWNLOAD_COUNTS=0
 
+# A crash in compiled code, such as a segmentation fault, leaves a traceback too.
+export PYTHONFAULTHANDLER=1
+
+python=${HTCTUNE_PYTHON:-python}
+if ! command -v "$python" >/dev/null; then
+  echo "Error: This machine has no $python. Check python= or the image, unless it only lacks a shared file system." >&2
+  exit 75
+fi
 # HTCondor signals only this process, so Python must take its place.
-exec "${HTCTUNE_PYTHON:-python}" "$script" "$@"
+exec "$python" "$script" "$@"

@@ -99,6 +99,11 @@ def _explain_download(causes: list[BaseException], subject: str, detail: str) ->
     # The Hub gives its reason for a refusal. A proxy or a firewall on the way does not.
     reason = responses[0].headers.get("X-Error-Message") if responses else None
 
+    if "too large to be downloaded" in detail:
+        return UserError(
+            f"A file of {subject} has over 50 GB, which a job cannot download. Fetch it once with `hf download`, "
+            "keep it on staging or OSDF, and name it there."
+        )
     if "GatedRepoError" in kinds:
         return UserError(
             f"Access to {subject} is gated. Accept its terms on huggingface.co, "

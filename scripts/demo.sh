@@ -65,7 +65,7 @@ as_a_process() {
 
 chmod 755 "$work"
 mkdir "$work/kit"
-cp -R "$kit"/{train.sub,run.sh,train.py,predict.py,htctune,recipes,data} "$work/kit"
+cp -R "$kit"/{train.sub,submit,run.sh,train.py,predict.py,htctune,recipes,data} "$work/kit"
 cd "$work/kit"
 if "$kit/scripts/get-htcondor.sh" >/dev/null; then on_a_pool "$@"; else as_a_process "$@"; fi
 

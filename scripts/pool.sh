@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A real HTCondor pool of one machine, on loopback, with one GPU that is only declared.
+# A real HTCondor pool on loopback. Its one machine has a GPU that is only declared.
 #
 #   pool.sh start DIR        start the daemons, with their files in DIR
 #   pool.sh run DIR CMD...   run a command, such as condor_submit, as the pool's user
@@ -8,11 +8,12 @@
 #   pool.sh shell DIR VENV   start in a new DIR, open a shell whose jobs go to this pool, and stop when it ends
 #
 # HTCondor refuses jobs from root, so root's pool belongs to `nobody`.
-# For container jobs, set APPTAINER to an apptainer program before `start`.
+# For tests, `start` heeds three variables. MACHINES=2 adds a machine with an older GPU and no staging.
+# APPTAINER names an apptainer program for container jobs, and DOCKER a docker client whose engine is running.
 set -euo pipefail
 
 if (($# < 2)); then
-  sed -n '2,11s/^# \?//p' "$0" >&2
+  sed -n '2,12s/^# \?//p' "$0" >&2
   exit 2
 fi
 action=$1 dir=$(realpath -m "$2")
@@ -26,14 +27,20 @@ fi
 # Last on the PATH, since the unpacked folder also holds a tar and the like that need a newer system.
 in_pool=("${become_user[@]}" env "CONDOR_CONFIG=$dir/condor_config" "PATH=$PATH:$dir/release/bin:$dir/release/sbin")
 
-write_config() {
-  cat >"$dir/gpus" <<'EOF'
+# Writes the program that HTCondor asks for a machine's GPUs.
+declare_gpu() {
+  local program=$dir/$1 id=$2 capability=$3 megabytes=$4
+  cat >"$program" <<EOF
 #!/bin/sh
-echo 'DetectedGPUs="GPU-00000001"'
-echo 'Common=[ DeviceName="Declared only"; Capability=8.0; GlobalMemoryMb=40000; MaxSupportedVersion=13000; ]'
-echo 'GPU_00000001=[ id="GPU-00000001"; ]'
+echo 'DetectedGPUs="GPU-$id"'
+echo 'Common=[ DeviceName="Declared only"; Capability=$capability; GlobalMemoryMb=$megabytes; MaxSupportedVersion=13000; ]'
+echo 'GPU_$id=[ id="GPU-$id"; ]'
 EOF
-  chmod +x "$dir/gpus"
+  chmod +x "$program"
+}
+
+write_config() {
+  declare_gpu gpus 00000001 8.0 40000
   cat >"$dir/condor_config" <<EOF
 RELEASE_DIR = $dir/release
 LIBEXEC = $dir/release/libexec/condor
@@ -56,8 +63,6 @@ SEC_DEFAULT_AUTHENTICATION = REQUIRED
 SEC_DEFAULT_AUTHENTICATION_METHODS = FS
 ALLOW_READ = *
 $(for level in WRITE DAEMON NEGOTIATOR ADMINISTRATOR; do echo "ALLOW_$level = $user@*"; done)
-# Current Python bindings ask for a proof of the server's address that 23.9 cannot give.
-SEC_FS_ENFORCE_CHANNEL_BINDING = false
 
 # React in seconds, where a real pool takes minutes
 $(for name in NEGOTIATOR_{INTERVAL,CYCLE_DELAY,MIN_INTERVAL} SCHEDD_{INTERVAL,MIN_INTERVAL}; do echo "$name = 1"; done)
@@ -70,6 +75,45 @@ MACHINE_RESOURCE_INVENTORY_GPUs = $dir/gpus
 ENVIRONMENT_FOR_AssignedGPUs = CUDA_VISIBLE_DEVICES
 HasCHTCStaging = true
 STARTD_ATTRS = HasCHTCStaging
+EOF
+}
+
+add_second_machine() {
+  declare_gpu second-gpus 00000002 7.5 11000
+  cat >>"$dir/condor_config" <<EOF
+SECOND = \$(STARTD)
+SECOND_ARGS = -local-name second
+SECOND_ENVIRONMENT = "_CONDOR_NETWORK_HOSTNAME=second.test"
+DAEMON_LIST = \$(DAEMON_LIST) SECOND
+DC_DAEMON_LIST = + SECOND
+second.STARTD_LOG = $dir/log/SecondStartLog
+second.STARTER_LOG = $dir/log/SecondStarterLog
+second.STARTD_ADDRESS_FILE = $dir/log/.second_address
+second.EXECUTE = $dir/execute-second
+second.MACHINE_RESOURCE_INVENTORY_GPUs = $dir/second-gpus
+second.HasCHTCStaging = false
+EOF
+}
+
+add_docker() {
+  # The wrapper leaves out the devices of the GPU, which is only declared.
+  cat >"$dir/docker" <<EOF
+#!/bin/bash
+words=()
+while ((\$#)); do
+  if [[ \$1 == --device && \$2 == /dev/nvidia* ]]; then shift; else words+=("\$1"); fi
+  shift
+done
+DOCKER_HOST=$DOCKER_HOST exec "$DOCKER" "\${words[@]}"
+EOF
+  chmod +x "$dir/docker"
+  cat >>"$dir/condor_config" <<EOF
+DOCKER = $dir/docker
+DOCKER_PERFORM_TEST = false
+DOCKER_EXTRA_ARGUMENTS = --network=none
+DOCKER_VOLUMES = STAGING
+DOCKER_VOLUME_DIR_STAGING = $dir/staging
+DOCKER_MOUNT_VOLUMES = STAGING
 EOF
 }
 
@@ -95,17 +139,19 @@ EOF
 }
 
 start() {
-  local release
+  local release machines=${MACHINES:-1} folders=("$dir"/{log,spool,execute,execute-second,lock,run,home,staging})
   release=$("$(dirname "$0")/get-htcondor.sh")
   mkdir -p "$dir" && chmod 755 "$dir"
-  mkdir -p "$dir"/{log,spool,execute,lock,run,home,staging}
+  mkdir -p "${folders[@]}"
   ln -sfn "$release" "$dir/release"
   write_config
+  ((machines == 1)) || add_second_machine
   [[ -z ${APPTAINER:-} ]] || add_apptainer
-  [[ $EUID != 0 ]] || chown -R "$user" "$dir"/{log,spool,execute,lock,run,home,staging}
+  [[ -z ${DOCKER:-} ]] || add_docker
+  [[ $EUID != 0 ]] || chown -R "$user" "${folders[@]}"
   (cd "$dir" && "${in_pool[@]}" condor_master -pidfile "$dir/run/master.pid")
   for _ in {1..120}; do
-    [[ -z $("${in_pool[@]}" condor_status -af Name 2>/dev/null) ]] || return 0
+    (($("${in_pool[@]}" condor_status -af Name 2>/dev/null | wc -l) < machines)) || return 0
     sleep 0.5
   done
   echo "The pool has no slot after a minute. See $dir/log/MasterLog." >&2

@@ -16,6 +16,8 @@ from tests.harness import Job  # noqa: E402
 from tests.pool import copy_kit, running_pool  # noqa: E402
 from tests.servers import Hub  # noqa: E402
 
+POOL_OF_FILE = {"test_pool.py": 2, "test_dag.py": 2, "test_docs.py": 2, "test_any_pool.py": 3}
+
 torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -24,9 +26,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "pool" in item.fixturenames:  # two workers run them, each on a pool of its own and for about as long
-            is_second = item.path.name in ("test_pool.py", "test_dag.py", "test_docs.py")
-            item.add_marker(pytest.mark.xdist_group(f"pool-{1 + is_second}"))
+        if "pool" in item.fixturenames:  # three workers run them, each on a pool of its own and for about as long
+            item.add_marker(pytest.mark.xdist_group(f"pool-{POOL_OF_FILE.get(item.path.name, 1)}"))
 
 
 @pytest.fixture(scope="session")

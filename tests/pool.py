@@ -37,14 +37,15 @@ def htcondor_folder():
 
 
 @contextmanager
-def running_pool():
+def running_pool(**variables):
+    """The variables are those of pool.sh, and settings of HTCondor with _CONDOR_ before their names."""
     htcondor_folder()
     # Not under pytest's folder, which the pool's user may not be able to enter.
     with tempfile.TemporaryDirectory(prefix="htctune-", dir="/tmp", ignore_cleanup_errors=True) as name:
         Path(name).chmod(0o755)
         pool = Pool(Path(name))
         try:
-            pool.script("start")
+            pool.script("start", **variables)
             pool.python = pool.script("share", sys.prefix).strip()
             yield pool
         finally:
@@ -55,7 +56,7 @@ def copy_kit(folder):
     folder.mkdir(exist_ok=True)
     for name in ("train.sub", "run.sh", "train.py", "predict.py"):
         shutil.copy(KIT / name, folder)
-    for name in ("htctune", "data", "recipes", "examples"):
+    for name in ("htctune", "submit", "data", "recipes", "examples"):
         shutil.copytree(KIT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     return folder
 
@@ -64,8 +65,10 @@ class Pool:
     def __init__(self, root):
         self.root, self.folder, self.staging = root, root / "pool", root / "pool/staging"
 
-    def script(self, action, *arguments):
-        return subprocess.check_output([POOL_SH, action, self.folder, *arguments], text=True)
+    def script(self, action, *arguments, **variables):
+        return subprocess.check_output(
+            [POOL_SH, action, self.folder, *arguments], text=True, env=os.environ | variables
+        )
 
     def new_desk(self, model=None):
         folder = copy_kit(Path(tempfile.mkdtemp(dir=self.root)))
@@ -95,11 +98,22 @@ class Desk:
         arguments = ["train.sub", "pool=local", f"run={run}", *software, *macros, *appended]
         return self.run("condor_submit", "-terse", *arguments).split()[0]
 
+    def stand_in(self, code, name="script.py"):
+        """The macro for a script in place of train.py, where only HTCondor's policy is at issue."""
+        (self.folder / name).write_text(code)
+        return f"script={name}"
+
+    def htctune(self, *words, code=0):
+        return self.run(self.pool.python, "-c", "from htctune.access.cli import main; main()", *words, code=code)
+
     def linger(self, from_step=0, only_if="True"):
         """A tiny model can finish before its eviction arrives. So the start from this step waits, 50 steps on."""
+        self.before_training(LINGERS.format(from_step=from_step, only_if=only_if))
+
+    def before_training(self, code):
         script, mark = self.folder / "train.py", "\n    # In place of trainer.train()"
         assert mark in script.read_text()
-        script.write_text(script.read_text().replace(mark, LINGERS.format(from_step=from_step, only_if=only_if) + mark))
+        script.write_text(script.read_text().replace(mark, code + mark))
 
     def log(self, run, kind="log"):
         path = self.folder / f"logs/{run}.{kind}"
@@ -111,7 +125,7 @@ class Desk:
     def wait_until_training(self, run, lines=1):
         def has_logged():
             with suppress(FileNotFoundError):  # a sandbox may go at any moment
-                for path in (self.pool.folder / "execute").glob(f"dir_*/results/{run}/metrics.jsonl"):
+                for path in self.pool.folder.glob(f"execute*/dir_*/scratch/results/{run}/metrics.jsonl"):
                     is_ours = str(self.folder) in (path.parents[2] / ".job.ad").read_text()  # tests share run names
                     if is_ours and path.read_text().count("\n") >= lines:
                         return True

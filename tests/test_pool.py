@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.ends import check_crash_after_other_ends
 from tests.harness import KIT, Job, outcome, read_record, wait_until
 
 FLAGS = "--model_name_or_path data/model --learning_rate 0.01 --num_train_epochs 25"
@@ -15,12 +16,6 @@ FLAGS = "--model_name_or_path data/model --learning_rate 0.01 --num_train_epochs
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory, bert):
     return Job(tmp_path_factory.mktemp("whole"), FLAGS.replace("data/model", str(bert))).finish().outcome
-
-
-def stand_in(desk, code):
-    """A script in place of train.py, where only HTCondor's policy is at issue."""
-    (desk.folder / "script.py").write_text(code)
-    return "script=script.py"
 
 
 @pytest.mark.parametrize("has_staging", [True, False], ids=["staging", "spool"])
@@ -81,37 +76,29 @@ def test_bad_input_holds_at_once_and_says_where_to_look(desk):
     assert desk.attribute(job, "HoldReason") == "The settings or data need a fix. Read the end of logs/bad.err"
     assert desk.attribute(job, "NumJobStarts") == "1"
     assert "there is no file data/absent.csv" in desk.log("bad", "err")
-    status = desk.run(desk.pool.python, "-c", "from htctune.access.cli import main; main()", "status")
+    status = desk.htctune("status")
     assert "bad is held. Its input needs a fix: train_file: there is no file data/absent.csv" in status
     assert f"condor_rm {job}" in status
 
 
 def test_a_bug_holds_after_a_retry(desk):
-    job = desk.submit("bug", stand_in(desk, "1 / 0"))
+    job = desk.submit("bug", desk.stand_in("1 / 0"))
     desk.wait_for("bug", "Job was held")
     assert (desk.attribute(job, "NumJobStarts"), desk.attribute(job, "HoldReasonSubCode")) == ("2", "1")
 
 
-def test_after_exit_75_the_job_avoids_that_machine_and_is_held_in_the_end(desk):
-    job = desk.submit("faulty", stand_in(desk, "raise SystemExit(75)"), lines=["or_after_a_pause ="])
+def test_a_job_that_only_one_machine_suits_gets_that_one_again_and_is_held_in_the_end(desk):
+    job = desk.submit("faulty", desk.stand_in("raise SystemExit(75)"), "seconds_to_be_choosy=300")
     desk.wait_for("faulty", "Job was evicted")
-    requirements = desk.run("condor_q", job, "-better-analyze")
-    assert "1 are rejected by your job's requirements" in requirements
-    desk.run("condor_qedit", job, "Requirements", "true")  # as if there were other machines
+    assert "1 are rejected by your job's requirements" in desk.run("condor_q", job, "-better-analyze")
+    assert "looks for a better machine" in desk.htctune("status")
+    desk.run("condor_qedit", job, "HtctuneChoosyUntil", "EnteredCurrentStatus")  # in place of the wait
     desk.wait_for("faulty", "Job was held")
     assert (desk.attribute(job, "NumJobStarts"), desk.attribute(job, "HoldReasonSubCode")) == ("4", "75")
 
 
-def test_the_retry_after_exit_75_runs_on_another_machine(desk):
-    code = "import os, sys; sys.exit(0 if 'elsewhere' in open(os.environ['_CONDOR_MACHINE_AD']).read() else 75)"
-    desk.submit("moved", stand_in(desk, code), lines=["or_after_a_pause ="])
-    desk.wait_for("moved", "Job was evicted")
-    # Under a new name, the pool's one machine counts as another.
-    with (desk.pool.folder / "condor_config").open("a") as config:
-        config.write('Machine = "elsewhere"\nSTARTD_ATTRS = $(STARTD_ATTRS) Machine\n')
-    desk.run("condor_reconfig")
-    desk.wait_for("moved", "Job terminated.")
-    assert desk.log("moved").count("Job executing") == 2
+def test_a_crash_gets_one_retry_whatever_came_before_it(desk):
+    check_crash_after_other_ends(desk)
 
 
 def test_a_healthy_job_may_be_evicted_again_and_again(desk):
@@ -122,7 +109,7 @@ with open(f"results/{sys.argv[1]}/metrics.jsonl", "a") as file:
     print("started", file=file)
 time.sleep(200)
 """
-    job = desk.submit("patient", stand_in(desk, waits))
+    job = desk.submit("patient", desk.stand_in(waits))
     for count in range(1, 8):
         desk.wait_until_training("patient", lines=count)
         desk.run("condor_vacate_job", job)
@@ -139,25 +126,25 @@ time.sleep(0 if saved.exists() else 200)
 """
 
 
-def test_a_job_saves_and_leaves_before_its_time_limit(desk):
-    desk.submit("limited", stand_in(desk, SAVES_ONCE), lines=["allowed_job_duration = 24"])
+def test_a_script_that_does_not_watch_the_clock_is_evicted_before_its_time_limit(desk):
+    desk.submit("limited", desk.stand_in(SAVES_ONCE), "time_limit=10")
     desk.wait_for("limited", "Job terminated.")  # which fails on a hold
     assert desk.log("limited").count("Job executing") == 2
 
 
-def test_a_job_saves_and_leaves_before_its_pilot_ends(desk):
-    config = desk.pool.folder / "condor_config"
+def test_a_job_is_told_when_its_pilot_ends(desk):
+    config, end = desk.pool.folder / "condor_config", int(time.time()) + 7200
     usual = config.read_text()
-    config.write_text(f"{usual}GLIDEIN_ToDie = {int(time.time()) + 25}\nSTARTD_ATTRS = $(STARTD_ATTRS) GLIDEIN_ToDie\n")
+    config.write_text(f"{usual}GLIDEIN_ToDie = {end}\nSTARTD_ATTRS = $(STARTD_ATTRS) GLIDEIN_ToDie\n")
     desk.run("condor_reconfig")
     try:
         wait_until(lambda: "undefined" not in desk.run("condor_status", "-af", "GLIDEIN_ToDie"), pause=0.2)
-        desk.submit("pilot", stand_in(desk, SAVES_ONCE))
+        desk.submit("pilot", desk.stand_in("from htctune.job import slot; print(*slot.deadline_and_save_time())"))
         desk.wait_for("pilot", "Job terminated.")
     finally:
         config.write_text(usual)
         desk.run("condor_reconfig")
-    assert desk.log("pilot").count("Job executing") == 2
+    assert desk.log("pilot", "out") == f"{end} {end - 1800}\n"
 
 
 def test_a_model_can_go_to_a_url_in_place_of_home(desk, whole):
@@ -169,6 +156,40 @@ def test_a_model_can_go_to_a_url_in_place_of_home(desk, whole):
     assert not list(desk.results("sent").glob("model*"))
     desk.run("tar", "-xf", archive, "-C", "results/sent")
     assert outcome(desk.results("sent")) == whole
+
+
+def test_a_model_that_a_failed_try_has_uploaded_does_not_block_the_next(desk):
+    code = """
+import os, pathlib
+pathlib.Path("results/again/model.tar").write_text(os.environ["HTCTUNE_MODEL_URL"])
+raise SystemExit(0 if "try" in os.environ["HTCTUNE_MODEL_URL"] else 1)
+"""
+    desk.run("mkdir", "models")
+    cluster = desk.submit("again", desk.stand_in(code), f"model_to=file://{desk.folder}/models").partition(".")[0]
+    desk.wait_for("again", "Job terminated.")
+    archives = list((desk.folder / "models").iterdir())
+    assert {path.name for path in archives} == {f"again-{cluster}.tar", f"again-{cluster}-try2.tar"}
+    assert all(path.read_text() == f"file://{path}" for path in archives)
+
+
+def test_the_minimal_submit_file_resumes_too(desk, whole):
+    desk.linger()
+    without_container = ["container_image =", f'environment = "HTCTUNE_PYTHON={desk.pool.python} HTCTUNE_ALLOW_CPU=1"']
+    lines = [*without_container, "run = small", "log = logs/small.log", "request_cpus = 1", "request_memory = 4GB"]
+    appended = [word for line in [*lines, "request_disk = 4GB"] for word in ("-append", line)]
+    desk.run("mkdir", "logs")
+    job = desk.run("condor_submit", "-terse", "examples/minimal.sub", f"args={FLAGS}", *appended).split()[0]
+    desk.wait_until_training("small")
+    desk.run("condor_vacate_job", job)
+    desk.wait_for("small", "Job terminated.")
+    assert [start["reason"] for start in read_record(desk.results("small"))["starts"]] == ["evicted", "finished"]
+    assert outcome(desk.results("small")) == whole
+
+
+def test_following_a_log_shows_each_line_once_and_whole(desk):
+    code = "import time\nfor n in range(60): print(f'line {n} of the log', flush=True), time.sleep(0.25)"
+    desk.submit("chatty", desk.stand_in(code))
+    assert desk.htctune("logs", "-f", "chatty").splitlines() == [f"line {n} of the log" for n in range(60)]
 
 
 def test_train_sub_runs_a_users_script(desk):

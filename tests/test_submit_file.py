@@ -1,4 +1,4 @@
-"""The job ads that train.sub makes, on HTCondor 23.9 and on a current release."""
+"""The job ads that train.sub makes, on HTCondor 25 and on an older release."""
 
 import itertools
 import os
@@ -11,17 +11,18 @@ from pathlib import Path
 import pytest
 
 from htctune.access.request import parse_request
+from tests.harness import KIT
 from tests.pool import copy_kit, htcondor_folder
 
 classad2 = pytest.importorskip("classad2")
 IMAGE = "image=docker://ghcr.io/lab/htctune:1"
 
 
-@pytest.fixture(params=["oldest", "current"])
+@pytest.fixture(params=["current", "older"])
 def dry_run(request, tmp_path):
-    folder = htcondor_folder() if request.param == "oldest" else Path(sys.prefix, "htcondor-25")
+    folder = htcondor_folder() if request.param == "current" else Path(sys.prefix, "htcondor-24")
     if not (program := folder / "bin/condor_submit").exists():
-        pytest.skip("needs a current condor_submit, which .ci/run installs")
+        pytest.skip("needs an older condor_submit, which .ci/run installs")
     copy_kit(tmp_path)
 
     def dry_run(*macros, refusal=None, warning=None, **variables):
@@ -83,8 +84,8 @@ def test_chtc_with_staging(dry_run, tmp_path, staging):
     assert (ad["SuccessCheckpointExitCode"], ad["WhenToTransferOutput"]) == (85, "ON_EXIT_OR_EVICT")
     assert inputs(ad) == {"train.py", "htctune", "data", "results/demo"}
     assert (tmp_path / ad["TransferOutput"]).is_dir()
-    assert ("RequestMemory * 2" in str(ad)) == dry_run.is_current
-    assert ad.get("MaxRequestMemory") == (4 * 16384 if dry_run.is_current else None)
+    most = [ad.eval(name) for name in ("HtctuneMostMemory", "HtctuneMostDisk") if name in ad]
+    assert most == ([4 * 16 * 1024, 4 * 30 * 1024**2] if dry_run.is_current else [])
 
 
 def test_a_staging_folder_that_does_not_exist_is_not_used(dry_run, tmp_path):
@@ -124,8 +125,34 @@ def test_after_a_failure_a_job_avoids_cards_without_bf16(dry_run):
     ad, old, new = dry_run(IMAGE), {"GPUs_Capability": 7.5}, {"GPUs_Capability": 8.0}
     assert matches(ad, old) and matches(ad, old, ExitCode=143)
     for code in (75, 143):  # an eviction in between changes nothing
-        failed = {"ExitCode": code, "NumJobCompletions": 1}
+        failed = {"ExitCode": code, "NumJobCompletions": 1, "EnteredCurrentStatus": int(time.time())}
         assert matches(ad, new, **failed) and not matches(ad, old, **failed)
+
+
+def test_a_job_avoids_a_bad_machine_only_for_a_while_and_only_until_it_has_run_well(dry_run):
+    ad, bad = dry_run(IMAGE), {"Machine": "bad", "GPUs_Capability": 8.0}
+
+    def after(minutes, failures=1, **facts):
+        idle_since = int(time.time()) - 60 * minutes
+        past = {"ExitCode": 75, "MachineAttrMachine0": "bad", "NumJobCompletions": failures}
+        return past | {"EnteredCurrentStatus": idle_since} | facts
+
+    assert matches(ad, {}, **after(0)) and not matches(ad, bad, **after(29)) and matches(ad, bad, **after(31))
+    assert not matches(ad, bad, **after(59, failures=2)) and matches(ad, bad, **after(61, failures=2))
+    assert matches(ad, {"GPUs_Capability": 7.5}, **after(31))
+    assert matches(ad, bad, **after(0, ExitBySignal=True, ExitSignal=15))  # as Docker reports an eviction
+
+
+def test_several_gpus_are_never_slices_of_one(dry_run):
+    def suits(ad, **names):
+        gpu = classad2.ClassAd(str(ad))
+        gpu.update({"Capability": 8.0, "GlobalMemoryMb": 20000, "MaxSupportedVersion": 12080} | names)
+        return gpu.eval("RequireGPUs") is True
+
+    one, two = dry_run(IMAGE), dry_run(IMAGE, "gpus=2")
+    assert suits(one, DeviceUuid="MIG-a0") and suits(two) and suits(two, DeviceName="NVIDIA A100", DeviceUuid="a0")
+    assert not suits(two, DeviceUuid="MIG-a0") and not suits(two, DeviceName="NVIDIA A100 MIG 3g.20gb")
+    assert not suits(two, Capability=12.0) and not suits(dry_run(IMAGE, "image_min_cuda=13.0"))
 
 
 def test_an_image_in_a_folder_arrives_where_htcondor_looks_for_it(dry_run, tmp_path):
@@ -143,7 +170,7 @@ def test_large_files_are_steered_to_osdf(dry_run, tmp_path):
     dry_run(IMAGE, "inputs=run.sh, large one.tar", warning="belongs on staging or OSDF")
     dry_run("image=large.tar", "pool=ospool", warning="belongs on staging or OSDF")
     remaps = dry_run(IMAGE, "model_to=osdf:///lab/models")["TransferOutputRemaps"]
-    assert remaps == "results/demo/model.tar = osdf:///lab/models/demo-1.tar"
+    assert remaps == "results/demo/model.tar = osdf:///lab/models/demo-1$$([HtctuneTry]).tar"
     at_home = dry_run(IMAGE, "model_to=home")
     assert "HTCTUNE_MODEL_URL=home" in at_home["Environment"] and "TransferOutputRemaps" not in at_home
     dry_run(IMAGE, "model_to=/staging/a/ann", refusal="must be the URL of a folder")
@@ -180,6 +207,7 @@ def test_secrets_travel_as_a_file_and_only_when_asked_for(dry_run, tmp_path):
     dry_run(IMAGE, "wandb=true", refusal="there is no such file")
     (tmp_path / ".env").write_text("WANDB_API_KEY=hunter2\n")
     assert ".env" not in inputs(dry_run(IMAGE))
+    dry_run(IMAGE, "secrets=true", warning="CHTC forbids storing unencrypted secrets")
     for macro in ("secrets=true", "wandb=true"):
         ad = dry_run("pool=local", "python=/usr/bin/python3", macro, HF_TOKEN="hunter2")
         assert ".env" in inputs(ad) and "hunter2" not in str(ad)
@@ -191,19 +219,67 @@ def test_secrets_travel_as_a_file_and_only_when_asked_for(dry_run, tmp_path):
 def test_mistakes_stop_the_submit(dry_run):
     dry_run(refusal="make build-container")
     dry_run(IMAGE, "length=medum", refusal="length= must be")
-    dry_run(IMAGE, "request_memory=64GB", warning="Give gpus=, cpus=, memory= and disk=")
+    dry_run(IMAGE, "time_limit=12h", refusal="time_limit= must be")
+    dry_run(IMAGE, "pool=policy/retries", refusal="pool= must be")
     dry_run(IMAGE, "pool=osg", refusal="pool= must be")
     dry_run(IMAGE, "run=../x", refusal="not a safe folder name")
     dry_run(IMAGE, "run=a b", refusal="not a safe folder name")
-    dry_run("python=/usr/bin/python3", refusal="only with pool=local")
+    for pool in ("chtc", "ospool"):
+        dry_run(f"pool={pool}", "python=/usr/bin/python3", refusal="python= does not work")
+
+
+def test_a_line_that_would_be_overwritten_is_refused_and_can_be_appended(dry_run):
+    dry_run(IMAGE, "request_memory=64GB", refusal="Give gpus=, cpus=, memory= and disk=")
+    dry_run(IMAGE, "environment=A=1", refusal="Give variables=")
+    for line in ("Arguments=x", "transfer_input_files=x", "gpus_minimum_capability=8.0", 'MY.GPUJobLength="long"'):
+        dry_run(IMAGE, line, refusal="train.sub would overwrite")
+    ad = dry_run(IMAGE, "variables=A=1 B='2 3'", "-append", "request_memory=1GB", "priority=5")
+    assert (ad["RequestMemory"], ad["JobPrio"]) == (1024, 5) and "A=1 B=2' '3" in ad["Environment"]
+
+
+@pytest.mark.parametrize("macro", ["inputs", "image", "model_to"])
+def test_a_file_url_on_chtcs_staging_needs_a_machine_that_can_reach_it(dry_run, macro):
+    ad = dry_run(IMAGE, "staging=", f"{macro}=file:///staging/groups/lab/x.sif")
+    assert matches(ad, {"HasCHTCStaging": True}) and not matches(ad, {})
+
+
+def test_another_pool_is_asked_for_nothing_of_chtcs(dry_run, staging):
+    ad = dry_run("pool=other", "python=/shared/bin/python", "staging=/shared/ann", STAGING=staging)
+    assert matches(ad, {}) and "ContainerImage" not in ad and not {"WantGPULab", "is_resumable"} & set(ad)
+    assert {"STAGING_DIR=/shared/ann", "HTCTUNE_PYTHON=/shared/bin/python"} <= set(ad["Environment"].split())
+    assert "ALLOW_CPU" not in ad["Environment"] and "/staging" not in dry_run("pool=other", IMAGE)["Environment"]
+
+
+def test_a_pools_file_made_from_the_example_works_for_condor_submit_and_the_command(dry_run, tmp_path, monkeypatch):
+    example = (tmp_path / "submit/other.sub").read_text()
+    (tmp_path / "submit/lab.sub").write_text(re.sub(r"^# (?=\w+ = )", "", example, flags=re.MULTILINE))
+    ad = dry_run("pool=lab", "requirements=TARGET.A || TARGET.B")
+    assert matches(ad, {"A": True, "HasSharedStorage": True}) and not matches(ad, {"A": True})
+    assert (ad.eval("HtctuneTimeLimit"), ad["AcctGroup"]) == (86400, "my_lab")
+    assert "HTCTUNE_PYTHON" not in dry_run("pool=lab", IMAGE)["Environment"]
+    monkeypatch.chdir(tmp_path)
+    request = parse_request(["pool=lab"])
+    assert f"STAGING_DIR={request.staging}" in ad["Environment"].split() and request.staging
+    assert f"HTCTUNE_PYTHON={request.macros['python']}" in ad["Environment"].split()
+    typed = parse_request(["pool=lab", IMAGE, "staging=/ann's"])
+    assert typed.staging == "/ann's" and "python" not in typed.macros
+
+
+def test_train_sub_has_no_condition_and_its_twin_no_include():
+    assert not re.search(r"^\s*if |ifThenElse", (KIT / "train.sub").read_text(), re.MULTILINE)
+    assert not re.search(r"^\s*(if|include) ", (KIT / "examples/minimal.sub").read_text(), re.MULTILINE)
 
 
 def test_the_exit_code_policy(dry_run):
     ad = dry_run(IMAGE)
-    for code, holds_at in {0: None, 2: 1, 75: 4, 143: None, 1: 2, None: 2}.items():
-        facts = {} if code is None else {"ExitCode": code}  # a job that a signal killed has none
+    for code, holds_at in {0: None, 2: 1, 75: 4, 143: None, 1: 2}.items():
+        facts = {"ExitCode": code}
         holds = [tries for tries in range(1, 9) if decides(ad, "OnExitHold", NumJobCompletions=tries, **facts)]
         assert (min(holds, default=None), decides(ad, "OnExitRemove", **facts)) == (holds_at, code == 0)
+    for earlier_code, (signal, holds_at) in itertools.product([0, 2, 75, 85], {11: 2, 9: 2, 15: None}.items()):
+        facts = {"ExitCode": earlier_code, "ExitBySignal": True, "ExitSignal": signal}
+        holds = [tries for tries in range(1, 9) if decides(ad, "OnExitHold", NumJobCompletions=tries, **facts)]
+        assert min(holds, default=None) == holds_at and not decides(ad, "OnExitRemove", **facts)
 
 
 @pytest.mark.parametrize(
@@ -213,21 +289,25 @@ def test_the_exit_code_policy(dry_run):
         ("length=medium", {"AllowedExecuteDuration": 72 * 3600}, 24),
         ("length=long", {"AllowedExecuteDuration": 72 * 3600}, 72),
         ("gpus=0", {}, 40),
+        ("time_limit=7200", {}, 2),
+        ("pool=other time_limit=36000", {"MaxRuntime": 8 * 3600}, 8),
         ("pool=ospool", {"AllowedExecuteDuration": 20 * 3600, "AllowedJobDuration": 14 * 24 * 3600}, 20),
         ("pool=ospool", {"AllowedExecuteDuration": 20 * 3600, "pilot_hours": 5}, 5),
         ("pool=ospool", {"AllowedExecuteDuration": 20 * 3600, "pilot_hours": -1}, 20),  # that of an earlier slot
     ],
 )
-def test_a_job_leaves_half_an_hour_before_its_time_limit(dry_run, macros, facts, hours):
+def test_a_job_is_evicted_once_it_has_saved_in_its_last_half_hour(dry_run, macros, facts, hours):
     ad = dry_run(IMAGE, *macros.split())
 
-    def leaves_after(minutes, status=2):
+    def leaves_after(minutes, saved_after=None, status=2):
         start = int(time.time()) - 60 * minutes
-        pilot = {"MachineAttrGLIDEIN_ToDie0": start + 3600 * facts["pilot_hours"]} if "pilot_hours" in facts else {}
-        return decides(ad, "PeriodicVacate", JobStatus=status, JobCurrentStartDate=start, **facts, **pilot)
+        now = {"MachineAttrGLIDEIN_ToDie0": start + 3600 * facts["pilot_hours"]} if "pilot_hours" in facts else {}
+        now |= {"JobLastCheckpointTime": start + 60 * saved_after} if saved_after else {}
+        return decides(ad, "PeriodicVacate", JobStatus=status, JobCurrentStartDate=start, **facts, **now)
 
-    assert leaves_after(60 * hours - 25) and not leaves_after(60 * hours - 35)
-    assert not leaves_after(60 * hours, status=1)
+    end = 60 * hours
+    assert leaves_after(end - 25, saved_after=end - 29) and not leaves_after(end - 25, saved_after=end - 31)
+    assert leaves_after(end - 4) and not leaves_after(end - 6) and not leaves_after(end, status=1)
 
 
 def test_holds_that_pass_are_released_a_few_times(dry_run):
@@ -237,10 +317,12 @@ def test_holds_that_pass_are_released_a_few_times(dry_run):
         return decides(ad, "PeriodicRelease", **facts)
 
     chtc, ospool = dry_run(IMAGE), dry_run(IMAGE, "pool=ospool")
-    for ad, hold in itertools.product([chtc, ospool], [(35, 0), (3, 75)]):
+    for ad, hold in itertools.product([chtc, ospool], [(35, 0), (3, 75), (6, 0), (12, 256), (13, 256)]):
         assert [holds for holds in range(1, 9) if is_released(ad, *hold, holds=holds)] == [1, 2, 3, 4]
         assert is_released(ad, *hold, holds=8, cpu_hours=20) and not is_released(ad, *hold, minutes=10)
-        assert not any(is_released(ad, *other) for other in [(1, 0), (3, 1), (3, 2), (3, 45), (21, 102, "memory")])
+        assert not any(
+            is_released(ad, *other) for other in [(1, 0), (3, 1), (3, 2), (3, 45), (13, 2), (21, 102, "memory")]
+        )
     for hold in [(46, 0), (47, 0), (21, 0, "Job failed to complete in 72 hrs")]:
         assert is_released(chtc, *hold) and not is_released(chtc, *hold, holds=5) and not is_released(ospool, *hold)
 

@@ -2,10 +2,11 @@
 # Gets a run's files at home ready for a new job. train.sub runs this last, and `htctune submit` for each run.
 # It prints submit lines, as presubmit.sh does.
 #
-#   before-queue.sh RUN recipe=FILE staging=FOLDER [args=FLAGS]      (spaces may split the last three)
+#   before-queue.sh RUN [python=PATH] recipe=FILE staging=FOLDER [args=FLAGS]      (spaces may split all but RUN)
 run=$1 words="$*"
 recipe=${words#* recipe=} && recipe=${recipe%% staging=*}
 staging=${words#* staging=} && staging=${staging%% args=*}
+python=${words%% recipe=*} && python=${python#"$run"} && python=${python# python=}
 results=results/$run
 
 # train.sub cannot hand over args=, since HTCondor would act on a | in them. They are on condor_submit's command line.
@@ -25,6 +26,13 @@ refuse() {
 # Not while the command only reads train.sub, nor for condor_submit -dry-run.
 [ -z "${HTCTUNE_COMMAND:-}" ] || exit 0
 ! printf '%s\n' "$submit_words" | grep -Eq '^--?dry' || exit 0
+
+# A job takes it for the machine's fault if it finds no staging folder or no Python, so look for them here first.
+if [ -n "$staging" ]; then
+  mkdir "$staging" 2>/dev/null
+  [ -d "$staging" ] && [ -w "$staging" ] || echo "warning : staging= is no folder that you can write to here. Is it mistyped?"
+fi
+[ -z "$python" ] || command -v "$python" >/dev/null || echo "warning : python= is no program here. Is it mistyped?"
 
 # Whether a switch is on. The last word wins, and flags come after the recipe.
 is_on() {

@@ -191,12 +191,15 @@ def logs(
 
 @app.command()
 def stop(run: str) -> None:
-    """Save a run, or a whole study, and take it out of the queue. A later submit goes on from there."""
+    """Save a run, a sweep or a prediction, and take it out of the queue. A later submit goes on from there."""
+    from htctune.access.shares import Plan
     from htctune.access.stop import stop as stop_run
-    from htctune.access.stop import stop_sweep
+    from htctune.access.stop import stop_prediction, stop_sweep
 
     if name := sweep_named(run):
         stop_sweep(name)
+    elif plan := Plan.read(run):
+        stop_prediction(plan)
     else:
         stop_run(one_run(run, {}))
 

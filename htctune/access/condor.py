@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from htctune.access import defaults
+from htctune.access import submit_file
 from htctune.errors import MachineError, UserError
 
 EACH_RUN = "\0"  # stands for the name of the run, which differs between the jobs of one cluster
 NEEDS = ["RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs", "GPUsMinMemory"]
-NEEDS += ["GPUsMinCapability", "GPUsMaxCapability"]
+NEEDS += ["GPUsMinCapability", "GPUsMaxCapability", "GPUsMinRuntime"]
+# With max_idle= or max_materialize=, a cluster is a factory, which makes its jobs a few at a time.
+FACTORY_RUNS = "HtctuneRuns"  # lists the runs of all those jobs
+CHOOSY_UNTIL = "HtctuneChoosyUntil"  # when a job that has failed stops waiting for a better machine
 
 
 @dataclass
@@ -26,6 +29,7 @@ class QueuedJob:
     starts: int = 0
     on_ospool: bool = False
     code: Path = Path()  # the folder of its run.sh
+    ad: Any = None  # all that HTCondor knows of it; None while a factory has yet to make the job
 
 
 @contextmanager
@@ -47,10 +51,8 @@ def bindings() -> Iterator[Any]:
 
 def describe(macros: dict[str, str], look_only: bool = False) -> Any:
     """train.sub, as `condor_submit train.sub name=value ...` would read it."""
-    if not Path("train.sub").is_file():
-        raise UserError("There is no train.sub here. Change to your kit's folder, or make one: htctune init DIR")
     # The bindings would drop the words of an `error :` line, so it becomes a macro. The first one counts.
-    text = Path("train.sub").read_text(encoding="utf-8")
+    text = submit_file.whole_text(macros["pool"])
     text = re.sub(r"^[ \t]*error[ \t]*: *(.*)", r"if ! defined refusal\nrefusal = \1\nendif", text, flags=re.MULTILINE)
     os.environ["HTCTUNE_LOOK_ONLY"] = "1" if look_only else ""  # for presubmit.sh
     os.environ["HTCTUNE_COMMAND"] = "1"
@@ -64,6 +66,18 @@ def describe(macros: dict[str, str], look_only: bool = False) -> Any:
     if "refusal" in description:
         raise UserError(description.expand("refusal"))
     return description
+
+
+def macros_of_pool(macros: dict[str, str], names: list[str]) -> dict[str, str]:
+    """The values that the pool's file leaves in the named macros, given those of the command line."""
+    text = submit_file.whole_text(macros["pool"], Path("submit", f"{macros['pool']}.sub"))
+    with bindings() as htcondor:
+        try:
+            description = htcondor.Submit(as_lines({"gpus": "1", "secrets": "false"} | macros) + text)
+        except (ValueError, RuntimeError, htcondor.HTCondorException) as error:
+            raise UserError(f"submit/{macros['pool']}.sub: {str(error).strip()}") from None
+    values = {name: description.expand(name) for name in names if name in description}
+    return {name: value.replace("''", "'").replace('""', '"') for name, value in values.items() if value}
 
 
 def as_lines(macros: dict[str, str]) -> str:
@@ -83,6 +97,8 @@ def submit(
 ) -> int:
     """Queue the runs as one cluster, and return its id. Each may have `flags` of its own."""
     description = describe(macros | {"run": runs[0]})
+    if "max_idle" in description or "max_materialize" in description:
+        description[f"MY.{FACTORY_RUNS}"] = f'"{",".join(runs)}"'
     items = [{"run": run} for run in runs]
     for item, words in zip(items, flags if len(runs) > 1 else [], strict=False):
         item["args"] = _literal("args", quote_arguments(words))
@@ -95,18 +111,17 @@ def submit(
 
 def queued_jobs() -> dict[str, QueuedJob]:
     """This user's unfinished jobs from this folder or with staging, by run. One query: never call it in a loop."""
-    attributes = ["HtctuneRun", "ClusterId", "ProcId", "Iwd", "Environment", "Requirements", *NEEDS]
-    attributes += ["Cmd", "NumJobStarts", "JobDurationCategory"]
     jobs = {}
-    for ad in _own_jobs(attributes):
+    for ad in _own_jobs([]):
         found = re.search(r"STAGING_DIR=((?:'[^']*'|[^ '])*)", ad.get("Environment", ""))
         staging = re.sub(r"'((?:[^']|'')*)'", lambda m: m[1].replace("''", "'"), found[1]) if found else ""
-        if staging or Path(ad["Iwd"]).resolve() == Path.cwd():
-            needs = {name: ad.eval(name) for name in NEEDS if name in ad} | {"Staging": bool(staging)}
-            job_id, starts = f"{ad['ClusterId']}.{ad['ProcId']}", ad.get("NumJobStarts", 0)
-            jobs[ad["HtctuneRun"]] = QueuedJob(
-                job_id, staging, needs, starts, "JobDurationCategory" in ad, Path(ad["Cmd"]).parent
-            )
+        if not (staging or _is_from_here(ad)):
+            continue
+        needs = {name: ad.eval(name) for name in NEEDS if name in ad}
+        facts = (staging, needs, ad.get("NumJobStarts", 0), "JobDurationCategory" in ad, Path(ad["Cmd"]).parent)
+        if "ProcId" in ad:
+            jobs[ad["HtctuneRun"]] = QueuedJob(f"{ad['ClusterId']}.{ad['ProcId']}", *facts, ad)
+        jobs |= {run: QueuedJob(f"{ad['ClusterId']}.{process}", *facts) for process, run in _runs_to_come(ad).items()}
     return jobs
 
 
@@ -126,15 +141,24 @@ def spool_folder(job_id: str) -> Path:
     return Path(spool, str(cluster % 10000), str(process % 10000), f"cluster{cluster}.proc{process}.subproc0")
 
 
-def act(action: Literal["Hold", "Remove"], job_id: str, reason: str) -> None:
+def act(action: Literal["Hold", "Remove"], job: str | int, reason: str) -> None:
+    """On one job, or on a whole cluster if `job` is its number."""
     with bindings() as htcondor:
-        htcondor.Schedd().act(getattr(htcondor.JobAction, action), [job_id], reason=reason)
+        htcondor.Schedd().act(
+            getattr(htcondor.JobAction, action), job if isinstance(job, int) else [job], reason=reason
+        )
 
 
 def jobs_here(marked_by: str = "HtctuneRun") -> dict[str, Any]:
     """This folder's jobs that have that attribute: its value, by the job's id."""
     ads = _own_jobs(["ClusterId", "ProcId", marked_by, "Iwd"], marked_by)
-    return {f"{ad['ClusterId']}.{ad['ProcId']}": ad[marked_by] for ad in ads if Path(ad["Iwd"]).resolve() == Path.cwd()}
+    return {f"{ad['ClusterId']}.{ad['ProcId']}": ad[marked_by] for ad in ads if _is_from_here(ad) and "ProcId" in ad}
+
+
+def factories_here() -> dict[int, list[str]]:
+    """This folder's clusters that have yet to make some of their jobs, each with all of its runs."""
+    ads = _own_jobs([], FACTORY_RUNS)
+    return {ad["ClusterId"]: ad[FACTORY_RUNS].split(",") for ad in ads if _is_from_here(ad) and _runs_to_come(ad)}
 
 
 def frozen_folders() -> set[Path]:
@@ -143,15 +167,27 @@ def frozen_folders() -> set[Path]:
 
 
 def _own_jobs(attributes: list[str], marked_by: str = "HtctuneRun") -> list[Any]:
+    """Their ads, whole if no attributes are named. An ad with no ProcId is that of a factory."""
     mine = f'Owner == "{getpass.getuser()}" && {marked_by} isnt undefined && !member(JobStatus, {{3, 4}})'
     with bindings() as htcondor:
-        return htcondor.Schedd().query(mine, attributes)
+        return htcondor.Schedd().query(mine, attributes, opts=htcondor.QueryOpt.IncludeClusterAd)
+
+
+def _is_from_here(ad: Any) -> bool:
+    return Path(ad["Iwd"]).resolve() == Path.cwd()
+
+
+def _runs_to_come(ad: Any) -> dict[int, str]:
+    """For a factory's own ad, the runs that have no job yet, by the ProcId that each will get."""
+    runs = [] if "ProcId" in ad or FACTORY_RUNS not in ad else ad[FACTORY_RUNS].split(",")
+    return dict(list(enumerate(runs))[ad.get("JobMaterializeNextRow", 0) :])
 
 
 def _reason_of_presubmit(macros: dict[str, str]) -> str | None:
     """The bindings drop the words of its refusals too, so ask it again."""
-    command = ["/bin/sh", "htctune/access/presubmit.sh", *defaults.presubmit_arguments(macros)]
-    output = subprocess.run(command, env=os.environ | {"HTCTUNE_LOOK_ONLY": "1"}, capture_output=True, text=True).stdout
+    secrets = macros.get("secrets", macros.get("wandb", "false"))
+    command = ["/bin/sh", "htctune/access/presubmit.sh", macros["pool"], secrets, macros.get("run", "demo")]
+    output = subprocess.run(command, capture_output=True, text=True).stdout
     return output.partition("error : ")[2].strip() or None
 
 

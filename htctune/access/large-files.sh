@@ -2,7 +2,7 @@
 # train.sub runs this on the access point, to warn of files that are too large to send from there.
 #
 #   large-files.sh POOL PATH,PATH...      (URLs are passed over)
-[ "$1" != local ] || exit 0
+case $1 in chtc | ospool) ;; *) exit 0 ;; esac
 shift
 set -f
 paths=$(echo "$*" | sed 's/ *, */,/g')

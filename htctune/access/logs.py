@@ -16,7 +16,8 @@ from htctune.log import printable
 from htctune.storage.archive import peek_folder
 from htctune.storage.store import LOGS, Store, earlier_log
 
-WATCH_SECONDS = 2
+WATCH_SECONDS = 5  # each look at a running job asks the access point's scheduler
+TAIL_SECONDS = 15
 MAX_BYTES = 50_000_000
 FIRST_LINE_OF_A_START = re.compile(r"^(?=\d\d:\d\d:\d\d  Run \S+ on )", re.MULTILINE)
 
@@ -29,7 +30,7 @@ def show_log(run: RunView, staging: str | None, follow: bool) -> None:
             seen_at = run.event
             _print_new(stored_log(run, staging).splitlines(), shown)
         if run.event and run.event.state == "running":
-            _print_new(_live_lines(run.event.job_id, follow), shown)
+            _print_new(_live_lines(run.event.job_id), shown)
         if not follow or run.state not in ("idle", "running"):
             break
         time.sleep(WATCH_SECONDS)
@@ -95,14 +96,13 @@ def _by_first_line(texts: Iterable[str]) -> dict[str, str]:
     return longest
 
 
-def _live_lines(job_id: str, follow: bool) -> Iterator[str]:
-    command = ["condor_tail", "-maxbytes", str(MAX_BYTES), *["-follow"] * follow, job_id]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with suppress(FileNotFoundError), subprocess.Popen(command, **options, text=True, errors="replace") as tail:  # type: ignore[call-overload]
-        try:
-            yield from (line.rstrip("\n") for line in tail.stdout if line.endswith("\n"))
-        finally:
-            tail.terminate()
+def _live_lines(job_id: str) -> list[str]:
+    """The whole log each time, since with -follow, condor_tail of HTCondor 25 repeats and tears lines."""
+    command = ["condor_tail", "-maxbytes", str(MAX_BYTES), job_id]
+    with suppress(FileNotFoundError, subprocess.TimeoutExpired):  # it waits for a job that has just left its slot
+        output = subprocess.run(command, capture_output=True, timeout=TAIL_SECONDS).stdout
+        return output.decode(errors="replace").split("\n")[:-1]
+    return []
 
 
 def _print_new(lines: Iterable[str], shown: Counter[str]) -> None:

@@ -40,8 +40,6 @@ def request_to_predict(words: list[str]) -> Request:
         raise UserError(f"{request.script} is missing, or no copy of predict.py. Run: htctune init --upgrade")
     if "model_to" in request.macros:
         raise UserError("model_to= is for models. Predictions come home, where they are put together.")
-    if Path("train.sub").is_file() and "sends_data" not in Path("train.sub").read_text(encoding="utf-8"):
-        raise UserError("This train.sub would send all of data/ with each job. Run: htctune init --upgrade")
     return request
 
 

@@ -21,6 +21,7 @@ from htctune.tasks import TASKS
 
 MACROS = ["run", "recipe", "args", "script", "pool", "staging", "image", "python", "secrets", "wandb", "inputs"]
 MACROS += ["gpus", "gpu_memory", "cpus", "memory", "disk", "length", "model_to", "selftest", "sends_data"]
+MACROS += ["time_limit", "variables"]
 APPEND = ("-append", "--append")
 ADJECTIVES = "amber brisk calm eager fond glad hardy jolly keen lucky merry nimble proud quiet rosy sunny".split()
 ANIMALS = "badger crane eagle ferret gecko heron ibis koala lynx marten newt otter puffin robin seal wren".split()
@@ -136,11 +137,12 @@ def split_macros(words: list[str]) -> tuple[dict[str, str], list[str]]:
     switches = {"-w", *(f"--{name}" for name, setting in OWN_FIELDS.items() if setting.type is bool)}
     macros: dict[str, str] = {}
     rest = []
+    pool = defaults.pool(dict(word.split("=", 1) for word in words if word.startswith("pool=")))
     for previous, word in zip(["", *words], words, strict=False):
         name, is_pair, value = word.partition("=")
         is_a_flags_value = previous.startswith("--") and "=" not in previous and previous not in switches
         if previous in APPEND:
-            macros.update([submit_line(name.strip(), value.strip(), MACROS, is_meant=True)])
+            macros.update([submit_line(name.strip(), value.strip(), MACROS, pool, is_meant=True)])
         elif word in APPEND:
             continue
         elif not is_pair or word.startswith("-") or is_a_flags_value:
@@ -148,7 +150,7 @@ def split_macros(words: list[str]) -> tuple[dict[str, str], list[str]]:
         elif name in MACROS:
             macros[name] = value
         else:
-            macros.update([submit_line(name, value, MACROS)])
+            macros.update([submit_line(name, value, MACROS, pool)])
     for name in macros.keys() & {"selftest", "sends_data", "want_ospool", "want_campus_pools"}:
         macros[name] = str(convert(name, macros[name], bool)).lower()  # HTCondor and the command must read it alike
     return macros, rest

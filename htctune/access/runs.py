@@ -24,6 +24,7 @@ QUEUE_STATES = {"EXECUTE": "running", "JOB_HELD": "held", "JOB_ABORTED": "remove
 QUEUE_STATES |= dict.fromkeys(
     ["SUBMIT", "JOB_EVICTED", "JOB_RELEASED", "SHADOW_EXCEPTION", "JOB_RECONNECT_FAILED"], "idle"
 )
+INPUT_TRANSFER_TYPES = (1, 2)  # queued, and started
 EXACTLY = "$"  # after a name, which then is not the beginning of others
 SILENT_SECONDS = 1800  # after which a process that cannot be looked at is taken for dead
 
@@ -40,6 +41,11 @@ class JobEvent:
     @property
     def is_queued(self) -> bool:
         return self.state in ("idle", "running", "held")
+
+    @property
+    def has_slot(self) -> bool:
+        """Whether an idle job is about to start. HTCondor logs the start only once the image has been pulled."""
+        return self.details.get("MyType") == "FileTransferEvent"
 
     @property
     def has_failed(self) -> bool:
@@ -192,7 +198,13 @@ def last_event_in(log: Path, of_job: str | None = None) -> JobEvent | None:
                 continue
             if kind in QUEUE_STATES and (kind == "SUBMIT" or newest is None or newest.job_id == job_id):
                 newest = JobEvent(job_id, QUEUE_STATES[kind], event.timestamp, dict(event))
+            elif newest and (newest.job_id, newest.state) == (job_id, "idle") and _begins_input(event):
+                newest.details = dict(event)
     return newest
+
+
+def _begins_input(event: Any) -> bool:
+    return event.type.name == "FILE_TRANSFER" and event.get("Type") in INPUT_TRANSFER_TYPES
 
 
 def _metric_event(line: bytes) -> dict[str, Any] | None:

@@ -1,8 +1,10 @@
 """Shows how each run is doing, and says why one is held or idle."""
 
+import errno
+import re
+import signal
 import time
 from collections.abc import Collection, Iterator
-from functools import cache
 from pathlib import Path
 
 from rich.console import Group
@@ -10,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from htctune.access import slots
-from htctune.access.condor import QueuedJob
+from htctune.access.condor import CHOOSY_UNTIL, QueuedJob
 from htctune.access.runs import JobEvent, RunView, view_of
 from htctune.access.shares import Plan
 from htctune.access.study import watch
@@ -45,7 +47,7 @@ def _notes(runs: list[RunView], queue: dict[str, QueuedJob], studies: Collection
         if not (run.member and run.state == "idle") or run is first_idle[run.member.sweep]:
             yield _in_study(run, job, study) if study else _next_step(run, job)
         yield _warning(run, job)
-    yield from _of_predictions([run for run in runs if run.name not in study_of])
+    yield from _of_predictions([run for run in runs if run.name not in study_of], queue)
     yield from (watch.describe(study) for study in studies if any(run.name in study.values for run in runs))
 
 
@@ -60,7 +62,7 @@ def describe_whole(plan: Plan) -> str:
     return f"{plan.name} is whole: all {sum(plan.rows.values()):,} rows are in {plan.predictions}."
 
 
-def _of_predictions(runs: list[RunView]) -> Iterator[str]:
+def _of_predictions(runs: list[RunView], queue: dict[str, QueuedJob]) -> Iterator[str]:
     """For those that have a share among the runs. One whose shares are all home is put together."""
     views = {run.name: run for run in runs}
     for plan in (plan for plan in Plan.all_here() if plan.rows.keys() & views.keys()):
@@ -73,9 +75,9 @@ def _of_predictions(runs: list[RunView]) -> Iterator[str]:
             continue
         shares = [views.get(name) or view_of(name, None, None) for name in plan.rows]
         done = sum(share.record.step for share in shares if share.record)
-        is_missing = any(
-            not (share.event and share.event.is_queued) and not plan.result_of(share.name) for share in shares
-        )
+        queued = {share.name for share in shares if share.event and share.event.is_queued}
+        queued |= {name for name, job in queue.items() if not job.ad}
+        is_missing = any(name not in queued and not plan.result_of(name) for name in plan.rows)
         advice = " Run the same `htctune predict` again to submit what is missing." if is_missing else ""
         yield f"{plan.name} is not whole yet: {done:,} of {sum(plan.rows.values()):,} rows are done.{advice}"
 
@@ -84,7 +86,9 @@ def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
     if run.event and run.state == "held":
         return f"{run.name} is held. {explain_hold(run.name, run.event, job)}"
     if run.event and run.state == "idle":
-        return f"{run.name} has been idle for {_since(run.event.time)}. {_explain_idle(job)}"
+        return f"{run.name} has been idle for {_since(run.event.time)}. {_explain_idle(run.event, job)}"
+    if job and not job.ad:
+        return None  # what is known of it is of an earlier job
     if run.state == "failed":
         return f"{run.name} failed. {why_failed(run)}\nFix: correct that, and submit it again."
     if run.record and run.state in ("stopped", "paused", "removed", "killed") and run.record.checkpoint_step:
@@ -113,8 +117,8 @@ def _in_study(run: RunView, job: QueuedJob | None, study: Study) -> str | None:
 def why_failed(run: RunView) -> str:
     if run.record and run.record.state == "failed" and run.record.error:
         return run.record.error
-    if run.event and (signal := run.event.details.get("TerminatedBySignal")):
-        return f"It was killed by signal {signal}. If that is 9, it may need more memory=."
+    if run.event and run.event.details.get("TerminatedBySignal") == signal.SIGKILL:
+        return "It was killed by signal 9. It may need more memory=."
     return _last_error(run.name)
 
 
@@ -174,8 +178,12 @@ def explain_hold(run: str, event: JobEvent, queued: QueuedJob | None = None) -> 
         return f"Several machines failed it: {_last_error(run)}\n{retried} Or, once that has passed: {release}"
     if code == 35:
         return f"A machine could not pull its image. ({reason})\n{retried} htctune check tests the image."
-    if (code, subcode) == (3, 45) or code == 6:
+    if code == 6:
+        return f"A machine could not start it. ({reason})\n{retried}"
+    if (code, subcode) == (3, 45):
         return f"Its container does not start. ({reason})\nFix: htctune check tests the image. Then {release}"
+    if (code, subcode) == (3, 128 + signal.SIGKILL):
+        return f"It was killed twice, which mostly means too little memory.\nFix: {resubmit} with more memory=."
     if code == 3:
         return f"It crashed twice: {_last_error(run)}\nFix: correct the code, then {resubmit}."
     if code == 34 or (code, subcode) in ((21, 102), (21, 103), (21, 104)):
@@ -187,6 +195,8 @@ def explain_hold(run: str, event: JobEvent, queued: QueuedJob | None = None) -> 
         return f"It ran out of time without a checkpoint.\nFix: {resubmit} with a lower --checkpoint_minutes."
     if code in (46, 47) or "failed to complete in" in reason:
         return f"It reached the pool's time limit. {retried}"
+    if code in (12, 13) and subcode != errno.ENOENT:
+        return f"A file could not be transferred. ({reason})\n{retried} Or, once there is room or a way: {release}"
     if code in (12, 13, 32, 33):
         return f"A file could not be transferred. ({reason})\nFix: put the file in place or make room, then {release}"
     return f"{reason}\nFix: once that is dealt with, {release}"
@@ -195,25 +205,32 @@ def explain_hold(run: str, event: JobEvent, queued: QueuedJob | None = None) -> 
 def _last_error(run: str) -> str:
     path = Path("logs", f"{run}.err")
     text = path.read_text(errors="replace").strip() if path.is_file() else ""
+    if crash := re.search(r"Fatal Python error: (.*)(?s:.*?)most recent call first\):\n\s*(File .*)", text):
+        return f"{crash[1]}, at {crash[2]} (see {path})"
     _, is_ours, message = f"\n{text}".rpartition("\nError: ")
     if is_ours and "Traceback" not in message:
         return message
     return f"{text.rpartition(chr(10))[2]} (see {path})"
 
 
-def _explain_idle(job: QueuedJob | None) -> str:
-    if job is None:
+def _explain_idle(event: JobEvent, job: QueuedJob | None) -> str:
+    if event.has_slot:
+        return "It now has a slot, which is fetching its files and its image. That can take some minutes."
+    if job is None or job.ad is None:
         return "It waits for a slot."
+    details = f"condor_q -better-analyze {job.id}"
     try:
-        count = slots.matching_slots(job.needs, _pool_slots())
-    except UserError as error:
-        return f"{error}\nFix: htctune stop it, and submit it again with less."
+        count = slots.able_to_run(job)
+    except slots.NoSlot as reason:
+        return f"{reason}\nUnless such a slot joins the pool, htctune stop it and change that. Details: {details}"
     except MachineError:
-        return f"For the reason, run: condor_q -better-analyze {job.id}"
-    return f"{count:,} slot(s) could run it, and it waits for its turn. Details: condor_q -better-analyze {job.id}"
-
-
-_pool_slots = cache(slots.pool_slots)  # asked once, also with --watch
+        return f"For the reason, run: {details}"
+    choosy_until = job.ad.eval(CHOOSY_UNTIL) if CHOOSY_UNTIL in job.ad else 0
+    if job.ad.get("NumJobCompletions") and (seconds := choosy_until - time.time()) > 0:
+        return (
+            f"It has failed, and looks for a better machine. In {duration(seconds)}, any of {count:,} slot(s) will do."
+        )
+    return f"{count:,} slot(s) could run it, and it waits for its turn. Details: {details}"
 
 
 def _since(moment: float) -> str:

@@ -1,11 +1,13 @@
 """Takes a run out of the queue without losing a step. condor_rm alone would delete the spool."""
 
+import itertools
 import shutil
 import time
 from pathlib import Path
 
 from htctune.access import condor
-from htctune.access.runs import RunView, account_of, last_event, run_names, runs_of_sweep
+from htctune.access.runs import RunView, account_of, last_event, queue_if_reachable, run_names, runs_of_sweep
+from htctune.access.shares import Plan
 from htctune.access.status import how_to_go_on
 from htctune.access.study import dag, watch
 from htctune.access.study.plan import Study
@@ -26,6 +28,8 @@ def stop(run: RunView) -> None:
         while run.process():
             time.sleep(WATCH_SECONDS)
     elif not (run.event and _leave_the_queue([run.name])):
+        if (job := queue_if_reachable().get(run.name)) and not job.ad:
+            raise UserError(f"{run.name} waits to become job {job.id}. Stop it once it has, or stop its whole sweep.")
         print(f"{run.name} is not in the queue, so there is nothing to stop.")
         return
 
@@ -52,7 +56,7 @@ def stop_sweep(name: str) -> None:
         condor.act("Hold", job, STOP_REASON)
 
     study, members = Study.read(name), runs_of_sweep(name)
-    had_jobs = _leave_the_queue([run for run in run_names() if run in members or (study and study.has_run(run))])
+    had_jobs = _stop_together([run for run in run_names() if run in members or (study and study.has_run(run))])
     for job in [*of_stages, *managers]:
         condor.act("Remove", job, STOP_REASON)
     while study and managers and dag.is_queued(study):
@@ -61,6 +65,24 @@ def stop_sweep(name: str) -> None:
         print(f"{name} has stopped, and its runs are saved. {watch.GO_ON}")
     else:
         print(f"{name} is not in the queue, so there is nothing to stop.")
+
+
+def stop_prediction(plan: Plan) -> None:
+    if _stop_together(list(plan.rows)):
+        print(f"{plan.name} has stopped, and its rows are saved. The same `htctune predict` goes on from there.")
+    else:
+        print(f"{plan.name} is not in the queue, so there is nothing to stop.")
+
+
+def _stop_together(runs: list[str]) -> bool:
+    """Returns whether any was queued. A factory is held first, or it would make a new job for each that leaves."""
+    factories = {cluster: all_runs for cluster, all_runs in condor.factories_here().items() if {*all_runs} & {*runs}}
+    for cluster in factories:
+        condor.act("Hold", cluster, STOP_REASON)
+    had_jobs = _leave_the_queue([*runs, *itertools.chain(*factories.values())])
+    for cluster in factories:
+        condor.act("Remove", cluster, STOP_REASON)
+    return had_jobs or bool(factories)
 
 
 def _leave_the_queue(runs: list[str]) -> bool:

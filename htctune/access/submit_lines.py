@@ -4,6 +4,7 @@ import difflib
 import re
 from pathlib import Path
 
+from htctune.access import submit_file
 from htctune.errors import UserError
 
 # Lines that the pools' guides give, and one that train.sub adds to its own.
@@ -18,7 +19,7 @@ REFUSED = {
 }
 
 
-def submit_line(name: str, value: str, macros: list[str], is_meant: bool = False) -> tuple[str, str]:
+def submit_line(name: str, value: str, macros: list[str], pool: str, is_meant: bool = False) -> tuple[str, str]:
     """The line as HTCondor needs it. One that would not do what the user means is refused."""
     if not re.fullmatch(r"(\+|my\.)?[a-z_]\w*", name, re.IGNORECASE):
         raise UserError(f"{name}= is neither a macro of train.sub nor a submit line.")
@@ -27,13 +28,15 @@ def submit_line(name: str, value: str, macros: list[str], is_meant: bool = False
         return name.lower(), value
     if name.lower() in REFUSED:
         raise UserError(f"{name}= cannot be given: {REFUSED[name.lower()]}.")
-    if _is_set_by_train_sub(name):
-        raise UserError(f"train.sub sets {name} itself. Edit it there, or use one of its macros: {', '.join(macros)}.")
+    train_sub = submit_file.whole_text(pool) if Path("train.sub").is_file() else ""
+    if _is_set_by(train_sub, name):
+        raise UserError(
+            f"train.sub sets {name} itself. Edit it there or under submit/, or use a macro: {', '.join(macros)}."
+        )
     if name.startswith("+"):
         return name, _as_attribute(value)
-    if (
-        is_meant or name.lower() in COMMON or re.search(rf"\$\({name}[:)]", _train_sub())
-    ):  # the user may have added a macro
+    is_own_macro = re.search(rf"\$\({name}[:)]", train_sub)  # the user may have added one
+    if is_meant or name.lower() in COMMON or is_own_macro:
         return name, value
     # HTCondor ignores a name that it does not know, so lr=0.01 would train with the default.
     nearest = difflib.get_close_matches(name.lower(), [*macros, *USUAL], n=1, cutoff=0.8)
@@ -41,15 +44,11 @@ def submit_line(name: str, value: str, macros: list[str], is_meant: bool = False
     raise UserError(f"train.sub has no macro {name}=. {hint} If it is a submit line, write -append before it.")
 
 
-def _is_set_by_train_sub(name: str) -> bool:
+def _is_set_by(train_sub: str, name: str) -> bool:
     """HTCondor keeps the last value, and that would be train.sub's."""
     pattern = re.escape(name)
-    is_assigned = re.search(rf"^\s*{pattern}\s*=(?!\s*\$\({pattern}:)", _train_sub(), re.MULTILINE | re.IGNORECASE)
+    is_assigned = re.search(rf"^\s*{pattern}\s*=(?!\s*\$\({pattern}:)", train_sub, re.MULTILINE | re.IGNORECASE)
     return bool(is_assigned) or name.lower() == "code"  # which the command sets
-
-
-def _train_sub() -> str:
-    return Path("train.sub").read_text(encoding="utf-8") if Path("train.sub").is_file() else ""
 
 
 def _as_attribute(value: str) -> str:

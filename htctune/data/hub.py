@@ -7,7 +7,7 @@ a bound on some routes, not at all on others, and take a busy Hub for a missing 
 import itertools
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -34,12 +34,21 @@ def downloading(subject: str) -> Iterator[None]:
 
 
 def be_patient() -> None:
-    from huggingface_hub import constants, get_session
+    from huggingface_hub import constants, set_client_factory
+    from huggingface_hub.utils import _http
 
     # Xet, the Hub's other way to send files, has a client of its own that ignores Retry-After.
     constants.HF_HUB_DISABLE_XET = True
-    client: Any = get_session()
+    # The library makes a new client after each failed connection. Its factory may be the user's, for a proxy.
+    make_client = _http._GLOBAL_CLIENT_FACTORY
+    if getattr(make_client, "func", None) is not _patient_client:
+        set_client_factory(partial(_patient_client, make_client))
+
+
+def _patient_client(make_client: Callable[[], Any]) -> Any:
+    client = make_client()
     client.send = partial(_send, client)
+    return client
 
 
 def _send(client: Any, request: Any, **options: Any) -> Any:

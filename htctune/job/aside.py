@@ -52,7 +52,7 @@ class Aside:
             with self.job.run.claim.replacing(self.archive) as file:
                 write_archive(files_in(draft), file)
         except OSError as error:
-            self.publisher.failed(self.archive.parent, error.strerror)
+            self.publisher.failed(self.archive.parent, error)
             return False
         finally:
             shutil.rmtree(draft, ignore_errors=True)

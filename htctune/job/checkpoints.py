@@ -1,6 +1,7 @@
 """Saves in all of a job's processes at the same step, when the clock or a signal says so."""
 
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -9,7 +10,7 @@ from safetensors import SafetensorError
 
 from htctune.errors import EXIT_CHECKPOINT, MachineError
 from htctune.job import ranks
-from htctune.job.process import Process
+from htctune.job.process import TIME_IS_UP, Process
 from htctune.job.publisher import Publisher
 from htctune.log import log
 from htctune.storage.archive import Writer
@@ -23,7 +24,7 @@ class Checkpoints:
 
     def __init__(self, process: Process, scratch: Path, saved_step: int) -> None:
         self.process, self.scratch, self.saved_step = process, scratch, saved_step
-        self.publisher = Publisher(process.run)  # only the first process uses it
+        self.publisher = Publisher(process.run, process.deadline)  # only the first process uses it
         process.cleanup.callback(self.publisher.close)
 
     def poll(self) -> tuple[int, bool]:
@@ -46,7 +47,7 @@ class Checkpoints:
 
     def save_and_stop(self, step: int, save: Save, stop_signal: int) -> NoReturn:
         self.process.stop_signal = stop_signal
-        log.info(f"Asked to stop at step {step}.")
+        log.info(f"{'It is time' if stop_signal == TIME_IS_UP else 'Asked'} to stop at step {step}.")
         if step and not self.save_unless_stored(step, save):
             log.warning(f"Step {step} could not be saved. The next start goes back to the checkpoint before.")
         self.process.leave_on_signal()
@@ -69,6 +70,7 @@ class Checkpoints:
         folder = self.scratch / f"checkpoint-{step}"
         self.saved_step = step
         ranks.on_main(self.publisher.wait)  # all wait, so that scratch holds one checkpoint at a time
+        self.publisher.save_began = time.monotonic()
         failure = in_memory = None
         try:
             folder.mkdir(exist_ok=True)

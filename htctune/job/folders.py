@@ -1,29 +1,43 @@
 """Says whose fault it is when a run's folders cannot be written to."""
 
+import errno
 import os
 from pathlib import Path
 
 from htctune.errors import Failure, MachineError, UserError
+from htctune.job import slot
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 def require_writable(store: Path, staging: str) -> None:
-    # Creating more than the last folder could put checkpoints where an absent mount should be.
-    if staging and not os.path.isdir(Path(staging).parent):  # noqa: PTH112 (never raises)
-        raise _unwritable(store, staging, "it does not exist")
+    # A folder that is made here could put checkpoints where an absent mount should be. train.sub has made this one.
+    if staging and not os.path.isdir(staging if slot.was_sent_by_train_sub() else Path(staging).parent):  # noqa: PTH112
+        raise blame(store, FileNotFoundError(errno.ENOENT, f"{staging} does not exist"), store, staging)
     nearest = next(folder for folder in [store, *store.parents] if os.access(folder, os.F_OK))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise _unwritable(store, staging, f"{nearest} is not a folder that this user may change")
+        cause = PermissionError(errno.EACCES, f"{nearest} is not a folder that this user may change")
+        raise blame(store, cause, store, staging)
 
 
 def blame(path: Path, error: OSError, store: Path, staging: str) -> Failure:
-    """Staging is the user's to mend. A slot's own disk is the machine's fault."""
-    if staging and path.is_relative_to(Path(staging).absolute() / "results"):
-        return _unwritable(store, staging, error.strerror)
+    problem = f"Cannot write checkpoints to {store}: {error.strerror}."
+    if kind_of_fault(path, error, staging) is UserError:
+        return UserError(f"{problem} Check {'staging= (STAGING_DIR)' if staging else 'this folder'} and its quota.")
+    if _is_on_staging(path, staging):
+        return MachineError(f"{problem} This machine cannot reach staging. If none can, check staging=.")
     return MachineError(
         f"Cannot write to this machine's disk, in {path}: {error.strerror}. If it is full, give a larger disk=."
     )
 
 
-def _unwritable(store: Path, staging: str, cause: str | None) -> UserError:
-    fix = "Check staging= (STAGING_DIR) and its quota." if staging else "Check this folder and its quota."
-    return UserError(f"Cannot write checkpoints to {store}: {cause}. {fix}")
+def kind_of_fault(path: Path, error: Exception | None, staging: str) -> type[Failure]:
+    """In a slot, only a lack of room on staging is the user's to mend. All else may work on another machine."""
+    has_no_room = isinstance(error, OSError) and error.errno in NO_ROOM
+    if has_no_room:
+        return UserError if _is_on_staging(path, staging) else MachineError
+    return MachineError if slot.under_htcondor() else UserError
+
+
+def _is_on_staging(path: Path, staging: str) -> bool:
+    return bool(staging) and path.is_relative_to(Path(staging).absolute() / "results")

@@ -12,12 +12,17 @@ from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from htctune.data import hub
-from htctune.errors import EXIT_BUG, explain
+from htctune.errors import EXIT_BUG, EXIT_CHECKPOINT, explain
 from htctune.job import ranks, slot
+from htctune.job.deadline import Deadline
 from htctune.job.run import Run
 from htctune.log import log, log_copy
 from htctune.secrets import redact
 from htctune.storage.claim import Superseded
+
+# The end of the slot's time stops a job as a signal does. Its number is below SIGTERM's, which wins among processes.
+TIME_IS_UP = signal.SIGALRM
+EVICTION_WAIT_SECONDS = 180  # HTCondor looks at a job's rules about once a minute
 
 
 def prepare_process() -> None:
@@ -26,6 +31,7 @@ def prepare_process() -> None:
         os.environ[name] = str(slot.cpus())
     for name in ("TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or W&B would send its own errors to a third party
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which --deterministic needs
     gc.set_threshold(10_000)  # at Python's default, looking for garbage takes a quarter of the imports' time
 
@@ -43,7 +49,8 @@ class Process:
     run: Run  # absent until the settings have been read, in which there may be a mistake to report
 
     def __init__(self) -> None:
-        self.stop_signal = 0
+        self.received_signal = 0
+        self.deadline = Deadline()
         self.defers_signals = False  # while there is something to save
         self.has_begun = False
         self.cleanup = ExitStack()
@@ -51,12 +58,26 @@ class Process:
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
         sys.excepthook = lambda _, error, __: self.fail(error)
+        if self.deadline.is_restart and self.deadline.is_near():
+            self._wait_for_eviction()
+
+    @property
+    def stop_signal(self) -> int:
+        """Why the job should save and leave: a signal's number, TIME_IS_UP, or 0 to go on."""
+        return self.received_signal or (TIME_IS_UP if self.deadline.is_near() else 0)
+
+    @stop_signal.setter
+    def stop_signal(self, number: int) -> None:
+        """For what another process has seen."""
+        self.received_signal = self.received_signal or number
 
     def leave(self, exit_code: int, reason: str, error: str | None = None) -> NoReturn:
         """End the process now. Unwinding the Trainer would evaluate, and shutting Python down takes seconds."""
         self.defers_signals = True
         try:
             self.cleanup.close()
+            if exit_code == EXIT_CHECKPOINT and ranks.is_main():
+                self.deadline.pass_on()
             if hasattr(self, "run"):
                 self.run.close(reason, error)
             for worker in multiprocessing.active_children():
@@ -68,14 +89,22 @@ class Process:
             os._exit(exit_code)
 
     def leave_on_signal(self) -> NoReturn:
+        if self.stop_signal == TIME_IS_UP:
+            log.info("The slot's time is nearly up. The job leaves, and goes on in another slot.")
+            self.leave(EXIT_CHECKPOINT, "time limit")
         self.leave(128 + self.stop_signal, "interrupted" if self.stop_signal == signal.SIGINT else "evicted")
+
+    def _wait_for_eviction(self) -> NoReturn:
+        """HTCondor answers exit 85 with a restart, even at the end of the slot. Exiting so again is a reminder."""
+        time.sleep(EVICTION_WAIT_SECONDS)
+        self.leave(EXIT_CHECKPOINT, "time limit")
 
     def _on_signal(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # a forked data worker, which must not act for the job
             if not self.defers_signals:
                 os._exit(128 + number)
             return
-        self.stop_signal = number
+        self.received_signal = number
         if not self.defers_signals:
             log.info(f"Stopping on {signal.Signals(number).name}. There is nothing new to save.")
             self.leave_on_signal()
@@ -89,9 +118,9 @@ class Process:
             # The first process may be about to report the same mistake, or another may have left and so broken
             # the connection. Either way the launcher sends a signal, and one message is enough.
             deadline = time.monotonic() + (30 if failure and not self.has_begun else 2)
-            while time.monotonic() < deadline and not self.stop_signal:
+            while time.monotonic() < deadline and not self.received_signal:
                 time.sleep(0.05)
-            if self.stop_signal:
+            if self.received_signal:
                 self.leave_on_signal()
         if failure:
             _report(f"Error: {failure}")

@@ -6,8 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from htctune.errors import Failure, UserError
-from htctune.job import job_log, slot
+from htctune.errors import Failure
+from htctune.job import folders, job_log, slot
+from htctune.job.deadline import Deadline
 from htctune.job.run import Run
 from htctune.log import duration, log, size
 from htctune.storage.archive import Writer
@@ -22,8 +23,9 @@ LAST_CHANCE_PAUSES = (0, 1, 4)
 
 
 class Publisher:
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, deadline: Deadline) -> None:
+        self.run, self.deadline = run, deadline
+        self.save_began = time.monotonic()  # of the checkpoint that is being written or copied
         minutes = run.settings.checkpoint_minutes
         self.interval = 60 * ((STAGING_MINUTES if run.staging else SPOOL_MINUTES) if minutes is None else minutes)
         # Without staging, HTCondor takes a checkpoint off the machine only when the job exits.
@@ -46,7 +48,8 @@ class Publisher:
             self.wait()
         if self.due is None:
             self.due = time.monotonic() + self.interval
-        return self.copy is None and time.monotonic() >= self.due
+        # One that would still be under way at the slot's last save would only delay that.
+        return self.copy is None and time.monotonic() >= self.due and not self.deadline.is_near(saves_before=1)
 
     def publish(self, folder: Path, step: int, is_last: bool, in_memory: dict[str, Writer] | None = None) -> None:
         """Start the copy. The last one before an exit gets several tries."""
@@ -70,16 +73,17 @@ class Publisher:
             self.wait()
         self.copier.shutdown()
 
-    def failed(self, folder: Path, cause: object) -> None:
+    def failed(self, folder: Path, cause: Exception | None) -> None:
         """A passing fault costs a warning. A lasting one ends the job."""
         if self.run.claim.is_lost():
             raise Superseded
         now = time.monotonic()
         self.failing_since = self.failing_since or now
         self.due = now + min(self.interval, RETRY_SECONDS)
-        message = f"Cannot write a checkpoint to {folder}: {cause}."
+        message = f"Cannot write a checkpoint to {folder}: {cause.strerror if isinstance(cause, OSError) else cause}."
         if now - self.failing_since > GIVE_UP_SECONDS:
-            raise UserError(f"{message} This has lasted {duration(GIVE_UP_SECONDS)}. Make room, then release the job.")
+            kind = folders.kind_of_fault(folder, cause, self.run.staging)
+            raise kind(f"{message} This has lasted {duration(GIVE_UP_SECONDS)}. If it is full, make room.")
         log.warning(message)
 
     def _replace_a_deleted_store(self) -> None:
@@ -103,9 +107,10 @@ class Publisher:
                     self._replace_a_deleted_store()
                     archive = self.run.store.publish(self.run.claim, folder, step, in_memory)
                 except OSError as error:
-                    self.failed(self.run.store.folder, error.strerror)
+                    self.failed(self.run.store.folder, error)
                     continue
                 took = time.monotonic() - began
+                self.deadline.note_save(time.monotonic() - self.save_began)
                 log.info(f"Saved step {step} to {archive} ({size(archive.stat().st_size)} in {took:.1f} s).")
                 return step
             return None

@@ -49,6 +49,17 @@ def grace_seconds() -> int:
     )
 
 
+def deadline_and_save_time() -> tuple[float, float]:
+    """When the slot's time is up, and when the job should save for that. Infinite if there is no limit."""
+    texts = [_attribute("_CONDOR_JOB_AD", name) or "" for name in ("HtctuneDeadline", "HtctuneSaveTime")]
+    deadline, save_time = ((text.isdecimal() and int(text)) or math.inf for text in texts)
+    return deadline, save_time
+
+
+def was_sent_by_train_sub() -> bool:
+    return bool(_attribute("_CONDOR_JOB_AD", "HtctuneRun"))
+
+
 def on_ospool() -> bool:
     return bool(_attribute("_CONDOR_JOB_AD", "JobDurationCategory"))
 

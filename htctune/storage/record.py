@@ -22,7 +22,7 @@ class Start:
 
     from_step: int
     to_step: int
-    reason: str  # why it ended: finished, evicted, interrupted, checkpoint, paused, failed or killed; else running
+    reason: str  # why it ended: finished, evicted, interrupted, checkpoint, time limit, paused, failed or killed
     host: str
     device: str = ""
     gpus: int = 0
@@ -107,7 +107,7 @@ def why_stuck(record: Record) -> str | None:
     if len(ended) < STUCK_STARTS or any(start.from_step != record.checkpoint_step for start in ended):
         return None
     last = ended[-1]
-    is_testing = last.activity == "testing" and last.reason in ("evicted", "checkpoint")
+    is_testing = last.activity == "testing" and last.reason in ("evicted", "checkpoint", "time limit")
     if is_testing or last.reason in ("finished", "paused"):
         return None
     if last.reason == "failed":

@@ -57,7 +57,7 @@ def test_holds_the_locked_versions(image_kit):
     versions = {package["name"].lower().replace("_", "-"): package["version"] for package in installed}
     lines = (ROOT / "requirements.txt").read_text().splitlines()
     for pin in (Requirement(line) for line in lines if not line.startswith("#")):
-        if pin.name in versions or not pin.marker:
+        if not pin.marker or pin.marker.evaluate():
             assert versions[pin.name] in pin.specifier
     assert "htctune" not in versions
     run_in(image_kit.name, "python", "-m", "pip", "check")

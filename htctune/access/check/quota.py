@@ -1,5 +1,6 @@
 """Is there room on staging? Walking it to count would load a file system that all of CHTC shares."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -20,10 +21,11 @@ class Room:
     knows_usage: bool  # if not, this is the whole quota
 
 
-def room_on(staging: Path) -> Room:
+def room_on(staging: Path, has_usual_quota: bool) -> Room:
+    usual_gigabytes, usual_items = (DEFAULT_GIGABYTES, DEFAULT_ITEMS) if has_usual_quota else (math.inf, math.inf)
     row = _get_quotas(staging)
-    gigabytes = float(os.environ.get("STAGING_QUOTA_GB", row.get("Disk_Limit(GB)", DEFAULT_GIGABYTES)))
-    items = float(os.environ.get("STAGING_QUOTA_ITEMS", row.get("File_Limit", DEFAULT_ITEMS)))
+    gigabytes = float(os.environ.get("STAGING_QUOTA_GB", row.get("Disk_Limit(GB)", usual_gigabytes)))
+    items = float(os.environ.get("STAGING_QUOTA_ITEMS", row.get("File_Limit", usual_items)))
     free_bytes = min(1e9 * (gigabytes - row.get("Disk_Used(GB)", 0)), shutil.disk_usage(staging).free)
     return Room(max(free_bytes, 0), max(items - row.get("Files_Used", 0), 0), "Disk_Used(GB)" in row)
 

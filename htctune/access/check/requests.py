@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 from htctune.access import condor, registry, slots
@@ -44,6 +46,9 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
             secrets = read_env_file() | ({} if on_a_pool else dict(os.environ))
             if not secrets.get("WANDB_API_KEY") and secrets.get("WANDB_MODE") != "offline":
                 raise UserError("There is no WANDB_API_KEY in .env. Copy .env.example to .env, and add your key.")
+    if on_a_pool and first.pool == "chtc" and (first.is_set("wandb") or first.is_set("secrets")):
+        text = "CHTC forbids storing unencrypted secrets, and .env is plain text. See Secrets in docs/pools.md."
+        findings.add("secrets", text, "warning")
     grace = PILOT_GRACE_SECONDS if first.pool == "ospool" else DEFAULT_GRACE_SECONDS
     if on_a_pool and (advice := too_slow_to_save(findings.checkpoint_bytes, grace)):
         findings.add("checkpoints", advice, "warning")
@@ -64,7 +69,10 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
 def _check_pool(request: Request, findings: Findings) -> dict[str, float]:
     """Returns what the job asks of a slot."""
     macros, needs = request.macros | {"run": request.run}, {}
-    if "python" not in macros:
+    if "python" in macros:
+        with findings.about("python"):
+            _check_python(macros["python"], needs_libraries=request.takes_a_recipe)
+    else:
         with findings.about("image"):
             image = macros.get("image") or _built_image()
             macros["image"] = image or "docker://none"  # so that the rest of train.sub is still checked
@@ -78,9 +86,25 @@ def _check_pool(request: Request, findings: Findings) -> dict[str, float]:
     if lines := [f"{name} = {value}" for name, value in request.macros.items() if name not in MACROS]:
         findings.add("submit lines", f"HTCondor gets these as they are: {'; '.join(lines)}")
     with findings.about("request"):
-        needs = slots.needs_of(condor.describe(macros, look_only=True), bool(request.staging))
-        findings.add("request", f"{slots.matching_slots(needs, slots.pool_slots()):,} slot(s) could run it.")
+        needs = slots.needs_of(condor.describe(macros, look_only=True))
+        try:
+            findings.add("request", f"{len(slots.large_enough(needs)):,} slot(s) could run it.")
+        except slots.NoSlot as reason:
+            if request.pool == "local":
+                raise UserError(str(reason)) from None
+            # Machines come and go, and some of OSPool's join only when a job waits for them.
+            findings.add("request", f"{reason} The job would wait until such a slot joins the pool.", "warning")
     return needs
+
+
+def _check_python(python: str, needs_libraries: bool) -> None:
+    """The libraries are looked for and not imported, which would take long. A job does not see ~/.local."""
+    if not shutil.which(python):
+        raise UserError(f"python={python} is no program. Give the path of a Python that every machine can reach.")
+    names = ["torch", "transformers", "accelerate", "datasets", "dotenv", "xxhash"] if needs_libraries else []
+    code = "import sys, importlib.util as u; print(*[n for n in sys.argv[1:] if not u.find_spec(n)], sep=', ')"
+    if missing := subprocess.run([python, "-s", "-c", code, *names], capture_output=True, text=True).stdout.strip():
+        raise UserError(f"{python} lacks {missing}. docs/other-pools.md says how to install the kit's libraries.")
 
 
 def _built_image() -> str:
@@ -104,7 +128,7 @@ def _check_image(image: str) -> None:
 def _check_staging(staging: Path, requests: list[Request], findings: Findings) -> None:
     if not staging.is_absolute() or not staging.is_dir() or not os.access(staging, os.W_OK | os.X_OK):
         raise UserError(f"staging={staging} is not the full path of a folder that you can write to.")
-    room = room_on(staging)
+    room = room_on(staging, has_usual_quota=requests[0].pool in ("chtc", "local"))
     runs = sum(not request.is_finished() for request in requests)
     items, needed = room_for(runs, findings)
     if needed > room.bytes or items > room.items:

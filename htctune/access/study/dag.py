@@ -10,8 +10,9 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
-from htctune.access import condor
+from htctune.access import condor, submit_file
 from htctune.access.init import PACKAGE
 from htctune.access.request import Request
 from htctune.access.runs import JobEvent, last_event_in
@@ -31,11 +32,11 @@ CONFIG = """\
 DAGMAN_USE_STRICT = 0
 """
 
-# These come last in each job's copy of train.sub.
+# These come last in each job's copy of train.sub, and change only what becomes of a job that its rules would hold.
 POLICY = """\
-# A held job would keep the whole study waiting, so one that has failed for good leaves the queue.
-on_exit_hold = ($(on_exit_hold)) && ExitCode =?= 75
-on_exit_remove = member(ExitCode ?: 1, {0, 2}) || (!member(ExitCode ?: 1, {75, 85, 143}) && NumJobCompletions >= 2)
+# A held job would keep the whole study waiting, so it leaves the queue, unless machines were at fault.
+on_exit_remove = ($(on_exit_remove)) || ({hold})
+on_exit_hold = ({hold}) && ($(on_exit_hold_subcode)) =?= {machine_fault}
 """
 
 
@@ -66,7 +67,7 @@ def submit(study: Study, stages: list[Stage]) -> str:
     study.write()
     folder = folder_of(study)
     folder.mkdir(exist_ok=True)
-    train_sub = _as_it_is_now(description.get("commit", ""))
+    train_sub = _as_it_is_now(study.macros["pool"], description)
     (folder / "train.sub").write_text(train_sub, encoding="utf-8")
     (folder / "config").write_text(CONFIG)
     _write_step(study, folder / "step.sh")
@@ -133,15 +134,14 @@ def _write_step(study: Study, path: Path) -> None:
     path.chmod(0o755)
 
 
-def _as_it_is_now(commit: str) -> str:
-    """train.sub with today's image and commit, so that later edits and builds leave the study alone."""
-    text = Path("train.sub").read_text(encoding="utf-8")
-    if Path("image.sub").is_file():
-        text = text.replace("include ifexist : image.sub", Path("image.sub").read_text(encoding="utf-8"))
+def _as_it_is_now(pool: str, description: Any) -> str:
+    """train.sub with today's included files and commit, so that later edits and builds leave the study alone."""
+    text = submit_file.whole_text(pool)
     head, count = re.subn(r"^queue *1? *\s*\Z", "", text, flags=re.MULTILINE | re.IGNORECASE)
     if not count:
         raise UserError("For a study, the last line of train.sub must be `queue`.")
-    return f"{head}{POLICY}commit = {commit}\n\nqueue\n"
+    policy = POLICY.format(hold=description.get("on_exit_hold", "false"), machine_fault=MachineError.exit_code)
+    return f"{head}{policy}commit = {description.get('commit', '')}\n\nqueue\n"
 
 
 def _variables_in(train_sub: str) -> list[str]:

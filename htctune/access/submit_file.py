@@ -1,0 +1,20 @@
+"""Reads train.sub together with the files that it includes."""
+
+import re
+from pathlib import Path
+
+from htctune.errors import UserError
+
+INCLUDE = re.compile(r"^[ \t]*include(?: +ifexist)? *: *(\S+)[ \t]*$", re.MULTILINE)
+
+
+def whole_text(pool: str, path: Path = Path("train.sub")) -> str:
+    """The file with each `include` replaced by the text that it names. That of a missing file stays."""
+    if not path.is_file():
+        raise UserError(f"There is no {path} here. Change to your kit's folder, or make one: htctune init DIR")
+
+    def included(line: re.Match[str]) -> str:
+        file = Path(line[1].replace("$(pool)", pool))
+        return whole_text(pool, file) if file.is_file() else line[0]
+
+    return INCLUDE.sub(included, path.read_text(encoding="utf-8"))
