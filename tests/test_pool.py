@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -90,7 +91,7 @@ def test_a_bug_holds_after_a_retry(desk):
 def test_a_job_that_only_one_machine_suits_gets_that_one_again_and_is_held_in_the_end(desk):
     job = desk.submit("faulty", desk.stand_in("raise SystemExit(75)"), "seconds_to_be_choosy=300")
     desk.wait_for("faulty", "Job was evicted")
-    assert "1 are rejected by your job's requirements" in desk.run("condor_q", job, "-better-analyze")
+    assert "No machines matched" in desk.run("condor_q", job, "-better-analyze")
     assert "looks for a better machine" in desk.htctune("status")
     desk.run("condor_qedit", job, "HtctuneChoosyUntil", "EnteredCurrentStatus")  # in place of the wait
     desk.wait_for("faulty", "Job was held")
@@ -130,6 +131,15 @@ def test_a_script_that_does_not_watch_the_clock_is_evicted_before_its_time_limit
     desk.submit("limited", desk.stand_in(SAVES_ONCE), "time_limit=10")
     desk.wait_for("limited", "Job terminated.")  # which fails on a hold
     assert desk.log("limited").count("Job executing") == 2
+
+
+def test_a_job_that_takes_over_a_slot_is_told_its_own_deadline(desk):
+    script = desk.stand_in("import time, htctune.job.slot as s; print(*s.deadline_and_save_time()); time.sleep(3)")
+    jobs = {run: desk.submit(run, script, "time_limit=1000") for run in ("first", "second")}
+    for run, job in jobs.items():
+        desk.wait_for(run, "Job terminated.")
+        start = int(wait_until(partial(desk.run, "condor_history", job, "-af", "JobCurrentStartDate")))
+        assert desk.log(run, "out") == f"{start + 1000} {start + 500}\n"
 
 
 def test_a_job_is_told_when_its_pilot_ends(desk):
