@@ -47,8 +47,8 @@ $(OLDEST)/installed: $(INSTALLED)
 gpu: ## Run every GPU test and benchmark in under ten minutes, with no network and no installing
 	@scripts/gpu.sh
 
-test-container: $(INSTALLED) ## Build an image and run evicted jobs in it (needs root, podman, runc, docker-registry, apptainer)
-	$(BIN)/python -m pytest tests/container
+test-container: $(INSTALLED) ## Build an image and run jobs in it under Apptainer and Docker (as root, on a throwaway machine)
+	DATA=$(DATA) $(BIN)/python -m pytest tests/container
 
 lint: $(INSTALLED) ## Run ruff, mypy and shellcheck
 	$(BIN)/ruff check .

@@ -17,9 +17,10 @@ from htctune.tasks import TASKS
 from tests.harness import KIT, read_record
 from tests.prediction.rows import predictions
 
-PAGES = [KIT / "README.md", KIT / "data/README.md", *sorted((KIT / "docs").glob("*.md"))]
+PAGES = [KIT / "README.md", KIT / "CHANGELOG.md", KIT / "data/README.md", *sorted((KIT / "docs").glob("*.md"))]
 SOURCE = "".join(path.read_text() for folder in ("htctune", "benchmarks") for path in (KIT / folder).rglob("*.py"))
 MAKEFILES = (KIT / "Makefile").read_text() + (KIT / "scripts/image.mk").read_text()
+SUBMIT_FILES = "".join(path.read_text() for path in [KIT / "train.sub", *KIT.glob("submit/**/*.sub")])
 COMMAND = typer.main.get_command(app)
 COMMAND_FLAGS = {
     flag
@@ -32,6 +33,7 @@ OTHER_PROGRAMS_FLAGS = {
     "all",
     "external",
     "upgrade",
+    "requirement",
     "best",
     "latest",
     "flag",
@@ -54,7 +56,7 @@ def test_links_files_flags_and_targets_exist(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists() and (not anchor or anchor in anchors(linked)), (target, anchor)
-    for name in re.findall(r"(?<![\w/])(?:htctune|recipes|scripts|examples|tests|benchmarks|docs)/[\w/-]+\.\w+", text):
+    for name in re.findall(r"(?<![\w/])(?:htctune|recipes|scripts|examples|tests|benchmarks|docs|submit)/[\w/-]+\.\w+", text):
         assert (KIT / name).exists(), name
     settings = {
         *OWN_FIELDS,
@@ -71,11 +73,11 @@ def test_links_files_flags_and_targets_exist(page):
 
 def test_every_macro_is_in_train_sub_and_on_the_pools_page():
     for macro in MACROS:
-        assert f"$({macro}" in (KIT / "train.sub").read_text() and f"`{macro}=" in (KIT / "docs/pools.md").read_text()
+        assert f"$({macro}" in SUBMIT_FILES and f"`{macro}=" in (KIT / "docs/pools.md").read_text()
 
 
 def test_the_troubleshooting_page_quotes_real_messages():
-    code = SOURCE + "".join((KIT / name).read_text() for name in ("train.sub", "htctune/access/presubmit.sh"))
+    code = SOURCE + SUBMIT_FILES + "".join(path.read_text() for path in [KIT / "run.sh", *KIT.glob("htctune/*/*.sh")])
     quoted = re.findall(r"^\| `([^`]+)`", (KIT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert len(quoted) > 20 and [message for message in quoted if message not in code] == []
 
