@@ -56,8 +56,10 @@ def test_links_files_flags_and_targets_exist(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists() and (not anchor or anchor in anchors(linked)), (target, anchor)
-    for name in re.findall(r"(?<![\w/])(?:htctune|recipes|scripts|examples|tests|benchmarks|docs|submit)/[\w/-]+\.\w+", text):
-        assert (KIT / name).exists(), name
+    for name in re.findall(
+        r"(?<![\w/])(?:htctune|recipes|scripts|examples|tests|benchmarks|docs|submit)/[\w/-]+\.\w+", text
+    ):
+        assert (KIT / name).exists() or name in ("submit/NAME.sub", "submit/POOL.sub"), name
     settings = {
         *OWN_FIELDS,
         *FIELDS,

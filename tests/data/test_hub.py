@@ -188,3 +188,16 @@ def test_a_users_own_script_waits_too(hub, bert, tmp_path):
     (tmp_path / "mine.py").write_text("\n".join(lines))
     output = Job(tmp_path, script=tmp_path / "mine.py", **hub.environment).start(through_run_sh=True).wait(75).output
     assert "Trying again in 1 s" in output and "/config.json" in output and "rate limit has not lifted" in output
+
+
+def test_the_patience_outlasts_the_librarys_client(hub, clock):
+    patience.be_patient()
+    huggingface_hub.close_session()  # as the library does after a failed connection
+    hub.fail("/revision/main", 503, {"Retry-After": "100"}, times=2)
+    assert huggingface_hub.HfApi(hub.url).model_info("lab/model", revision="main").sha and len(clock.pauses) == 2
+
+
+def test_a_file_that_is_too_large_for_http_gets_advice_that_a_job_can_follow(hub, clock, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "MAX_HTTP_DOWNLOAD_SIZE", 50_000)
+    with pytest.raises(UserError, match="which a job cannot download"):
+        find_model(MODEL, {}).with_weights()

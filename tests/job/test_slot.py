@@ -1,5 +1,6 @@
 """Odd slots: their users, folders, cores, cards and networks."""
 
+import errno
 import json
 import os
 import shutil
@@ -218,3 +219,10 @@ def test_a_run_keeps_its_revision_and_its_adapter_names_it(tmp_path, hub, decode
     config = json.loads((model / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("lab/model", commit)
     assert not any(tempfile.gettempdir().encode() in path.read_bytes() for path in model.iterdir())
+
+
+@pytest.mark.parametrize(("number", "code"), [(errno.EDQUOT, 2), (errno.ESTALE, 75), (errno.EROFS, 75)])
+def test_in_a_slot_only_a_full_staging_folder_is_the_users_fault(job, tmp_path, number, code):
+    fault = OSError(number, os.strerror(number), str(job.store))
+    process = job.start("", At("htctune.storage.claim:Claim.take", 1, fault), _CONDOR_SCRATCH_DIR=str(tmp_path))
+    assert f"Cannot write checkpoints to {job.store}: {os.strerror(number)}" in process.wait(code).output

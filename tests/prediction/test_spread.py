@@ -52,7 +52,7 @@ def test_twenty_files_are_labelled_by_four_jobs_through_an_eviction_and_a_kill(d
     assert "1,000 rows in 4 share(s), of which 0 are" in on_pool(desk, *words)
 
     def waiting(run):
-        paths = (desk.pool.folder / "execute").glob(f"dir_*/results/{run}/waits")
+        paths = (desk.pool.folder / "execute").glob(f"dir_*/scratch/results/{run}/waits")
         return next(filter(None, (path.read_text() for path in paths)), None)
 
     pid = int(wait_until(lambda: waiting("all-1of4"), lambda: desk.log("all-1of4", "err"), pause=0.1))
@@ -72,6 +72,18 @@ def test_twenty_files_are_labelled_by_four_jobs_through_an_eviction_and_a_kill(d
     flags = f"--model_name_or_path {unbroken.results}/model --input_file '{desk.folder}/data/corpus/*.csv'"
     single = Job(tmp_path, flags, script=KIT / "predict.py").finish()
     assert same_rows(predictions(desk.results("all")), predictions(single.results))
+
+
+def test_a_prediction_whose_jobs_are_made_one_by_one_is_queued_once_and_stops_whole(desk, unbroken):
+    shutil.copytree(unbroken.results / "model", desk.results("topics") / "model")
+    write_csv(desk.folder / "data/corpus.csv", corpus(30))
+    words = ["predict", "topics", "data/corpus.csv", "--jobs", "3", "run=all", "--no-check", "max_materialize=1"]
+    on_pool(desk, *words, "requirements=false")
+    desk.wait_for("all-1of3", "Job submitted")
+    assert "of which 3 are finished or in the queue" in on_pool(desk, *words)
+    assert "submit what is missing" not in desk.htctune("status")
+    assert "all has stopped" in desk.htctune("stop", "all")
+    assert not desk.run("condor_q", "-factory", "-af", "ClusterId").strip() and not desk.log("all-2of3")
 
 
 # Stands in for the queue: it notes what would be submitted, and the test then runs those jobs itself.
