@@ -175,7 +175,7 @@ def test_the_log_of_a_killed_start_is_in_its_checkpoint(desk):
         (["image=a.sif", "secrets=true"], "Remove the registry token"),
         (["image=a.sif", "pool=CHTC"], "pool= must be chtc"),
         ([], "There is no image yet"),
-        (["python=python3"], "only with pool=local"),
+        (["python=python3"], "python= does not work"),
         (["image=a.sif", "model_to=/staging"], "must be the URL of a folder"),
     ],
 )

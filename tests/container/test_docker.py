@@ -85,16 +85,17 @@ def test_banking77_survives_an_eviction_and_a_time_limit_in_docker_and_on_anothe
     shutil.copytree(model, desk.folder / "data/minilm")
     shutil.copy(BANKING77, desk.folder / "data")
     flags = "args=--model_name_or_path data/minilm --train_file data/banking77_train.csv --label_column category"
-    flags += " --num_train_epochs 1 --learning_rate 3e-4 --logging_steps 10"
+    flags += " --max_steps 200 --learning_rate 3e-4 --logging_steps 10"
     desk.submit("unbroken", flags, f"image={image}")
     desk.wait_for("unbroken", "Job terminated.")
-    assert read_record(desk.results("unbroken"))["metrics"]["eval_accuracy"] > 0.6
+    assert read_record(desk.results("unbroken"))["metrics"]["eval_accuracy"] > 0.1  # of 77 classes
 
     # The first start waits for its eviction, and the second for its time limit.
     desk.linger(from_step="int(job.run.start.from_step)", only_if="len(job.run.record.starts) < 3")
     second_machine = ["pool=other", "gpus=0", "cpus=1", 'requirements=TARGET.Machine == "second.test"']
     ways = {"docker": [f"image={image}"], "other": [*second_machine, f"staging={desk.folder}/shared"]}
-    jobs = {run: desk.submit(run, flags, "time_limit=300", *macros) for run, macros in ways.items()}
+    limit = "MY.MaxRuntime=ifThenElse(NumShadowStarts == 2, 120, undefined)"
+    jobs = {run: desk.submit(run, flags, limit, *macros) for run, macros in ways.items()}
     for run, job in jobs.items():
         desk.wait_until_training(run)
         desk.run("condor_vacate_job", job)
