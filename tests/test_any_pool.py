@@ -84,6 +84,7 @@ def test_status_says_why_no_slot_will_run_a_job(desk):
     reasons = {
         "requirements=TARGET.HasLaser": "No slot that is large enough meets its requirements",
         "MY.IsUnwelcome=true": "The slots that suit it do not accept it",
+        "hold=true": "It was submitted on hold",
         "memory=900GB": "No slot matches memory=900GB",
         "image=docker://127.0.0.1:9/none": "No slot that is large enough meets its requirements",
     }

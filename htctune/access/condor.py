@@ -18,6 +18,7 @@ NEEDS = ["RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs", "GPUsMinM
 NEEDS += ["GPUsMinCapability", "GPUsMaxCapability", "GPUsMinRuntime"]
 # With max_idle= or max_materialize=, a cluster is a factory, which makes its jobs a few at a time.
 FACTORY_RUNS = "HtctuneRuns"  # lists the runs of all those jobs
+SUBMITTED_ON_HOLD = 15  # a hold that the event log does not show
 CHOOSY_UNTIL = "HtctuneChoosyUntil"  # when a job that has failed stops waiting for a better machine
 
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from htctune.access import slots
-from htctune.access.condor import CHOOSY_UNTIL, QueuedJob
+from htctune.access.condor import CHOOSY_UNTIL, SUBMITTED_ON_HOLD, QueuedJob
 from htctune.access.runs import JobEvent, RunView, view_of
 from htctune.access.shares import Plan
 from htctune.access.study import watch
@@ -218,6 +218,8 @@ def _explain_idle(event: JobEvent, job: QueuedJob | None) -> str:
         return "It now has a slot, which is fetching its files and its image. That can take some minutes."
     if job is None or job.ad is None:
         return "It waits for a slot."
+    if job.ad.get("HoldReasonCode") == SUBMITTED_ON_HOLD:
+        return f"It was submitted on hold.\nFix: condor_release {job.id}"
     details = f"condor_q -better-analyze {job.id}"
     try:
         count = slots.able_to_run(job)

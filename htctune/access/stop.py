@@ -18,7 +18,6 @@ from htctune.storage.store import earlier_log, run_folder
 WATCH_SECONDS = 0.5
 CHECKPOINTS_KEPT = 2
 STOP_REASON = "htctune stop"
-SUBMITTED_ON_HOLD = 15  # a hold that the event log does not show
 
 
 def stop(run: RunView) -> None:
@@ -89,7 +88,7 @@ def _leave_the_queue(runs: list[str]) -> bool:
     """Returns whether they had any job. condor_submit lets a run be queued twice."""
     events = [(run, last_event(run, job)) for job, run in condor.jobs_here().items() if run in runs]
     jobs = [(run, event) for run, event in events if event and event.is_queued]
-    never_ran = {job for job, code in condor.jobs_here("HoldReasonCode").items() if code == SUBMITTED_ON_HOLD}
+    never_ran = {job for job, code in condor.jobs_here("HoldReasonCode").items() if code == condor.SUBMITTED_ON_HOLD}
     for job in (event.job_id for _, event in jobs if event.state != "held" and event.job_id not in never_ran):
         condor.act("Hold", job, STOP_REASON)  # which a running job meets as an eviction
         print(f"Waiting for job {job} to save and leave its slot. That can take up to ten minutes.", flush=True)

@@ -13,7 +13,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 def require_writable(store: Path, staging: str) -> None:
     # A folder that is made here could put checkpoints where an absent mount should be. train.sub has made this one.
     if staging and not os.path.isdir(staging if slot.was_sent_by_train_sub() else Path(staging).parent):  # noqa: PTH112
-        raise blame(store, FileNotFoundError(errno.ENOENT, f"{staging} does not exist"), store, staging)
+        raise blame(store, FileNotFoundError(errno.ENOENT, "it does not exist"), store, staging)
     nearest = next(folder for folder in [store, *store.parents] if os.access(folder, os.F_OK))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         cause = PermissionError(errno.EACCES, f"{nearest} is not a folder that this user may change")
