@@ -16,8 +16,16 @@ from htctune.job import ranks, slot
 
 
 def has_bf16() -> bool:
-    """torch.cuda.is_bf16_supported() would count emulation too."""
-    return torch.cuda.get_device_capability() >= (8, 0)
+    """Whether all of the job's GPUs have it, since its processes must train in one precision.
+
+    torch.cuda.is_bf16_supported() would count emulation too.
+    """
+    return all(torch.cuda.get_device_capability(index) >= (8, 0) for index in _gpu_indices())
+
+
+def _gpu_indices() -> range:
+    """A job has one machine, and each of its processes takes the GPU that has its number."""
+    return range(min(ranks.count(), torch.cuda.device_count()))
 
 
 def usable_gpu() -> bool:
@@ -102,5 +110,8 @@ def moved_off_the_gpu(model: torch.nn.Module) -> Iterator[None]:
 
 
 def device_name(device: torch.device) -> str:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-    return name if ranks.count() == 1 else f"{ranks.count()} x {name}"
+    """The same in all of the job's processes."""
+    names = list(map(torch.cuda.get_device_name, _gpu_indices())) if device.type == "cuda" else [device.type.upper()]
+    if len(set(names)) > 1:
+        return " + ".join(names)
+    return names[0] if ranks.count() == 1 else f"{ranks.count()} x {names[0]}"

@@ -47,6 +47,16 @@ class Health:
             raise _overflowed(step) if self.scaler else _diverged(step)
 
 
+def require_one_precision(args: Any) -> None:
+    """A process in fp16 scales its loss, so its gradients would drown those of a process that does not."""
+    uses_fp16, does_without = ranks.highest(args.fp16, not args.fp16)
+    if uses_fp16 and does_without:
+        raise MachineError(
+            "This machine's GPUs differ, and the script's processes do not train in the same precision. The job looks "
+            "for another machine. To run on any, let the script choose the same precision for every GPU."
+        )
+
+
 def require_finite_weights(model: torch.nn.Module, step: int) -> None:
     if not are_finite(model):
         raise _diverged(step)

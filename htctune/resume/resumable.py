@@ -16,7 +16,7 @@ from htctune.job import device, ranks, shards, slot
 from htctune.job.job import Job
 from htctune.job.progress import list_scores, write_metrics
 from htctune.log import log
-from htctune.resume.health import Health
+from htctune.resume.health import Health, require_one_precision
 from htctune.resume.randomness import ReplayableSampler, reseed
 from htctune.resume.reporting import Reporter
 from htctune.resume.result import TrainResult
@@ -80,6 +80,7 @@ class Resumable(Saving):
             raise UserError("--fsdp needs the kit's TokenBudgetTrainer, which shards the model. Leave it out.")
         if not args.use_cpu:
             device.usable_gpu()
+        require_one_precision(args)
         args.restore_callback_states_from_checkpoint = True  # early stopping's counter, for one
         args.eval_on_start = args.eval_on_start and not self.job.resume_from
         args.logging_nan_inf_filter = args.ignore_data_skip = args.save_only_model = False
