@@ -8,6 +8,7 @@ import torch
 
 from htctune.data.rows import Encoded
 from htctune.errors import is_out_of_gpu_memory
+from htctune.job.shards import is_sharded
 from htctune.log import log
 from htctune.worker import gpu
 from htctune.worker.micro_batches import Budget, budget_for, length, split_into_micro_batches
@@ -45,18 +46,30 @@ class Memory:
             self._make_room()
 
     def state(self) -> list[Any]:
-        return [self.budget.tokens, self.checkpoints_activations]
+        return [self.budget.tokens, self.checkpoints_activations, *self._settings()]
 
     def restore(self, state: list[Any]) -> None:
-        self.budget.tokens, checkpoints_activations = state
+        """Take over what an earlier start found to fit, unless that was under other settings."""
+        tokens, checkpoints_activations, *settings = state
+        if settings and settings != self._settings():
+            return
         if checkpoints_activations:
             self._checkpoint_activations()
+        # A state that does not name its settings may only lower the budget.
+        self.budget.tokens = tokens if settings else min(tokens, self._full_budget().tokens)
+
+    def _settings(self) -> list[Any]:
+        """Those that decide how many tokens fit, and that may change from one start to the next."""
+        is_half = bool(self.args.bf16 or self.args.fp16)
+        return [self._is_checkpointing_asked_for(), is_sharded(self.model), is_half]
+
+    def _is_checkpointing_asked_for(self) -> bool:
+        # Newer versions of transformers have renamed this argument.
+        return any(vars(self.args).get(f"{name}_checkpointing") for name in ("activation", "gradient"))
 
     def _full_budget(self) -> Budget:
         args = self.args
-        # Newer versions of transformers have renamed this argument.
-        is_asked_for = any(vars(args).get(f"{name}_checkpointing") for name in ("activation", "gradient"))
-        checkpoints_activations = self.checkpoints_activations or is_asked_for
+        checkpoints_activations = self.checkpoints_activations or self._is_checkpointing_asked_for()
         budget = budget_for(self.model, args.device, args.bf16 or args.fp16, checkpoints_activations, self.packs_rows)
         budget.tokens, budget.flat_width = self.token_budget or budget.tokens, self.flat_width
         return budget

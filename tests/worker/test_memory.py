@@ -44,3 +44,20 @@ def test_a_budget_that_was_lowered_survives_a_restart(tmp_path, classify):
     job = Job(tmp_path / "evicted", classify)
     assert "Redoing the step in micro-batches" in job.start("", out_of_memory, At(STEP, 5)).wait(143).output
     assert job.finish().outcome == Job(tmp_path / "whole", classify).finish("", out_of_memory).outcome
+
+
+@pytest.mark.parametrize(("saved", "restored"), [(50, 50), (5000, 200)])
+def test_a_state_without_settings_only_lowers_the_budget(tmp_path, bert, saved, restored):
+    trainer, _ = build(tmp_path, bert, "--token_budget 200")
+    trainer.restore_device_state([saved, False])
+    assert trainer.memory.budget.tokens == restored
+
+
+def test_a_budget_from_a_start_with_shards_is_not_taken_over(tmp_path, bert, monkeypatch):
+    trainer, _ = build(tmp_path, bert, "")
+    with monkeypatch.context() as sharded:
+        sharded.setattr("htctune.worker.memory.is_sharded", lambda _: True)
+        _, *rest = trainer.device_state()
+    usual = trainer.memory.budget.tokens
+    trainer.restore_device_state([4 * usual, *rest])
+    assert trainer.memory.budget.tokens == usual
