@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 
 from htctune.worker import packing
 from htctune.worker.gpu import to_device
+from htctune.worker.precision import autocast_dtype
 
 # In these, attention is the only way from one token to another, and it knows positions only by `position_ids`.
 DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "granite", "olmo2", "smollm3", "cohere")
@@ -78,8 +79,9 @@ class _Line:
 def _attend(
     line: _Line, module: Any, query: Any, key: Any, value: Any, _: Any, dropout: float, scaling: float, **__: Any
 ) -> tuple[torch.Tensor, None]:
-    # Rotating by position leaves queries and keys in fp32, and autocast does not know this kernel.
-    query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    # Autocast does not know this kernel. Rotating by position gives fp32, and so can a layer in 4 bits.
+    dtype = autocast_dtype(value.device)
+    query, key, value = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
     return within_rows(query, key, value, line.bounds, line.width, dropout, module.is_causal, scaling)[None], None
 
 

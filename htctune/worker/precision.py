@@ -10,16 +10,26 @@ from htctune.data.sources import ModelSource
 from htctune.job.device import has_bf16, keep_ranks_on_the_cpu, usable_gpu
 from htctune.log import log
 
+# tf32 is fp32 whose matrix products a recent GPU computes on its tensor cores, with fewer digits.
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
+
 
 @dataclass
 class Hardware:
     has_gpu: bool
     precision: str  # "bf16", "fp16" or "fp32"
     tf32: bool = False
+    half_precisions: tuple[str, ...] = ()  # those that the device has, and that suit the model
 
     @property
     def dtype(self) -> torch.dtype:
-        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.precision]
+        return DTYPES[self.precision]
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype:
+    """The type in which matrices are multiplied at this moment."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else torch.float32
 
 
 def detect_hardware(arguments: dict[str, Any], model: ModelSource | None = None) -> Hardware:
@@ -36,7 +46,7 @@ def detect_hardware(arguments: dict[str, Any], model: ModelSource | None = None)
     if model and "fp16" in offered and overflows_in_fp16(model):
         offered.remove("fp16")
         if arguments.get("fp16") or not offered:
-            log.warning(f"{model.name} overflows in fp16, so it is trained in {'bf16' if offered else 'fp32'}.")
+            log.warning(f"{model.name} overflows in fp16, so it runs in {'bf16' if offered else 'fp32'}.")
         arguments = arguments | {"fp16": False}
 
     precision = offered[0] if offered and arguments.get(offered[0]) is not False else "fp32"
@@ -45,4 +55,4 @@ def detect_hardware(arguments: dict[str, Any], model: ModelSource | None = None)
             precision = name
         elif arguments.get(name):
             log.warning(f"This device has no native {name}, so that setting is ignored.")
-    return Hardware(has_gpu, precision, tf32=is_recent and arguments.get("tf32", True))
+    return Hardware(has_gpu, precision, is_recent and arguments.get("tf32", True), tuple(offered))

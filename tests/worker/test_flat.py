@@ -8,6 +8,7 @@ import itertools
 import random
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -104,6 +105,30 @@ def test_a_kernel_that_fails_its_test_is_not_used(tmp_path, monkeypatch, kernel)
     trainer, _ = build(tmp_path, decoder_of(tmp_path, "llama"), "--task causal")
     assert trainer.memory.flat_width == 0 and trainer.model.config._attn_implementation == "sdpa"
     assert len([line for line in warnings if "stay padded" in line and "\n" not in line]) == 1
+
+
+def test_a_leak_is_found_also_in_a_model_that_hardly_feels_it(tmp_path, bert, monkeypatch):
+    monkeypatch.setattr(flat, "within_rows", across_rows)
+    trainer, _ = build(tmp_path, bert, "")
+    assert flat_proof._model_error(trainer.model, flat_proof.LENGTHS, nullcontext) < 0.01
+    assert trainer.memory.flat_width == 0
+
+
+def test_rounding_is_no_failure_in_a_model_whose_gradient_feels_it(tmp_path):
+    folder = decoder_of(tmp_path, "llama", initializer_range=0.4)
+    model = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager")
+    assert flat_proof.proven_longest_row(model, partial(torch.autocast, "cpu", torch.bfloat16))
+
+
+def test_wrong_positions_are_found(tmp_path, monkeypatch):
+    line = flat._Line.__init__
+
+    def backwards(self, *args):
+        line(self, *args)
+        self.positions = -self.positions
+
+    monkeypatch.setattr(flat._Line, "__init__", backwards)
+    assert build(tmp_path, decoder_of(tmp_path, "llama"), "--task causal")[0].memory.flat_width == 0
 
 
 def test_other_families_stay_padded(tmp_path):
