@@ -5,9 +5,11 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch.func import functional_call
 
 from htctune.worker.gpu import to_device
 from htctune.worker.micro_batches import NO_LABEL
+from htctune.worker.precision import autocast_dtype
 
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26}
 
@@ -42,6 +44,7 @@ class OutputHead:
         with self.autocast(), self._catching_states(places, keep=1 if self.is_plain else None) as states:
             logits = self.model(**inputs, use_cache=False).logits[0]
         if self.is_plain:
+            del logits  # their graph holds another copy of the layer's weights
             return self._chunked_loss(states[0], targets, loss_of, backward)
         loss = loss_of(logits, targets)
         if backward:
@@ -54,19 +57,24 @@ class OutputHead:
         rows = max(1, LOGITS_PER_CHUNK[states.device.type] // self.layer.weight.shape[0])
         chunks = [chunk.detach().requires_grad_(backward is not None) for chunk in states.split(rows)]
         total = torch.zeros((), device=states.device)
+        with self.autocast():
+            weights = _CastWeights(self.layer, autocast_dtype(states.device))
         for chunk, chunk_targets in zip(chunks, targets.split(rows), strict=True):
             with self.autocast():
-                logits = self._logits(chunk)
+                logits = self._finish(functional_call(self.layer, weights.copies, chunk))
             loss = loss_of(logits, chunk_targets)
             total += loss.detach()
             if backward:
                 backward(loss)
+                weights.collect_gradients()
         if backward:
+            weights.hand_gradients_back()
             states.backward(torch.cat([chunk.grad for chunk in chunks]))  # type: ignore[misc]
         return total
 
-    def _logits(self, states: torch.Tensor) -> torch.Tensor:
-        config, logits = self.model.config.get_text_config(), self.layer(states)
+    def _finish(self, logits: torch.Tensor) -> torch.Tensor:
+        """Do to the layer's output what the model would."""
+        config = self.model.config.get_text_config()
         if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
             logits = (logits / cap).tanh() * cap
         if scale := getattr(config, "logit_scale", None):  # Cohere
@@ -88,10 +96,41 @@ class OutputHead:
             yield caught
 
     def _gives_the_models_logits(self) -> bool:
-        """Whether `_logits` is all that the model does. If not, the model has to make them, without chunks."""
+        """Whether `_finish` is all that the model does. If not, the model has to make them, without chunks."""
         ids = torch.tensor([[1, 2, 3]], device=self.model.device)
         inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {})
         with torch.no_grad(), self.autocast():
             with self._catching_states(torch.arange(3, device=ids.device), keep=None) as states:
                 logits = self.model(**inputs, use_cache=False).logits
-            return torch.equal(logits.float(), self._logits(states[0][None]).float())
+            return torch.equal(logits.float(), self._finish(self.layer(states[0][None])).float())
+
+
+class _CastWeights:
+    """A layer's fp32 matrices in half precision. Autocast would cast them and their gradients for every chunk."""
+
+    def __init__(self, layer: torch.nn.Module, dtype: torch.dtype) -> None:
+        self.originals = {
+            name: weight
+            for name, weight in layer.named_parameters()
+            if weight.dim() == 2 and weight.dtype == torch.float32 != dtype
+        }
+        self.copies = {
+            name: weight.detach().to(dtype).requires_grad_(weight.requires_grad)
+            for name, weight in self.originals.items()
+        }
+        self.gradients: dict[str, torch.Tensor] = {}
+
+    def collect_gradients(self) -> None:
+        """Add a chunk's gradients to sums in fp32. Sums in half precision would lose the later chunks."""
+        for name, copy in self.copies.items():
+            if copy.grad is not None:
+                total = self.gradients.get(name)
+                self.gradients[name] = copy.grad.float() if total is None else total.add_(copy.grad)
+                copy.grad = None
+
+    def hand_gradients_back(self) -> None:
+        """Give the sums to the layer's own weights, and free the memory for the rest of the backward pass."""
+        self.copies.clear()
+        while self.gradients:
+            name, gradient = self.gradients.popitem()
+            self.originals[name].backward(gradient)
