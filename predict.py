@@ -30,6 +30,7 @@ def main() -> None:
 
     # These imports take seconds, so they come after the checks above.
     from htctune.data.encoder import Encoder
+    from htctune.prediction.ledger import precision_so_far
     from htctune.prediction.predicting import label, read_input
     from htctune.worker.predictor import Predictor
 
@@ -40,8 +41,11 @@ def main() -> None:
     encoder = Encoder(model_source, settings, TASKS[settings.task])
     corpus, survey = read_input(job, files, encoder)
 
+    # On any device, it goes on in the precision of the answers so far.
+    predictor = Predictor(settings, encoder, begun_in=precision_so_far(job.resume_from))
+
     # This saves on the clock and on SIGTERM, and writes results/RUN/predictions once every row has its answer.
-    label(job, corpus, survey, Predictor(settings, encoder))
+    label(job, corpus, survey, predictor)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Rules of thumb for a model's memory and time, shared by `htctune check` and the job."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 CUDA_OVERHEAD = 1.5e9  # the context, workspaces, and one chunk of logits
 # A card offers less than it is sold as: a T4 of "16 GB" reports 14,913 MB. train.sub uses the same figure.
 MEGABYTES_PER_SOLD_GIGABYTE = 920
+LARGEST_GPU_WITHOUT_BF16 = 48 * 2**30  # the Quadro RTX 8000
 BYTES_IN_4_BITS = 0.516  # with the scales
 SUSTAINED_FLOPS = 50e12  # a card of the pools' middle range, in half precision
 
@@ -64,6 +66,11 @@ def sharded_state_bytes(config: Any, frozen: int, trained: int, half_precision: 
     return (frozen_bytes(frozen, half_precision) + 16 * trained) // shards + whole
 
 
+def prediction_bytes(weight_bytes: float) -> float:
+    """The weights, and room for a batch."""
+    return 1.3 * weight_bytes
+
+
 def checkpoint_bytes(trained: int, keeps_best: bool = False) -> int:
     return trained * (16 if keeps_best else 12)
 
@@ -81,6 +88,14 @@ def activation_bytes(config: Any, tokens: int, half_precision: bool, checkpoints
 def card_for(tensor_bytes: float) -> int:
     """In the gigabytes that it is sold as."""
     return math.ceil((tensor_bytes + CUDA_OVERHEAD) / 2**20 / MEGABYTES_PER_SOLD_GIGABYTE)
+
+
+def bytes_on_any_gpu(needed: Callable[[bool], float], arguments: dict[str, Any], can_use_fp16: bool) -> float:
+    """A job may get a GPU with bf16 or one without. `needed` gives its bytes in half precision, or else in fp32."""
+    uses_fp16 = can_use_fp16 and arguments.get("fp16") is not False
+    with_bf16 = needed(arguments.get("bf16") is not False or (uses_fp16 and bool(arguments.get("fp16"))))
+    without_bf16 = min(needed(uses_fp16), LARGEST_GPU_WITHOUT_BF16)  # a request for more rules all of those out
+    return max(with_bf16, without_bf16)
 
 
 def training_seconds(frozen: int, trained: int, tokens: float) -> float:

@@ -21,7 +21,7 @@ LOG_SECONDS = 60
 class Labeller:
     def __init__(self, predictor: Predictor, saver: Job | Aside, total: int) -> None:
         self.predictor, self.saver, self.total = predictor, saver, total
-        self.ledger = Ledger(saver.scratch, saver.resume_from)
+        self.ledger = Ledger(saver.scratch, saver.resume_from, predictor.precision)
         self.first_row = self.reported = self.ledger.rows
         self.began = self.logged = time.monotonic()
 

@@ -5,16 +5,26 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from htctune.errors import MachineError
+from htctune.log import log
 from htctune.scores.scoring import Answer
 
-WINDOWS, PENDING = "windows.jsonl", "pending.json"
+WINDOWS, PENDING, PRECISION = "windows.jsonl", "pending.json", "precision.txt"
+
+
+def precision_so_far(resume_from: Path | None) -> str | None:
+    """That of the answers in a saved ledger, if it has any and says so."""
+    return (resume_from / PRECISION).read_text() if resume_from and (resume_from / PRECISION).exists() else None
 
 
 class Ledger:
     """A line for each finished window of rows, and what there is of the next."""
 
-    def __init__(self, folder: Path, resume_from: Path | None) -> None:
+    def __init__(self, folder: Path, resume_from: Path | None, precision: str) -> None:
+        """`precision` is that of the answers to come."""
         self.path = folder / WINDOWS
+        self.precision = precision_so_far(resume_from) or precision
+        _require_same_precision(self.precision, precision)
         self.pending: dict[int, Answer] = {}  # by the row's index in its window
         if resume_from:
             (resume_from / WINDOWS).rename(self.path)
@@ -40,3 +50,15 @@ class Ledger:
     def save(self, folder: Path) -> None:
         shutil.copyfile(self.path, folder / WINDOWS)
         (folder / PENDING).write_text(json.dumps(list(self.pending.items())))
+        if self.rows:
+            (folder / PRECISION).write_text(self.precision)
+
+
+def _require_same_precision(so_far: str, now: str) -> None:
+    if (so_far, now) == ("tf32", "fp32"):  # the same weights and types, so that is not worth a wait for another GPU
+        log.warning("The answers so far are in tf32, which this device lacks. The rest are in fp32, with more digits.")
+    elif so_far != now:
+        raise MachineError(
+            f"The answers so far are in {so_far}, which this GPU lacks or has no room for. "
+            "They are kept, and the job looks for a GPU like the one that it began on."
+        )

@@ -15,9 +15,11 @@ from htctune.job.aside import Aside
 from htctune.job.job import Job
 from htctune.log import log
 from htctune.prediction.labeller import Labeller
+from htctune.prediction.ledger import precision_so_far
 from htctune.prediction.output import Output, require_libraries
 from htctune.settings import Settings
 from htctune.storage.store import TEST_PREDICTIONS
+from htctune.worker.prediction_precision import is_ruled_out
 from htctune.worker.predictor import Predictor
 
 
@@ -46,14 +48,19 @@ def run_test(job: Job, test: HeldBack, trained: Encoder) -> None:
     # Its template now has the system prompt, and no adapter is to be trained.
     encoder = Encoder(source, replace(settings, system_prompt=None, lora_rank=0), trained.task)
     encoder.is_chat = trained.is_chat
-    full_precision = {name: False for name in ("bf16", "fp16") if settings.trainer.get(name) is False}
-    predictor = Predictor(settings, encoder, full_precision | {"use_cpu": settings.trainer.get("use_cpu")})
-    labeller = Labeller(predictor, Aside(job, f"test-{key}"), test.survey.rows)
+    # A half precision that training was asked for does not count, since predict.py would not know of it.
+    arguments = {name: False for name in ("bf16", "fp16", "tf32") if settings.trainer.get(name) is False}
+    saver = Aside(job, f"test-{key}")
+    if is_ruled_out(precision_so_far(saver.resume_from), arguments):  # --start_over would cost the training too
+        saver.resume_from = None
+    arguments["use_cpu"] = bool(settings.trainer.get("use_cpu"))
+    predictor = Predictor(settings, encoder, arguments, precision_so_far(saver.resume_from))
+    labeller = Labeller(predictor, saver, test.survey.rows)
     output = Output(test.corpus, test.survey, kept=test.survey.columns)
     draft = run.claim.private(job.results) / TEST_PREDICTIONS
     output.write(draft, labeller.answered(test.corpus))
 
-    summary = output.summary(encoder.max_length, predictor.new_tokens)
+    summary = output.summary(encoder.max_length, predictor.new_tokens) | {"precision": labeller.ledger.precision}
     draft.replace(job.results / TEST_PREDICTIONS)
     run.note_test(
         {"key": key, "data": settings.test_file or settings.test_split, "pin": test.pin} | test.seen | summary

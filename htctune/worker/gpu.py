@@ -35,6 +35,17 @@ def quick_attention(capability: tuple[int, int], half_precision: bool) -> Iterat
 
 
 @contextmanager
+def multiplying_in_tf32(is_on: bool) -> Iterator[None]:
+    """Set either way, since a Trainer leaves its own choice behind for the whole process."""
+    options = torch.backends.cuda.matmul
+    usual, options.fp32_precision = options.fp32_precision, "tf32" if is_on else "ieee"
+    try:
+        yield
+    finally:
+        options.fp32_precision = usual
+
+
+@contextmanager
 def masks_unread() -> Iterator[None]:
     """transformers looks whether a mask has padding, and whether rows are packed. Each look waits for the card."""
     with ExitStack() as changes:

@@ -11,14 +11,16 @@ from transformers import GenerationConfig
 from htctune.data.encoder import Encoder
 from htctune.data.model_facts import weight_sizes
 from htctune.data.rows import Encoded
-from htctune.errors import UserError, first_line, is_out_of_gpu_memory
+from htctune.errors import MachineError, UserError, first_line, is_out_of_gpu_memory
 from htctune.job.device import device_name
 from htctune.log import log
 from htctune.settings import Settings
 from htctune.worker import cpu, four_bits, gpu, packing
 from htctune.worker.folders import from_folder, without_adapter
 from htctune.worker.micro_batches import MAX_GPU_TOKENS
-from htctune.worker.precision import Hardware, detect_hardware
+from htctune.worker.precision import DTYPES, Hardware, detect_hardware
+from htctune.worker.prediction_precision import choose_precision
+from htctune.worker.pretrained import output_layer
 
 CPU_TOKENS = 2048
 # A model that writes reads all its weights for each token, so it needs many rows at once. Its cache limits them.
@@ -26,14 +28,19 @@ CPU_CACHE_BYTES, GPU_CACHE_SHARE, MAX_WRITING_ROWS = 2.5e9, 0.4, 256
 
 
 class Predictor:
-    def __init__(self, settings: Settings, encoder: Encoder, precision: dict[str, Any] | None = None) -> None:
-        """`precision` may have use_cpu, bf16 and fp16. By default, they are taken from the settings."""
+    def __init__(
+        self, settings: Settings, encoder: Encoder, arguments: dict[str, Any] | None = None, begun_in: str | None = None
+    ) -> None:
+        """`arguments` may have use_cpu, bf16, fp16 and tf32. By default, they are taken from the settings.
+
+        `begun_in` is the precision in which earlier starts have answered.
+        """
         self.encoder, self.tokenizer = encoder, encoder.tokenizer
-        precision = precision or {name: getattr(settings, name, None) for name in ("use_cpu", "bf16", "fp16")}
-        hardware = detect_hardware(precision, encoder.model)
-        self.model = model = _load(
-            encoder, hardware, _dtype_for(encoder, hardware, precision), bool(settings.load_in_4bit)
-        )
+        arguments = arguments or {name: getattr(settings, name, None) for name in ("use_cpu", "bf16", "fp16")}
+        hardware, in_4_bits = detect_hardware(arguments, encoder.model), bool(settings.load_in_4bit)
+        self.precision = choose_precision(hardware, arguments, encoder, in_4_bits, begun_in)
+        self.lacks_bf16 = hardware.has_gpu and "bf16" not in hardware.half_precisions and not arguments.get("fp16")
+        self.model = model = _load(encoder, hardware, DTYPES[self.precision], in_4_bits)
         self.new_tokens = 0
         if encoder.task.writes_text:
             own_limit = model.config.is_encoder_decoder and (model.generation_config.max_length or 1) - 1
@@ -41,7 +48,7 @@ class Predictor:
             model.generation_config.max_new_tokens, model.generation_config.max_length = self.new_tokens, None
         else:
             encoder.task.set_up_model(model, self.tokenizer, settings)
-        model.register_forward_hook(_refuse_nan)
+        model.register_forward_hook(self._refuse_nan)
         self.task = encoder.task(model, self.tokenizer.pad_token_id, 0.0, nullcontext)
         self.tokens = settings.token_budget or self._tokens_that_fit()
         self.device_name = device_name(model.device)
@@ -50,9 +57,10 @@ class Predictor:
                 cpu.tune_allocators(saves_memory=bool(settings.load_in_4bit))
             else:  # a batch's shapes seldom come again, and the kernels of earlier ones would fragment the memory
                 cpu.keep_kernels(8)
-            cpu.pack_weights(model)
-        rounded = ", from weights in 4 bits" if settings.load_in_4bit else ""
-        log.info(f"Predicting with {encoder.model.name} on {self.device_name}, in {str(model.dtype)[6:]}{rounded}.")
+            if self.precision in ("fp32", *hardware.half_precisions):  # oneDNN emulates no other
+                cpu.pack_weights(model)
+        quantized = ", from weights in 4 bits" if in_4_bits else ""
+        log.info(f"Predicting with {encoder.model.name} on {self.device_name}, in {self.precision}{quantized}.")
 
     def answers(self, rows: list[Encoded], is_done: Callable[[int], bool]) -> Iterator[dict[int, dict[str, Any]]]:
         """For each batch, the answers by their row's index.
@@ -79,6 +87,7 @@ class Predictor:
                 if model.device.type == "cuda":
                     capability = torch.cuda.get_device_capability(model.device)
                     changes.enter_context(gpu.quick_attention(capability, model.dtype != torch.float32))
+                    changes.enter_context(gpu.multiplying_in_tf32(self.precision == "tf32"))
                 if packing.can_pack(model):
                     changes.enter_context(packing.first_tokens_alone(model))
                 return self.task.predict(rows, self.tokenizer)
@@ -86,6 +95,20 @@ class Predictor:
             if not is_out_of_gpu_memory(error):
                 raise
         return None
+
+    def _refuse_nan(self, model: Any, _: Any, output: Any) -> None:
+        if not (output.logits.sum(dtype=torch.float32).isnan() and output.logits.isnan().any()):
+            return
+        if model.dtype == torch.float32:
+            raise UserError("The model's output is not a number. Its weights are broken.")
+        if self.lacks_bf16:
+            raise MachineError(
+                "This model overflows in fp16, and this GPU has no bf16. The job looks for a GPU that has. "
+                "To stay on older GPUs, start again with --fp16 false."
+            )
+        raise UserError(
+            f"The model's output is not a number in {self.precision}. Start again with --{self.precision} false."
+        )
 
     def _make_room(self, rows: int, width: int) -> None:
         if rows == 1:
@@ -112,26 +135,19 @@ class Predictor:
         return int(room / bytes_per_token)
 
 
-def _dtype_for(encoder: Encoder, hardware: Hardware, precision: dict[str, Any]) -> torch.dtype:
-    """As `pipeline` has it, that of the saved weights, unless the device lacks it."""
-    is_asked_for = precision.get("bf16") or precision.get("fp16")
-    if encoder.task.merged_dtype != "auto":
-        if is_asked_for:
-            log.warning("Half precision is too coarse for this task's answers, so that setting is ignored.")
-        return getattr(torch, encoder.task.merged_dtype)
-    return hardware.dtype if is_asked_for or hardware.dtype == encoder.config.dtype else torch.float32
-
-
 def _load(encoder: Encoder, hardware: Hardware, dtype: torch.dtype, in_4_bits: bool) -> Any:
     source, task = encoder.model, encoder.task
     device = torch.device("cuda" if hardware.has_gpu else "cpu")
     gets_adapters_head = source.adapter and not task.writes_text  # a merged model that was taken apart
     labels = task.classes_among(list(encoder.config.id2label.values()))
     options = task.model_options(labels) | {"ignore_mismatched_sizes": True} if gets_adapters_head else {}
+    keeps_head_in_fp32 = task.merged_dtype != "auto" and dtype != torch.float32
     weight_sizes(source)  # which names a damaged file
     try:
         with without_adapter(source.with_weights()) as folder:
-            model, report = from_folder(folder, task, dtype, device if in_4_bits else None, **options)
+            model, report = from_folder(
+                folder, task, torch.float32 if keeps_head_in_fp32 else dtype, device if in_4_bits else None, **options
+            )
     except (ImportError, ValueError, RuntimeError) as error:
         raise UserError(f"Cannot load {source.name}: {first_line(error)}") from None
     if (missing := sorted(report["missing_keys"])) and not gets_adapters_head:
@@ -146,12 +162,14 @@ def _load(encoder: Encoder, hardware: Hardware, dtype: torch.dtype, in_4_bits: b
             model.generation_config = GenerationConfig.from_pretrained(source.folder)
         would_round = in_4_bits or dtype != torch.float32
         model = adapted.get_base_model() if would_round else merge(adapted)
+    if keeps_head_in_fp32:
+        _cast_all_but_the_output_layer(model, dtype)
     return model.to(device).eval()
 
 
-def _refuse_nan(model: Any, _: Any, output: Any) -> None:
-    if output.logits.sum(dtype=torch.float32).isnan() and output.logits.isnan().any():
-        advice = (
-            "Its weights are broken." if model.dtype == torch.float32 else "Start again with --bf16 false --fp16 false."
-        )
-        raise UserError(f"The model's output is not a number. {advice}")
+def _cast_all_but_the_output_layer(model: Any, dtype: torch.dtype) -> None:
+    """That layer answers in the user's units, in which half precision could not tell 2001 from 2003."""
+    _, head = output_layer(model)
+    for weight in set(model.parameters()) - set(head.parameters()):
+        weight.data = weight.data.to(dtype)
+    head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())

@@ -53,6 +53,9 @@ class Driver:
         properties = self.get_device_properties(device)
         return properties.major, properties.minor
 
+    def mem_get_info(self, device=None):
+        return self._total_memory, self._total_memory
+
     def _index_of(self, device):
         current = self.current_device()
         index = device if device is None or isinstance(device, int) else torch.device(device).index
@@ -64,22 +67,20 @@ def install(capabilities, total_memory):
     for name in vars(Driver):
         if not name.startswith("_"):
             setattr(torch.cuda, name, getattr(driver, name))
-    for module in (torch.cuda, torch.accelerator):
-        for name in ("empty_cache", "synchronize", "memory_allocated", "memory_reserved"):
-            setattr(module, name, _nothing)
-    torch.cuda._lazy_init = driver.current_device
-    torch.cuda.manual_seed_all = torch.cuda.is_current_stream_capturing = _nothing
-    torch.accelerator.current_device_index = driver.current_device
+    # A new function for each name, since torch tells them apart by their identity.
+    for name in ("empty_cache", "synchronize", "memory_allocated", "memory_reserved"):
+        setattr(torch.accelerator, name, lambda *_, **__: 0)
+        setattr(torch.cuda, name, lambda *_, **__: 0)
+    torch.cuda.manual_seed_all = lambda _: None  # the CPU's generator draws for both
+    torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda._lazy_init = lambda: driver.current_device()
+    torch.accelerator.current_device_index = lambda: driver.current_device()
     torch.accelerator.current_accelerator = _current_accelerator
     torch.version.cuda = "12.6"
 
     init_process_group = torch.distributed.init_process_group
     torch.distributed.init_process_group = lambda *_, **__: init_process_group("gloo")
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # the simulation does not reach into other threads
-
-
-def _nothing(*_, **__):
-    return 0
 
 
 def _current_accelerator(*_, **__):

@@ -25,9 +25,9 @@ def tensors_in(values):
 
 
 def storage_of(tensor):
-    """The mark is on the storage, so that all views of a tensor have it."""
+    """The mark is on the storage, so that all views of a tensor have it. Sparse and packed tensors have none."""
     with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage()
+        return tensor.untyped_storage() if tensor.layout == torch.strided else None
 
 
 def is_on_gpu(tensor):
@@ -36,7 +36,7 @@ def is_on_gpu(tensor):
 
 def allocate(tensor):
     storage = storage_of(tensor)
-    if hasattr(storage, "is_on_gpu") or storage.device.type == "meta":
+    if storage is None or hasattr(storage, "is_on_gpu") or storage.device.type == "meta":
         return
     size = storage.nbytes()
     if usage.used + size > usage.limit:

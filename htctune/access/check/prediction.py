@@ -1,18 +1,20 @@
 """Checks a run of predict.py, with the code that the job will use."""
 
-import math
 from dataclasses import replace
+from typing import Any
 
+from htctune import sizes
 from htctune.access.check.findings import Findings
 from htctune.access.check.travel import require_token, require_travel
 from htctune.access.request import Request
 from htctune.data.corpus import input_corpus
 from htctune.data.inputs import find_input
+from htctune.data.model_facts import overflows_in_fp16
 from htctune.data.sources import find_model
 from htctune.data.survey import survey_input
 from htctune.data.trained import as_trained
 from htctune.errors import UserError
-from htctune.sizes import MEGABYTES_PER_SOLD_GIGABYTE, frozen_bytes, roundable_parameters
+from htctune.settings.prediction import PredictionSettings
 from htctune.storage.archive import fingerprint
 from htctune.tasks import TASKS
 
@@ -40,8 +42,7 @@ def check_prediction(request: Request, findings: Findings, needs: dict[str, floa
             findings.add(
                 "model", f"{source.name}, for --task {settings.task}, with {parameters / 1e6:,.1f}M parameters."
             )
-            rounded = roundable_parameters(encoder.config, parameters) if settings.load_in_4bit else 0
-            _compare_with_card(frozen_bytes(parameters, "16" in str(encoder.config.dtype), rounded), needs, findings)
+            _compare_with_gpu(_gpu_gigabytes(settings, encoder, parameters), needs, findings)
     if not encoder:
         return
 
@@ -64,7 +65,19 @@ def check_prediction(request: Request, findings: Findings, needs: dict[str, floa
                 account.refuse_to_lose_work(settings.identity() | {"model": source.pin, "input": fingerprint(files)})
 
 
-def _compare_with_card(weights: int, needs: dict[str, float], findings: Findings) -> None:
-    needed, asked = math.ceil(1.3 * weights / 2**30 + 1), needs.get("GPUsMinMemory", 0) / MEGABYTES_PER_SOLD_GIGABYTE
+def _gpu_gigabytes(settings: PredictionSettings, encoder: Any, parameters: int) -> int:
+    """The least that will do. The job casts a model to half precision if fp32 does not fit, unless it is in 4 bits."""
+    quantized = sizes.roundable_parameters(encoder.config, parameters) if settings.load_in_4bit else 0
+    stays_in_fp32 = bool(quantized) and "16" not in str(encoder.config.dtype)
+
+    def needed(is_half: bool) -> float:
+        return sizes.prediction_bytes(sizes.frozen_bytes(parameters, is_half and not stays_in_fp32, quantized))
+
+    arguments = {"bf16": settings.bf16, "fp16": settings.fp16}
+    return sizes.card_for(sizes.bytes_on_any_gpu(needed, arguments, not overflows_in_fp16(encoder.model)))
+
+
+def _compare_with_gpu(needed: int, needs: dict[str, float], findings: Findings) -> None:
+    asked = needs.get("GPUsMinMemory", 0) / sizes.MEGABYTES_PER_SOLD_GIGABYTE
     if 0 < asked < needed:
         findings.add("resources", f"The job needs about gpu_memory={needed}GB, but asks for {asked:.2g}GB.", "warning")

@@ -81,21 +81,27 @@ def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: b
     trained = sizes.lora_parameters(config, settings.lora_rank) if frozen else parameters
     rounded = sizes.roundable_parameters(config, parameters) if settings.load_in_4bit else 0
     shards = gpus if settings.fsdp else 1
-    is_half = settings.trainer.get("bf16") is not False or bool(settings.trainer.get("fp16"))
-    is_half &= not overflows_in_fp16(encoder.model)  # an older card would run it in fp32
-
-    on_a_card = sizes.training_state_bytes(frozen, trained, is_half, rounded)
-    if shards > 1:
-        on_a_card = sizes.sharded_state_bytes(config, frozen, trained, is_half, shards)
     # The job turns to activation checkpointing by itself, which is welcome where the aim is to save memory.
     saves_memory = bool(settings.load_in_4bit or shards > 1 or settings.trainer.get("gradient_checkpointing"))
     row_tokens = encoder.max_length + encoder.max_target_length * config.is_encoder_decoder
-    on_a_card += sizes.activation_bytes(config, row_tokens, is_half, saves_memory)
 
+    def weights_in(is_half: bool) -> int:
+        return sizes.frozen_bytes(frozen, is_half, rounded) or 4 * trained
+
+    def on_each_gpu(is_half: bool) -> float:
+        activations = sizes.activation_bytes(config, row_tokens, is_half, saves_memory)
+        if shards == 1:
+            return sizes.training_state_bytes(frozen, trained, is_half, rounded) + activations
+        training = sizes.sharded_state_bytes(config, frozen, trained, is_half, shards) + activations
+        has_test = settings.test_file or settings.test_split  # which loads the whole model beside its shard
+        return max(training, weights_in(is_half) * (1 + 1 / shards) if has_test else 0)
+
+    suits_fp16 = not overflows_in_fp16(encoder.model)
+    gpu_bytes = sizes.bytes_on_any_gpu(on_each_gpu, settings.trainer, can_use_fp16=suits_fp16 and shards == 1)
+
+    is_half = suits_fp16 and (settings.trainer.get("bf16") is not False or bool(settings.trainer.get("fp16")))
     checkpoint = sizes.checkpoint_bytes(trained, needs_evaluations(settings, settings.trainer))
-    weights = sizes.frozen_bytes(frozen, is_half, rounded) or 4 * trained
-    if shards > 1 and (settings.test_file or settings.test_split):  # which loads the whole model beside its shard
-        on_a_card = max(on_a_card, weights + weights // shards)
+    weights = weights_in(is_half)
     files = sizes.frozen_bytes(frozen, is_half) or weights
     delivered_base = _delivered_base(settings, encoder, frozen, rounded)
     return Estimate(
@@ -103,7 +109,7 @@ def estimate(settings: Settings, encoder: Encoder, parameters: int, has_image: b
         memory=2e9 * gpus + weights + (checkpoint if shards == 1 else 4 * trained),
         # One checkpoint is resumed from and one is being written; with the spool, three archives lie beside them.
         disk=has_image * IMAGE_BYTES + 2 * files + 5 * checkpoint,
-        gpu_gigabytes=sizes.card_for(on_a_card),
+        gpu_gigabytes=sizes.card_for(gpu_bytes),
         model=4 * trained + delivered_base,
         seconds_per_token=sizes.training_seconds(frozen, trained, tokens=1),
         leaves_rounded_base=bool(settings.load_in_4bit) and not delivered_base and weights > LARGE_FILE_BYTES,
