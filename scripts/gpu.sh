@@ -4,11 +4,14 @@
 #   [PYTHON=python3] gpu.sh
 set -uo pipefail
 kit=$(cd "$(dirname "$0")/.." && pwd)
-python=$(command -v "${PYTHON:-python3}") || { echo "There is no ${PYTHON:-python3}. Set PYTHON." >&2 && exit 1; }
-[[ $python == /* ]] || python=$PWD/$python
+pythons=(python3 "$kit/.venv/bin/python")
+[[ -z ${PYTHON:-} ]] || pythons=("$PYTHON")
 
 deadline=580 # seconds; the rest of the ten minutes is for stopping and cleaning up
+python=
+gpus=0
 failed=()
+skipped=()
 running=
 
 say() { printf '\n== %s\n' "$*"; }
@@ -37,16 +40,35 @@ clean_up() {
   rm -rf "$work"
 }
 
+# Takes the first Python that has the libraries and sees a GPU, or else the first that has the libraries.
+choose_python() {
+  local name path report
+  for name in "${pythons[@]}"; do
+    path=$(command -v "$name") || continue
+    [[ $path == /* ]] || path=$PWD/$path
+    # As a script, so that no bytecode is left in the kit, while the libraries may still write theirs.
+    report=$(timeout --verbose 120 "$path" "$kit/benchmarks/machine.py") || continue
+    if [[ -z $python ]] || grep -qx '[1-9][0-9]*' <<<"$report"; then
+      python=$path
+      gpus=$(grep -x '[0-9][0-9]*' <<<"$report")
+      mapfile -t skipped < <(grep '^SKIPPED' <<<"$report")
+    fi
+    ((gpus == 0)) || return 0
+  done
+  [[ -n $python ]]
+}
+
 work=$(mktemp -d) || exit
 trap clean_up EXIT
-cd "$work" || exit
 export TMPDIR=$work HF_HOME=$work/hf HF_HUB_OFFLINE=1 STAGING_DIR=''
-export PYTHONPATH=$kit${PYTHONPATH:+:$PYTHONPATH} HTCTUNE_PYTHON=$python PYTHONUNBUFFERED=1
-export TQDM_DISABLE=1
+export PYTHONPATH=$kit${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 TQDM_DISABLE=1
 
-# As a script, so that no bytecode is left in the kit, while the libraries may still write theirs.
-gpus=$(timeout --verbose 120 "$python" "$kit/benchmarks/machine.py") || exit
-export PYTHONDONTWRITEBYTECODE=1
+if ! choose_python; then
+  echo "Found no Python with the libraries among: ${pythons[*]}. Run \`make install\`, or set PYTHON." >&2
+  exit 1
+fi
+export HTCTUNE_PYTHON=$python PYTHONDONTWRITEBYTECODE=1
+cd "$work" || exit
 
 if ((gpus)); then
   unset HTCTUNE_ALLOW_CPU
@@ -63,8 +85,13 @@ tests=("$python" -m pytest "$kit/tests/worker/test_gpu.py" -p no:cacheprovider -
 if ((gpus)) && "$python" -c 'import xdist' 2>/dev/null; then
   tests+=(-n auto --maxprocesses 4)
 fi
-# The tests fork their jobs, which could not use CUDA if a library had asked CUDA itself whether there is a GPU.
-step "GPU tests" 180 env PYTORCH_NVML_BASED_CUDA_CHECK=1 "${tests[@]}"
+limit=180
+if ((gpus)) && ! timeout 60 "$python" -m tests.preload; then
+  say "A forked process cannot use CUDA here, so each job of the tests imports the libraries itself. That is slow."
+  export HTCTUNE_NO_PRELOAD=1
+  limit=360
+fi
+step "GPU tests" "$limit" "${tests[@]}"
 
 step "Self-test" 150 env HTCTUNE_SCRIPT="$kit/htctune/selftest/main.py" "$kit/run.sh" selftest
 
@@ -74,8 +101,10 @@ step "Profile" 90 "${speed[@]}" --profile
 step "Speed" "$deadline" "${speed[@]}" --rounds "$rounds" --seconds $((deadline - SECONDS - 20))
 
 say "$verdict It took $SECONDS s."
+((gpus != 1)) || skipped+=("SKIPPED with one GPU: the tests of two")
+((${#skipped[@]} == 0)) || printf '%s\n' "${skipped[@]}"
 if ((${#failed[@]})); then
   printf 'FAILED: %s\n' "${failed[@]}"
   exit 1
 fi
-echo "Every step passed."
+echo "Every step that ran has passed."

@@ -1,5 +1,6 @@
 """Runs train.py as a real process in a sandbox of its own, and sends it real signals at chosen moments."""
 
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -19,7 +20,8 @@ import psutil
 
 KIT = Path(__file__).parent.parent.resolve()
 FORK_SERVER = multiprocessing.get_context("forkserver")
-FORK_SERVER.set_forkserver_preload(["tests.preload", "tests.harness"])
+PRELOADED = [] if os.environ.get("HTCTUNE_NO_PRELOAD") else ["tests.preload", "tests.harness"]
+FORK_SERVER.set_forkserver_preload(PRELOADED)
 TIMEOUT = 300
 # Opens a short script. Looking for garbage among the libraries' objects would take a third of its time.
 QUICK_START = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n"
@@ -57,6 +59,7 @@ def _run_script(script, arguments, folder, environment, log, hooks):
     os.environ.update(environment)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    _require_preload()
     for hook in hooks:
         hook.install()
     sys.argv = [str(script), *arguments]
@@ -65,6 +68,13 @@ def _run_script(script, arguments, folder, environment, log, hooks):
     except Exception:
         sys.excepthook(*sys.exc_info())  # as the interpreter does
         raise
+
+
+def _require_preload():
+    """The fork server swallows an ImportError, and every test would only be slow."""
+    for name in set(PRELOADED) - sys.modules.keys():
+        importlib.import_module(name)  # which raises it again
+        raise RuntimeError(f"The fork server did not find {name}. Run pytest in {KIT}.")
 
 
 class Process:
