@@ -31,6 +31,8 @@ class Ledger:
             self.pending = dict(json.loads((resume_from / PENDING).read_bytes()))
         self.path.touch()
         self.finished_rows = sum(map(len, self.windows()))
+        if self.rows and not precision_so_far(resume_from):
+            log.warning(f"The answers so far do not name their precision. The rest are in {precision}.")
 
     @property
     def rows(self) -> int:

@@ -120,6 +120,17 @@ def test_a_prediction_in_tf32_says_that_it_goes_on_in_fp32(job_for):
     assert "The answers so far are in tf32" in job.finish("", OLD).output
 
 
+def _forget_the_precision(_, folder, *__):
+    folder.joinpath("precision.txt").unlink()
+
+
+def test_answers_that_do_not_name_their_precision_are_kept_with_a_warning(job_for):
+    job = job_for("float32")
+    job.start("", OLD, At(BATCH, 2), At("htctune.job.publisher:Publisher.publish", 1, _forget_the_precision)).wait(143)
+    output = job.finish("", OLD).output
+    assert "Resuming from row" in output and "do not name their precision. The rest are in fp32" in output
+
+
 def test_a_test_keeps_its_precision_until_a_flag_rules_it_out(tmp_path, bert):
     base = save_in("bfloat16", bert, tmp_path / "base", transformers.AutoModel)
     data = write_jsonl(tmp_path / "rows.jsonl", ROWS["classification"][::8])
