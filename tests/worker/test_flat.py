@@ -114,9 +114,13 @@ def test_a_leak_is_found_also_in_a_model_that_hardly_feels_it(tmp_path, bert, mo
     assert trainer.memory.flat_width == 0
 
 
-def test_rounding_is_no_failure_in_a_model_whose_gradient_feels_it(tmp_path):
-    folder = decoder_of(tmp_path, "llama", initializer_range=0.4)
-    model = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager")
+def test_rounding_is_no_failure_in_a_model_whose_gradient_feels_it():
+    """In bf16, its first layer's gradient differs by about a quarter between the two ways."""
+    torch.manual_seed(0)
+    shape = tiny.SIZE | {"num_hidden_layers": 8, "vocab_size": 100}
+    model = transformers.LlamaModel(
+        transformers.LlamaConfig(**shape, initializer_range=0.5, attn_implementation="eager")
+    )
     assert flat_proof.proven_longest_row(model, partial(torch.autocast, "cpu", torch.bfloat16))
 
 
