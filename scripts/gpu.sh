@@ -81,11 +81,12 @@ else
 fi
 ((gpus)) || say "$verdict"
 
-tests=("$python" -m pytest "$kit/tests/worker/test_gpu.py" -p no:cacheprovider -q -rs)
+# With a line for each test as it ends, since a step that runs out of time prints no summary.
+tests=("$python" -m pytest "$kit/tests/worker/test_gpu.py" -p no:cacheprovider -v -rs)
 if ((gpus)) && "$python" -c 'import xdist' 2>/dev/null; then
   tests+=(-n auto --maxprocesses 4)
 fi
-limit=180
+limit=270
 if ((gpus)) && ! timeout 60 "$python" -m tests.preload; then
   say "A forked process cannot use CUDA here, so each job of the tests imports the libraries itself. That is slow."
   export HTCTUNE_NO_PRELOAD=1
