@@ -71,7 +71,8 @@ evaluates after each {defaults["eval_strategy"]}, and with LoRA takes a learning
 - `--metric_for_best_model` chooses what early stopping watches. The default is the task's [main metric](tasks.md), and
   for classification the loss. For a metric of your own, the highest value is the best, unless you add
   `--greater_is_better false`.
-- Precision follows the device: bf16 where it is native, fp16 on older GPUs, and fp32 on other CPUs. `--bf16 false
+- Precision follows the device: bf16 where it is native, fp16 on older GPUs, and fp32 on other CPUs. With several GPUs,
+  bf16 needs all of them to have it. `--bf16 false
   --fp16 false` asks for fp32 everywhere.
 
 These are refused:
