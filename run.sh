@@ -50,7 +50,7 @@ export PYTHONFAULTHANDLER=1
 
 python=${HTCTUNE_PYTHON:-python}
 if ! command -v "$python" >/dev/null; then
-  echo "Error: This machine has no $python. Check python= or the image, unless it only lacks a shared file system." >&2
+  echo "Error: This machine has no program $python. If no machine has, check python= or the image." >&2
   exit 75
 fi
 # HTCondor signals only this process, so Python must take its place.

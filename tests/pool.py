@@ -1,6 +1,7 @@
 """A real personal HTCondor pool, and copies of the kit to submit from."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -96,7 +97,7 @@ class Desk:
         software = [] if any(macro.startswith("image=") for macro in macros) else [f"python={self.pool.python}"]
         appended = [word for line in lines for word in ("-append", line)]
         arguments = ["train.sub", "pool=local", f"run={run}", *software, *macros, *appended]
-        return self.run("condor_submit", "-terse", *arguments).split()[0]
+        return re.search(r"^\d+\.\d+", self.run("condor_submit", "-terse", *arguments), re.MULTILINE)[0]
 
     def stand_in(self, code, name="script.py"):
         """The macro for a script in place of train.py, where only HTCondor's policy is at issue."""

@@ -92,7 +92,7 @@ def test_a_job_that_only_one_machine_suits_gets_that_one_again_and_is_held_in_th
     job = desk.submit("faulty", desk.stand_in("raise SystemExit(75)"), "seconds_to_be_choosy=300")
     desk.wait_for("faulty", "Job was evicted")
     assert "No machines matched" in desk.run("condor_q", job, "-better-analyze")
-    assert "looks for a better machine" in desk.htctune("status")
+    assert "It has failed:" in desk.htctune("status")
     desk.run("condor_qedit", job, "HtctuneChoosyUntil", "EnteredCurrentStatus")  # in place of the wait
     desk.wait_for("faulty", "Job was held")
     assert (desk.attribute(job, "NumJobStarts"), desk.attribute(job, "HoldReasonSubCode")) == ("4", "75")

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from htctune.access.request import parse_request
+from htctune.access.request import MACROS, parse_request
+from htctune.access.submit_lines import refuse_misspelt_macros
+from htctune.errors import UserError
 from tests.harness import KIT
 from tests.pool import copy_kit, htcondor_folder
 
@@ -219,6 +221,9 @@ def test_secrets_travel_as_a_file_and_only_when_asked_for(dry_run, tmp_path):
 def test_mistakes_stop_the_submit(dry_run):
     dry_run(refusal="make build-container")
     dry_run(IMAGE, "length=medum", refusal="length= must be")
+    dry_run(IMAGE, "time_limit=12", warning="time_limit= is in seconds")
+    dry_run(IMAGE, "staging=checkpoints", refusal="must be a full path")
+    dry_run(IMAGE, "memory=16", refusal="with their unit")
     dry_run(IMAGE, "time_limit=12h", refusal="time_limit= must be")
     dry_run(IMAGE, "pool=policy/retries", refusal="pool= must be")
     dry_run(IMAGE, "pool=osg", refusal="pool= must be")
@@ -252,17 +257,63 @@ def test_another_pool_is_asked_for_nothing_of_chtcs(dry_run, staging):
 
 def test_a_pools_file_made_from_the_example_works_for_condor_submit_and_the_command(dry_run, tmp_path, monkeypatch):
     example = (tmp_path / "submit/other.sub").read_text()
-    (tmp_path / "submit/lab.sub").write_text(re.sub(r"^# (?=\w+ = )", "", example, flags=re.MULTILINE))
+    (tmp_path / "submit/lab.sub").write_text(
+        re.sub(r"^#(?=\w|  \w)", "", example.replace("ann", "a-n"), flags=re.MULTILINE)
+    )
     ad = dry_run("pool=lab", "requirements=TARGET.A || TARGET.B")
     assert matches(ad, {"A": True, "HasSharedStorage": True}) and not matches(ad, {"A": True})
     assert (ad.eval("HtctuneTimeLimit"), ad["AcctGroup"]) == (86400, "my_lab")
-    assert "HTCTUNE_PYTHON" not in dry_run("pool=lab", IMAGE)["Environment"]
+    assert "HTCTUNE_PYTHON" not in dry_run("pool=lab", IMAGE, warning="python= is not used")["Environment"]
     monkeypatch.chdir(tmp_path)
     request = parse_request(["pool=lab"])
     assert f"STAGING_DIR={request.staging}" in ad["Environment"].split() and request.staging
     assert f"HTCTUNE_PYTHON={request.macros['python']}" in ad["Environment"].split()
     typed = parse_request(["pool=lab", IMAGE, "staging=/ann's"])
     assert typed.staging == "/ann's" and "python" not in typed.macros
+
+
+@pytest.mark.parametrize(
+    ("line", "typed", "refusal"),
+    [
+        ("request_memory = 64GB", [], "Give gpus=, cpus=, memory= and disk="),
+        ("gpus_minimum_memory = 40GB", [], "Give gpu_memory="),
+        ("on_exit_hold = false", [], "would overwrite on_exit_hold= of submit/lab.sub"),
+        ("staging = $(staging:/my-lab)", [], "cannot read a default with"),
+        ("staging = /lab  # ours", [], "has a comment after a value"),
+        ("\ufeff# Ours", [], "byte order mark"),
+        ("staging = /lab", ["staging=/mine"], "submit/lab.sub would overwrite staging="),
+        ("gpus = 0", ["gpus=2"], "submit/lab.sub would overwrite gpus="),
+        ("variables = A=1", ["variables=B=2"], "submit/lab.sub would overwrite variables="),
+    ],
+)
+def test_no_line_of_a_pools_file_is_lost_or_hides_the_command_line(
+    dry_run, tmp_path, monkeypatch, line, typed, refusal
+):
+    (tmp_path / "submit/lab.sub").write_text(f"{line}\n")
+    dry_run(IMAGE, "pool=lab", *typed, refusal=refusal)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=refusal):
+        parse_request([IMAGE, "pool=lab", *typed])
+
+
+def test_a_pools_file_can_set_any_macro(dry_run, tmp_path, monkeypatch):
+    (tmp_path / ".env").touch()
+    lines = ["gpus = $(gpus:0)", "secrets = true", "variables = $(variables) A=1", '+MaxRuntime = "24:00:00"']
+    (tmp_path / "submit/lab.sub").write_text("\r\n".join([*lines, ""]))
+    ad = dry_run(IMAGE, "pool=lab", "variables=B=2")
+    assert ad["RequestGPUs"] == 0 and ".env" in inputs(ad) and dry_run(IMAGE, "pool=lab", "gpus=2")["RequestGPUs"] == 2
+    assert {"A=1", "B=2", "HTCTUNE_CODE=."} <= set(ad["Environment"].split())
+    assert ad.eval("HtctuneTimeLimit") == classad2.Value.Undefined
+    monkeypatch.chdir(tmp_path)
+    assert parse_request([IMAGE, "pool=lab", "variables=B=2", "gpus=2"]).is_set("secrets")
+
+
+def test_a_misspelt_macro_in_a_pools_file_is_named(tmp_path):
+    for file in KIT.glob("submit/*.sub"):
+        refuse_misspelt_macros(file, MACROS)
+    (tmp_path / "lab.sub").write_text("stageing = /lab\n")
+    with pytest.raises(UserError, match="Did you mean staging"):
+        refuse_misspelt_macros(tmp_path / "lab.sub", MACROS)
 
 
 def test_train_sub_has_no_condition_and_its_twin_no_include():

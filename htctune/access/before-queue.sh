@@ -32,7 +32,7 @@ if [ -n "$staging" ]; then
   mkdir "$staging" 2>/dev/null
   [ -d "$staging" ] && [ -w "$staging" ] || echo "warning : staging= is no folder that you can write to here. Is it mistyped?"
 fi
-[ -z "$python" ] || command -v "$python" >/dev/null || echo "warning : python= is no program here. Is it mistyped?"
+[ -z "$python" ] || [ -f "$(command -v "$python")" ] || echo "warning : python= is no program here. Is it mistyped?"
 
 # Whether a switch is on. The last word wins, and flags come after the recipe.
 is_on() {

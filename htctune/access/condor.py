@@ -61,7 +61,7 @@ def describe(macros: dict[str, str], look_only: bool = False) -> Any:
         try:
             description = htcondor.Submit(as_lines(macros) + text)
         except (ValueError, RuntimeError, htcondor.HTCondorException) as error:
-            raise UserError(_reason_of_presubmit(macros) or f"train.sub: {str(error).strip()}") from None
+            raise UserError(_reason_of_scripts(macros) or f"train.sub: {str(error).strip()}") from None
         finally:
             del os.environ["HTCTUNE_LOOK_ONLY"], os.environ["HTCTUNE_COMMAND"]
     if "refusal" in description:
@@ -71,10 +71,12 @@ def describe(macros: dict[str, str], look_only: bool = False) -> Any:
 
 def macros_of_pool(macros: dict[str, str], names: list[str]) -> dict[str, str]:
     """The values that the pool's file leaves in the named macros, given those of the command line."""
+    if refusal := _refusal_of("check-lines.sh", macros["pool"]):
+        raise UserError(refusal)
     text = submit_file.whole_text(macros["pool"], Path("submit", f"{macros['pool']}.sub"))
     with bindings() as htcondor:
         try:
-            description = htcondor.Submit(as_lines({"gpus": "1", "secrets": "false"} | macros) + text)
+            description = htcondor.Submit(as_lines(macros) + text)
         except (ValueError, RuntimeError, htcondor.HTCondorException) as error:
             raise UserError(f"submit/{macros['pool']}.sub: {str(error).strip()}") from None
     values = {name: description.expand(name) for name in names if name in description}
@@ -184,12 +186,17 @@ def _runs_to_come(ad: Any) -> dict[int, str]:
     return dict(list(enumerate(runs))[ad.get("JobMaterializeNextRow", 0) :])
 
 
-def _reason_of_presubmit(macros: dict[str, str]) -> str | None:
-    """The bindings drop the words of its refusals too, so ask it again."""
-    secrets = macros.get("secrets", macros.get("wandb", "false"))
-    command = ["/bin/sh", "htctune/access/presubmit.sh", macros["pool"], secrets, macros.get("run", "demo")]
-    output = subprocess.run(command, capture_output=True, text=True).stdout
-    return output.partition("error : ")[2].strip() or None
+def _reason_of_scripts(macros: dict[str, str]) -> str:
+    """The bindings drop the words of their refusals too, so ask them again."""
+    pool, secrets = macros["pool"], macros.get("secrets", macros.get("wandb", "false"))
+    return _refusal_of("check-lines.sh", pool) or _refusal_of("presubmit.sh", pool, secrets, macros.get("run", "demo"))
+
+
+def _refusal_of(script: str, *arguments: str) -> str:
+    command = ["/bin/sh", f"htctune/access/{script}", *arguments]
+    environment = os.environ | {"HTCTUNE_LOOK_ONLY": "1", "HTCTUNE_COMMAND": "1"}
+    output = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
+    return output.partition("error : ")[2].strip()
 
 
 def issue_credentials(description: Any) -> None:

@@ -7,8 +7,10 @@ import os
 from pathlib import Path
 
 from htctune.access import condor
+from htctune.errors import UserError
 
 BUILT_IN_POOLS = ("chtc", "ospool", "local")
+ACTED_ON = ("python", "image", "staging", "secrets", "wandb", "time_limit")
 
 
 def pool(macros: dict[str, str]) -> str:
@@ -16,16 +18,19 @@ def pool(macros: dict[str, str]) -> str:
 
 
 def completed(typed: dict[str, str]) -> dict[str, str]:
-    """The macros, with the pool, and the software and staging folder that the pool's file chooses."""
+    """The macros, with the pool, and with what its file chooses for those that the command acts on."""
     macros = typed | {"pool": pool(typed)}
     if macros["pool"] == "local" and os.environ.get("HTCTUNE_PYTHON"):
         macros.setdefault("python", os.environ["HTCTUNE_PYTHON"])
-    if macros["pool"] not in BUILT_IN_POOLS and Path("submit", f"{macros['pool']}.sub").is_file():
-        macros |= condor.macros_of_pool(macros, ["python", "image", "staging"])
-    if "image" in typed:
+    if macros["pool"] not in BUILT_IN_POOLS and (file := Path("submit", f"{macros['pool']}.sub")).is_file():
+        chosen = condor.macros_of_pool(macros, [*typed, *ACTED_ON])
+        defaults = condor.macros_of_pool({"pool": macros["pool"]}, list(typed))
+        for name in typed:  # the file has its way if it gives the same value with and without the typed one
+            if name in defaults and defaults[name] == chosen.get(name) != typed[name]:
+                raise UserError(f"{file} would overwrite {name}=. Use 'if ! defined' there, as submit/other.sub does.")
+        macros = {name: chosen[name] for name in ACTED_ON if name in chosen} | macros
+    if macros.get("image"):
         macros.pop("python", None)
-    elif "python" in macros:
-        macros.pop("image", None)
     return macros
 
 

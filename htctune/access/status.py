@@ -86,7 +86,7 @@ def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
     if run.event and run.state == "held":
         return f"{run.name} is held. {explain_hold(run.name, run.event, job)}"
     if run.event and run.state == "idle":
-        return f"{run.name} has been idle for {_since(run.event.time)}. {_explain_idle(run.event, job)}"
+        return f"{run.name} has been idle for {_since(run.event.time)}. {_explain_idle(run.name, run.event, job)}"
     if job and not job.ad:
         return None  # what is known of it is of an earlier job
     if run.state == "failed":
@@ -185,7 +185,7 @@ def explain_hold(run: str, event: JobEvent, queued: QueuedJob | None = None) -> 
     if (code, subcode) == (3, 128 + signal.SIGKILL):
         return f"It was killed twice, which mostly means too little memory.\nFix: {resubmit} with more memory=."
     if code == 3:
-        return f"It crashed twice: {_last_error(run)}\nFix: correct the code, then {resubmit}."
+        return f"It crashed twice: {_last_error(run)}\nFix: correct the code or its libraries, then {resubmit}."
     if code == 34 or (code, subcode) in ((21, 102), (21, 103), (21, 104)):
         name = "Disk" if subcode in (103, 104) else "Memory"
         doubled = f"{2 * queued.needs[f'Request{name}']:.0f}" if queued else "AMOUNT"
@@ -213,7 +213,7 @@ def _last_error(run: str) -> str:
     return f"{text.rpartition(chr(10))[2]} (see {path})"
 
 
-def _explain_idle(event: JobEvent, job: QueuedJob | None) -> str:
+def _explain_idle(run: str, event: JobEvent, job: QueuedJob | None) -> str:
     if event.has_slot:
         return "It now has a slot, which is fetching its files and its image. That can take some minutes."
     if job is None or job.ad is None:
@@ -229,9 +229,8 @@ def _explain_idle(event: JobEvent, job: QueuedJob | None) -> str:
         return f"For the reason, run: {details}"
     choosy_until = job.ad.eval(CHOOSY_UNTIL) if CHOOSY_UNTIL in job.ad else 0
     if job.ad.get("NumJobCompletions") and (seconds := choosy_until - time.time()) > 0:
-        return (
-            f"It has failed, and looks for a better machine. In {duration(seconds)}, any of {count:,} slot(s) will do."
-        )
+        choosy = f"It looks for a better machine, and in {duration(seconds)} takes any of {count:,} slot(s)."
+        return f"It has failed: {_last_error(run)}\n{choosy}"
     return f"{count:,} slot(s) could run it, and it waits for its turn. Details: {details}"
 
 

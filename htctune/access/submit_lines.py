@@ -44,6 +44,15 @@ def submit_line(name: str, value: str, macros: list[str], pool: str, is_meant: b
     raise UserError(f"train.sub has no macro {name}=. {hint} If it is a submit line, write -append before it.")
 
 
+def refuse_misspelt_macros(file: Path, macros: list[str]) -> None:
+    """condor_submit warns of a line that nothing uses, but the bindings do not."""
+    text = file.read_text(encoding="utf-8") if file.is_file() else ""
+    for name in re.findall(r"^\s*(\w+) *=", text.lower(), re.MULTILINE):
+        nearest = difflib.get_close_matches(name, [*macros, *USUAL], n=1, cutoff=0.85)
+        if nearest and nearest != [name] and f"$({name}" not in text.lower():
+            raise UserError(f"{file} sets {name}, which nothing uses. Did you mean {nearest[0]}?")
+
+
 def _is_set_by(train_sub: str, name: str) -> bool:
     """HTCondor keeps the last value, and that would be train.sub's."""
     pattern = re.escape(name)

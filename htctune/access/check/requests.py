@@ -8,20 +8,22 @@ from pathlib import Path
 
 from htctune.access import condor, registry, slots
 from htctune.access.check.code import check_code, check_own_flags
-from htctune.access.check.findings import Findings
+from htctune.access.check.findings import Findings, Level
 from htctune.access.check.prediction import check_prediction
 from htctune.access.check.quota import room_for, room_on
 from htctune.access.check.run import RunCheck
 from htctune.access.check.study import check_fairness, check_own_script
 from htctune.access.request import MACROS, Request
 from htctune.access.study.plan import Study
+from htctune.access.submit_lines import refuse_misspelt_macros
 from htctune.access.transfers import refuse_large_inputs
 from htctune.errors import MachineError, UserError
-from htctune.log import size
+from htctune.log import duration, size
 from htctune.pools import DEFAULT_GRACE_SECONDS, LARGE_FILE_BYTES, PILOT_GRACE_SECONDS, too_slow_to_save
 from htctune.secrets import read_env_file
 
 POLITE_SPOOL_BYTES = LARGE_FILE_BYTES
+SHORTEST_USEFUL_SLOT_SECONDS = 600
 
 
 def check(requests: list[Request], on_a_pool: bool = True, study: Study | None = None) -> Findings:
@@ -62,7 +64,8 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
         if not first.staging and on_a_pool and findings.checkpoint_bytes > POLITE_SPOOL_BYTES:
             findings.add("checkpoints", f"{each}That is much for the spool: use staging or --lora_rank.", "warning")
         else:
-            findings.add("checkpoints", f"{each}They go to {first.store().folder.parent}/RUN.")
+            spool = ", which HTCondor keeps in the spool" if on_a_pool and not first.staging else ""
+            findings.add("checkpoints", f"{each}They go to {first.store().folder.parent}/RUN{spool}.")
     return findings
 
 
@@ -71,7 +74,7 @@ def _check_pool(request: Request, findings: Findings) -> dict[str, float]:
     macros, needs = request.macros | {"run": request.run}, {}
     if "python" in macros:
         with findings.about("python"):
-            _check_python(macros["python"], needs_libraries=request.takes_a_recipe)
+            _check_python(macros["python"], trains=request.takes_a_recipe)
     else:
         with findings.about("image"):
             image = macros.get("image") or _built_image()
@@ -85,10 +88,15 @@ def _check_pool(request: Request, findings: Findings) -> dict[str, float]:
         refuse_large_inputs(request, macros.get("image", ""))
     if lines := [f"{name} = {value}" for name, value in request.macros.items() if name not in MACROS]:
         findings.add("submit lines", f"HTCondor gets these as they are: {'; '.join(lines)}")
+    with findings.about("pool"):
+        refuse_misspelt_macros(Path("submit", f"{request.pool}.sub"), MACROS)
+    if (limit := macros.get("time_limit", "")).isdecimal():
+        level: Level = "ok" if int(limit) >= SHORTEST_USEFUL_SLOT_SECONDS else "warning"
+        findings.add("time limit", f"time_limit= is in seconds, so each slot lasts {duration(int(limit))}.", level)
     with findings.about("request"):
         needs = slots.needs_of(condor.describe(macros, look_only=True))
         try:
-            findings.add("request", f"{len(slots.large_enough(needs)):,} slot(s) could run it.")
+            findings.add("request", f"{len(slots.large_enough(needs)):,} slot(s) are large enough for it.")
         except slots.NoSlot as reason:
             if request.pool == "local":
                 raise UserError(str(reason)) from None
@@ -97,11 +105,11 @@ def _check_pool(request: Request, findings: Findings) -> dict[str, float]:
     return needs
 
 
-def _check_python(python: str, needs_libraries: bool) -> None:
+def _check_python(python: str, trains: bool) -> None:
     """The libraries are looked for and not imported, which would take long. A job does not see ~/.local."""
     if not shutil.which(python):
         raise UserError(f"python={python} is no program. Give the path of a Python that every machine can reach.")
-    names = ["torch", "transformers", "accelerate", "datasets", "dotenv", "xxhash"] if needs_libraries else []
+    names = ["torch", "transformers", "accelerate", "datasets"] * trains + ["dotenv", "safetensors", "xxhash"]
     code = "import sys, importlib.util as u; print(*[n for n in sys.argv[1:] if not u.find_spec(n)], sep=', ')"
     if missing := subprocess.run([python, "-s", "-c", code, *names], capture_output=True, text=True).stdout.strip():
         raise UserError(f"{python} lacks {missing}. docs/other-pools.md says how to install the kit's libraries.")
