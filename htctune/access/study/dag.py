@@ -136,7 +136,8 @@ def _write_step(study: Study, path: Path) -> None:
 
 def _as_it_is_now(pool: str, description: Any) -> str:
     """train.sub with today's included files and commit, so that later edits and builds leave the study alone."""
-    text = submit_file.whole_text(pool)
+    # That check has passed, and would look at the files as they are later.
+    text = re.sub(r"^include command : .*check-lines\.sh.*$", "", submit_file.whole_text(pool), flags=re.MULTILINE)
     head, count = re.subn(r"^queue *1? *\s*\Z", "", text, flags=re.MULTILINE | re.IGNORECASE)
     if not count:
         raise UserError("For a study, the last line of train.sub must be `queue`.")
