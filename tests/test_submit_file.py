@@ -281,6 +281,7 @@ def test_a_pools_file_made_from_the_example_works_for_condor_submit_and_the_comm
         ("staging = $(staging:/my-lab)", [], "cannot read a default with"),
         ("staging = /lab  # ours", [], "has a comment after a value"),
         ("\ufeff# Ours", [], "byte order mark"),
+        ("# Ours\rstaging = /lab", [], "CR alone"),
         ("staging = /lab", ["staging=/mine"], "submit/lab.sub would overwrite staging="),
         ("gpus = 0", ["gpus=2"], "submit/lab.sub would overwrite gpus="),
         ("variables = A=1", ["variables=B=2"], "submit/lab.sub would overwrite variables="),

@@ -38,6 +38,7 @@ pool_lines=$(grep -v '^[[:space:]]*#' "$file")
 kit_lines=$(cat train.sub submit/policy/*.sub | grep -v '^ *#')
 
 has "$pool_lines" "^$(printf '\357\273\277')" && refuse "$file begins with a byte order mark. Save it as plain UTF-8."
+grep -q "$(printf '\r')." "$file" && refuse "$file ends its lines with CR alone. Save it with LF or CRLF."
 has "$pool_lines" '^[^"]*=[^"]*[[:space:]]#' &&
   refuse "$file has a comment after a value, which HTCondor takes for a part of it. Give the comment its own line."
 # shellcheck disable=SC2016  # these are HTCondor's macros
