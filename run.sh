@@ -9,6 +9,9 @@ trap 'exit 75' ERR
 # Some pools pass no PATH at all.
 export PATH=${PATH:+$PATH:}/usr/local/bin:/usr/bin:/bin
 
+# Files that are newer than this are the job's own work, which has to come home.
+export HTCTUNE_BEGAN=${EPOCHREALTIME:-}
+
 code=${HTCTUNE_CODE:-$(dirname "$0")}
 script=${HTCTUNE_SCRIPT:-$code/train.py}
 cache=${_CONDOR_SCRATCH_DIR:-$PWD}/.cache
@@ -18,6 +21,9 @@ export PYTHONPATH=$code${PYTHONPATH:+:$PYTHONPATH}:$PWD
 # HTCondor holds a job whose output folder is missing, however early it ends. Python explains a bad name.
 if [[ ${1:-} =~ ^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$ ]]; then
   mkdir -p "results/$1" 2>/dev/null || true
+fi
+if [[ -n ${_CONDOR_SCRATCH_DIR:-} ]]; then
+  mkdir -p results/.replaced 2>/dev/null || true
 fi
 
 # A container runs under a uid that it does not know, and torch crashes if it finds no user name.

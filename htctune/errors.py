@@ -12,7 +12,8 @@ EXIT_CHECKPOINT = 85
 GPU_FAULTS = ("CUDA error", "CUDA driver", "CUDA unknown error", "cuDNN error", "NCCL")
 # CUDA's own libraries take memory past torch's allocator, and have their own words for finding none.
 NO_GPU_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
-DISK_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE}
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+DISK_FAULTS = {*NO_ROOM, errno.EIO, errno.ESTALE}
 FULL_DISK = ("enough disk space", "No space left on device", "Disk quota exceeded")  # from libraries that keep no errno
 CONNECTION_FAULTS = {"TransportError", "LocalEntryNotFoundError", "OfflineModeIsEnabled"}
 XET_FAULTS = ("CAS Client Error", "CAS service error")

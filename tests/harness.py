@@ -1,5 +1,6 @@
 """Runs train.py as a real process in a sandbox of its own, and sends it real signals at chosen moments."""
 
+import atexit
 import importlib
 import itertools
 import json
@@ -63,11 +64,14 @@ def _run_script(script, arguments, folder, environment, log, hooks):
     for hook in hooks:
         hook.install()
     sys.argv = [str(script), *arguments]
+    atexit._clear()  # those of the fork server
     try:
         runpy.run_path(str(script), run_name="__main__")
     except Exception:
         sys.excepthook(*sys.exc_info())  # as the interpreter does
         raise
+    finally:
+        atexit._run_exitfuncs()  # likewise, and multiprocessing does not
 
 
 def _require_preload():

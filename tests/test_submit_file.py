@@ -85,7 +85,8 @@ def test_chtc_with_staging(dry_run, tmp_path, staging):
     assert (ad["GPUsMinCapability"], ad["GPUsMaxCapability"]) == (5.0, 9.0)
     assert (ad["SuccessCheckpointExitCode"], ad["WhenToTransferOutput"]) == (85, "ON_EXIT_OR_EVICT")
     assert inputs(ad) == {"train.py", "htctune", "data", "results/demo"}
-    assert (tmp_path / ad["TransferOutput"]).is_dir()
+    run_folder, replaced = ad["TransferOutput"].split(",")
+    assert (tmp_path / run_folder).is_dir() and replaced == "results/.replaced"
     most = [ad.eval(name) for name in ("HtctuneMostMemory", "HtctuneMostDisk") if name in ad]
     assert most == ([4 * 16 * 1024, 4 * 30 * 1024**2] if dry_run.is_current else [])
 

@@ -44,7 +44,7 @@ is_on() {
 }
 
 # HTCondor never deletes a file at home, so a model of another form needs an empty place.
-if [ -d "$results/model" ] || [ -d "$results/predictions" ]; then
+if [ -d "$results/model" ] || [ -d "$results/predictions" ] || [ -f "$results/test_predictions.csv" ]; then
   aside=results/.replaced/$run-$(date +%Y%m%d)-$$
   if is_on start_over; then
     { mkdir -p results/.replaced && mv "$results" "$aside" && mkdir "$results"; } || refuse "Cannot move $results aside."
@@ -66,7 +66,15 @@ if [ -n "$before" ] && [ "$before" != "$staging" ]; then
       { rm -f "$checkpoint.part" && refuse "Cannot copy the run's checkpoint from its earlier staging folder to $results."; }
   fi
 fi
-printf '%s\n' "$staging" >"logs/$run.staging"
+
+# Writes a file whole or not at all.
+remember() { { cat >"$1.part" && mv "$1.part" "$1"; } || refuse "Cannot write $1. Make room, and submit again."; }
+printf '%s\n' "$staging" | remember "logs/$run.staging"
+# `htctune submit RUN` goes on with the words of this condor_submit, each of which is put in quotes.
+if printf '%s\n' "$submit_words" | head -n 1 | grep -q 'condor_submit$' && ! printf '%s\n' "$submit_words" | grep -q DAGManJobId; then
+  { [ -z "${HTCTUNE_POOL:-}" ] || printf 'pool=%s\0' "$HTCTUNE_POOL"; cat "/proc/$PPID/cmdline"; } |
+    sed -z "s/'/'\\\\''/g; s/.*/'&'/" | tr '\0' '\n' | remember "logs/$run.submit"
+fi
 
 # A new job empties its log files.
 for kind in out err; do

@@ -14,9 +14,9 @@ from htctune.access.study.plan import Study
 from htctune.errors import MachineError, UserError
 from htctune.storage.account import Account
 from htctune.storage.archive import files_in
-from htctune.storage.store import MODEL, REPLACED, STUDIES, Store, run_folder, study_folder
-
-SAVED_STATE = ("checkpoint-*", "prepared-*", "other-*", "test-*.tar")
+from htctune.storage.delivered import is_intact
+from htctune.storage.replacing import REPLACED
+from htctune.storage.store import ARCHIVES, MODEL, PREPARED, STUDIES, Store, run_folder, study_folder
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Usage:
 
 
 def find_usage(staging: str | None, name: str | None = None) -> list[Usage]:
-    """Of everything, or of the run or the sweep with that name."""
+    """Of everything, or of the run, the sweep or the prediction with that name."""
     try:
         queue, knows_queue = condor.queued_jobs(), True
     except MachineError:
@@ -50,8 +50,9 @@ def find_usage(staging: str | None, name: str | None = None) -> list[Usage]:
     studies, plans = Study.all_here(needs_all=True), Plan.all_here(needs_all=True)
     if name:
         named = [study for study in studies if study.name == name]
-        runs = [run for run in runs if name in (run.name, _sweep_of(run)) or any(s.has_run(run.name) for s in named)]
-        plans = [plan for plan in plans if any(study.prediction == plan.name for study in named)]
+        plans = [plan for plan in plans if plan.name in (name, *(study.prediction for study in named))]
+        shares = {run for plan in plans for run in plan.rows}
+        runs = [run for run in runs if name in (run.name, _sweep_of(run)) or run.name in shares]
 
     found: list[Usage] = []
     for run in runs:
@@ -63,9 +64,7 @@ def find_usage(staging: str | None, name: str | None = None) -> list[Usage]:
     if name:
         return [usage for usage in found if usage.paths]
     found += _of_other_folders({STUDIES, *(run.name for run in runs), *(plan.name for plan in plans)}, staging)
-    found += [
-        Usage(path, [path], "kept: a model that was replaced") for path in sorted(Path("results", REPLACED).glob("*"))
-    ]
+    found += [Usage(path, [path], "kept: it was set aside") for path in sorted(REPLACED.glob("*"))]
     found += _frozen(runs, knows_queue, any(map(dag.is_queued, studies)))
     return [usage for usage in found if usage.paths]
 
@@ -77,11 +76,12 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | N
         yield Usage(run.folder, [run.folder], "kept: its record is of a newer htctune")
         return
     is_active = is_queued or run.state in ("idle", "running", "held")
-    is_staged = _model_is_on_staging(account)
-    is_done_with = not is_active and (_model_is_home(account) or is_staged)
+    is_done_with = not is_active and _is_delivered(account)
     why_spare = "its predictions are home" if account.record and account.record.is_prediction else "its model is home"
-    why_spare = "its model is on staging" if is_staged else why_spare
+    why_spare = "its model is on staging" if account.record and account.record.is_delivered_elsewhere else why_spare
     kept = f"{run.name} is {run.state}, and may need it"
+    if run.state == "finished" and account.record and account.record.model_files:
+        kept = f"what {run.name} has delivered is not as it was written, and can be made again from this"
     if study and not study.is_finished:  # even a finished run goes back to its checkpoint to be tested
         is_done_with, kept = False, f"the study {study.name} may need it"
     elif study and run.state in ("paused", "failed"):
@@ -94,13 +94,13 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | N
         for archive in sorted(folder.glob(f"{MODEL}-*.tar")):
             is_current = account.record and archive.name in account.record.model_files
             yield Usage(archive, [archive], f"kept: {'the' if is_current else 'an earlier'} model of {run.name}")
-        saved = {path for pattern in SAVED_STATE for path in folder.glob(pattern)}
+        saved = set(Store(folder).archives(*ARCHIVES))
         if is_active:
             yield Usage(folder, sorted(saved), f"kept: {run.name} is {run.state}")
             continue
         spare = saved & discarded
         if is_done_with:
-            spare |= (saved & own) | set(folder.glob("prepared-*"))
+            spare |= (saved & own) | set(Store(folder).archives(PREPARED))
         if is_done_with and folder != account.results and _holds_only(folder, spare, account):
             yield Usage(folder, [folder], why_spare, is_spare=True)
             continue
@@ -111,25 +111,14 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | N
         yield Usage(scratch, [scratch], "a killed process has left it", is_spare=True)
 
 
-def _model_is_home(account: Account) -> bool:
-    """Whole, and of the very run whose checkpoints would go."""
-    record, model = Store(account.results).read_record(), account.delivered
-    if not (record and account.record and record.state == account.record.state == "finished"):
-        return False
-    if record.identity != account.record.identity or record.model_files != account.record.model_files:
-        return False
-    sizes = {name: path.stat().st_size for name, path in files_in(model).items()}
-    if record.format == 1:  # which did not list the files
-        return any(name.endswith(".safetensors") for name in sizes)
-    return bool(record.model_files) and record.model_files.items() <= sizes.items()
-
-
-def _model_is_on_staging(account: Account) -> bool:
-    """As an archive of the size that was written."""
+def _is_delivered(account: Account) -> bool:
+    """Whether the model is verified, and of the very run whose checkpoints would go."""
     record = account.record
-    if not (record and record.state == "finished" and (archive := Path(record.delivered_to or "")).is_file()):
-        return False
-    return record.model_files == {archive.name: archive.stat().st_size}
+    if not record or record.is_delivered_elsewhere:
+        return bool(record and is_intact(record, account.results))
+    at_home = Store(account.results).read_record()
+    is_same = at_home and (at_home.identity, at_home.state) == (record.identity, record.state)
+    return bool(is_same) and is_intact(record, account.results)
 
 
 def _holds_only(folder: Path, spare: set[Path], account: Account) -> bool:
@@ -141,11 +130,14 @@ def _holds_only(folder: Path, spare: set[Path], account: Account) -> bool:
 
 def _of_shares(plan: Plan, staging: str | None) -> Iterator[Usage]:
     """The copies of a prediction's input."""
-    is_whole = plan.predictions.exists()
+    is_whole = plan.is_whole()
     remembered = [Path("logs", f"{run}.staging") for run in plan.rows]
     stagings = {"", staging or "", *(path.read_text().strip() for path in remembered if path.is_file())}
-    for folder in filter(Path.is_dir, sorted(run_folder(plan.name, each) / SHARES for each in stagings)):
-        yield Usage(folder, [folder], "its predictions are home" if is_whole else "kept: its jobs read it", is_whole)
+    for each in sorted(stagings):
+        folder = run_folder(plan.name, each) / SHARES
+        files = [path for run in plan.rows if (path := plan.share_file(run, each)).is_file()]
+        paths = [folder] if files and set(folder.iterdir()) == set(files) else files
+        yield Usage(folder, paths, "its predictions are home" if is_whole else "kept: its jobs read it", is_whole)
 
 
 def _of_prepared_data(runs: list[RunView], studies: list[Study]) -> Iterator[Usage]:
@@ -156,7 +148,7 @@ def _of_prepared_data(runs: list[RunView], studies: list[Study]) -> Iterator[Usa
         (run.member.sweep, run.record.staging) for run in runs if run.member and run.record and run.record.staging
     }
     for sweep, staging in sorted(places):
-        archives = sorted((folder := study_folder(sweep, staging)).glob("prepared-*.tar"))
+        archives = sorted(Store(folder := study_folder(sweep, staging)).archives(PREPARED))
         why = f"kept: the jobs of {sweep} read it" if sweep in busy else "a job can prepare this data again"
         yield Usage(folder, archives, why, is_spare=sweep not in busy)
 

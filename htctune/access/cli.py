@@ -1,9 +1,13 @@
 """The `htctune` command. Each subcommand imports what it needs, so that the quick ones stay quick."""
 
+import errno
 import importlib.util
+import logging
 import os
+import signal
 import sys
 import time
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,18 +18,25 @@ from rich.text import Text
 
 from htctune.access import condor, status, transfers
 from htctune.access.libraries import import_without_torch, use_one_thread
+from htctune.access.lock import alone
+from htctune.access.names import run_named, with_run_named
+from htctune.access.recall import name_in, recall
 from htctune.access.request import parse_request
-from htctune.access.runs import find_runs, one_run, queue_if_reachable
+from htctune.access.runs import find_runs, one_run, queue_if_reachable, view_of
 from htctune.access.sending import console, queue_for, run_checks, send
+from htctune.access.shares import Plan
 from htctune.access.study.plan import Study
 from htctune.access.study.watch import names_and_patterns, sweep_named
 from htctune.access.sweep import read_sweep
-from htctune.errors import Failure, UserError
-from htctune.log import printable, size
+from htctune.errors import FULL_DISK, Failure, UserError, first_line
+from htctune.log import log, printable, size
 from htctune.pools import LARGE_FILE_BYTES
 from htctune.secrets import redact
+from htctune.storage.replacing import Replacer
 
 WATCH_SECONDS = 5
+AGAIN = "Nothing is lost, and the same command completes the work."
+CANNOT_WRITE = (errno.EFBIG, errno.EROFS, errno.EACCES)
 PASS_THROUGH = {"ignore_unknown_options": True}
 
 Words = Annotated[
@@ -83,7 +94,12 @@ def init(
 @app.command(context_settings=PASS_THROUGH)
 def check(words: Words = None) -> None:
     """Find what would make a job fail, in seconds."""
-    run_checks([parse_request(words or [])])
+    from htctune.access import spreading
+
+    if plan := _prediction_in(words or []):
+        spreading.go_on(plan, words or [], dry_run=True, local=False, no_check=False)
+    else:
+        run_checks([recall(with_run_named(words or []))])
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -93,19 +109,28 @@ def submit(
     local: Annotated[bool, typer.Option("--local", help="Train here, with no pool.")] = False,
     no_check: NoCheck = False,
 ) -> None:
-    """Check a run, freeze its code, and queue it."""
+    """Check a run, freeze its code, and queue it. For a run that exists, its name is enough."""
+    from htctune.access import spreading
     from htctune.access.submit import run_here
 
-    request = parse_request(words or [])
-    if not local and (job := queue_for(dry_run).get(request.run)):
-        raise UserError(
-            f"{request.run} is in the queue already, as job {job.id}. To replace it: htctune stop {request.run}"
-        )
-    if not no_check:
-        run_checks([request], on_a_pool=not local)
-    if local and not dry_run:
-        run_here(request)
-    send([request], dry_run)
+    if plan := _prediction_in(words or []):
+        spreading.go_on(plan, words or [], dry_run, local, no_check)
+        return
+    with alone(not dry_run):
+        request = recall(with_run_named(words or []), leave_out=["model_to"] * local)
+        if not local and (job := queue_for(dry_run).get(request.run)):
+            raise UserError(
+                f"{request.run} is in the queue already, as job {job.id}. To replace it: htctune stop {request.run}"
+            )
+        if not no_check:
+            run_checks([request], on_a_pool=not local)
+        if local and not dry_run:
+            run_here(request)
+        send([request], dry_run)
+
+
+def _prediction_in(words: list[str]) -> Plan | None:
+    return Plan.read(name) if (name := name_in(words)) else None
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -120,12 +145,13 @@ def sweep(
     """Queue a grid of runs, or a whole study. Run it again to queue only what is unfinished."""
     from htctune.access.sweeping import queue_sweep
 
-    queue_sweep(read_sweep(file, parse_request(words or []), max_jobs), dry_run, no_check, retry)
+    with alone(not dry_run):
+        queue_sweep(read_sweep(file, parse_request(words or []), max_jobs), dry_run, no_check, retry)
 
 
 @app.command(context_settings=PASS_THROUGH)
 def predict(
-    model: Annotated[str, typer.Argument(metavar="MODEL_RUN", help="A finished run, a model's folder or a Hub id.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL_RUN", help="A run, a study, a model's folder or a Hub id.")],
     pattern: Annotated[str, typer.Argument(help="The file to label, or a pattern in quotes.")],
     words: Annotated[list[str] | None, typer.Argument(metavar="[name=value ...] [--flag ...]")] = None,
     jobs: Annotated[int, typer.Option(min=1, max=1000, help="How many jobs share the rows.")] = 1,
@@ -134,24 +160,9 @@ def predict(
     no_check: NoCheck = False,
 ) -> None:
     """Label a corpus across the pool. Run it again to queue only what is missing."""
-    from htctune.access.predict import Prediction, request_to_predict
-    from htctune.access.submit import run_here
+    from htctune.access import spreading
 
-    if not local:
-        use_one_thread()
-    import_without_torch()
-    prediction = Prediction(model, pattern, request_to_predict(words or []))
-    if prediction.plan and prediction.plan.gather():
-        print(status.describe_whole(prediction.plan))
-        return
-    if not no_check:
-        run_checks([prediction.request] * jobs, on_a_pool=not local)
-    if local and not dry_run:
-        run_here(prediction.request)
-    waiting = prediction.requests(jobs, set(queue_for(dry_run)), look_only=dry_run)
-    print(prediction.describe(len(waiting)))
-    if waiting:
-        send(waiting, dry_run)
+    spreading.predict(model, pattern, words or [], jobs, dry_run, local, no_check)
 
 
 @app.command("status")
@@ -164,7 +175,7 @@ def show_status(
     queue = queue_if_reachable()
     views = find_runs(names_and_patterns(runs or []), queue, staging)
     if watch:
-        with Live(console=console, auto_refresh=False, transient=True) as live:
+        with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False, transient=True) as live:
             while status.is_worth_watching(views):
                 live.update(status.render(views, queue, Study.all_here()), refresh=True)
                 time.sleep(WATCH_SECONDS)
@@ -180,19 +191,22 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
     staging: Staging = None,
 ) -> None:
-    """Show the log of a running, held or finished run, with all its starts, or that of a study."""
+    """Show the log of a running, held or finished run, with all its starts, or that of a study or a prediction."""
     from htctune.access.logs import show_log, show_sweep_log
 
-    if name := sweep_named(run):
-        show_sweep_log(name, staging, follow)
-    else:
-        show_log(one_run(run, {}, staging), staging, follow)
+    with suppress(KeyboardInterrupt):
+        if name := sweep_named(run):
+            show_sweep_log(name, staging, follow)
+        elif plan := Plan.read(run):
+            for share in plan.rows:
+                show_log(view_of(share, None, staging), staging, follow)
+        else:
+            show_log(one_run(run, {}, staging), staging, follow)
 
 
 @app.command()
 def stop(run: str) -> None:
     """Save a run, a sweep or a prediction, and take it out of the queue. A later submit goes on from there."""
-    from htctune.access.shares import Plan
     from htctune.access.stop import stop as stop_run
     from htctune.access.stop import stop_prediction, stop_sweep
 
@@ -213,37 +227,44 @@ def export(
     no_check: NoCheck = False,
 ) -> None:
     """Make a usable model from a checkpoint of an unfinished run, and leave that run as it is."""
-    from htctune.access.export import request_for_export
+    from htctune.access.export import OF_TRAINING, request_for_export
     from htctune.access.submit import run_here
 
-    source = parse_request([run, *(words or [])])
-    one_run(run, {})
+    if Plan.read(run):
+        raise UserError(f"{run} is a prediction, and has no model.")
+    run = one_run(run_named(run), {}).name
     local = local or (not condor.is_reachable() and importlib.util.find_spec("torch") is not None)
-    request, step = request_for_export(source, source.account(), best)
-    if not local and request.run in condor.queued_jobs():
-        raise UserError(f"The export of step {step} is in the queue already, as {request.run}.")
-    if not no_check:
-        run_checks([request], on_a_pool=not local)
-    print(f"The model of step {step} will be in results/{request.run}/model.")
-    if local:
-        run_here(request)
-    send([request], dry_run=False)
+    with alone():
+        source = recall([run, *(words or [])], leave_out=[*OF_TRAINING, *["model_to"] * local])
+        request, step = request_for_export(source, source.account(), best)
+        if not local and request.run in condor.queued_jobs():
+            raise UserError(f"The export of step {step} is in the queue already, as {request.run}.")
+        if not no_check:
+            run_checks([request], on_a_pool=not local)
+        print(f"The model of step {step} will be in results/{request.run}/model.")
+        if local:
+            run_here(request)
+        send([request], dry_run=False)
 
 
 @app.command()
 def clean(
-    name: Annotated[str | None, typer.Argument(help="A study or a run. Default: all.")] = None,
+    name: Annotated[str | None, typer.Argument(help="A run, a study or a prediction. Default: all.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show, and free nothing.")] = False,
     staging: Staging = None,
 ) -> None:
     """Show what staging, the spool and .frozen/ hold, and free what nothing needs. Models always stay."""
     from htctune.access.clean import find_usage
 
-    found = find_usage(staging, name and (sweep_named(name) or one_run(name, {}).name))
+    if name and not Plan.read(name):
+        name = sweep_named(name) or one_run(name, {}).name
+    with alone(not dry_run):
+        found = find_usage(staging, name)
+        for usage in found:
+            if usage.is_spare and not dry_run:
+                usage.free()
     table = Table(box=None, show_header=False, pad_edge=False)
     for usage in found:
-        if usage.is_spare and not dry_run:
-            usage.free()
         verb = "" if not usage.is_spare else "would be freed: " if dry_run else "freed: "
         table.add_row(Text(printable(str(usage.folder))), size(usage.bytes), verb + usage.why)
     for column in table.columns:
@@ -283,7 +304,9 @@ def report(
     else:
         print(comparison.as_text(format, by_setting=by == "setting"), end="")
     try:
-        html.write_text(comparison.as_page(), encoding="utf-8")
+        is_a_file = html.is_file() or (html.parent.is_dir() and not html.exists())  # and not /dev/null, say
+        with Replacer(Path("results")).writing(html.resolve()) if is_a_file else nullcontext(html) as draft:
+            draft.write_text(comparison.as_page(), encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
     print(f"The curves are in {html}.", file=sys.stderr)
@@ -296,7 +319,7 @@ def pack(words: Words = None, to: Annotated[Path, typer.Option(help="The folder 
 
     use_one_thread()
     import_without_torch()
-    request = parse_request(words or [])
+    request = recall(with_run_named(words or []))
     if not request.uses_settings:
         raise UserError(
             f"Cannot tell which model and data {request.script} uses: a pack is for train.py and its copies. "
@@ -326,8 +349,19 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for a terminal without Unicode
+    log.addHandler(logging.StreamHandler(sys.stderr))  # for what is set aside
+    log.propagate = False
     try:
         app()
+    except SystemExit as end:
+        if end.code == 128 + signal.SIGINT:  # which is how typer ends on Ctrl-C
+            print(f"\nInterrupted. {AGAIN}", file=sys.stderr)
+        raise
     except Failure as failure:
         print(redact(f"Error: {failure}"), file=sys.stderr)
         sys.exit(failure.exit_code)
+    except Exception as error:
+        if not (any(mark in str(error) for mark in FULL_DISK) or getattr(error, "errno", None) in CANNOT_WRITE):
+            raise
+        print(redact(f"Error: Cannot write: {first_line(error)}. Make room, or allow it. {AGAIN}"), file=sys.stderr)
+        sys.exit(UserError.exit_code)

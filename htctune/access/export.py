@@ -10,13 +10,16 @@ from typing import Any
 
 from htctune.access.request import Request
 from htctune.errors import UserError
-from htctune.settings.flags import OWN_FIELDS, run_name
+from htctune.settings.flags import run_name
 from htctune.storage.account import Account, Checkpoint
 from htctune.storage.archive import Damaged, extract_archive, files_in, write_archive
 from htctune.storage.record import FORMAT, RECORD_FILE, Record, without_timings
+from htctune.storage.replacing import drafting
 from htctune.storage.store import WEIGHT_SHARDS
 
 STATE = "trainer_state.json"
+# What the run was submitted with, and its export does without.
+OF_TRAINING = ("gpus", "use_wandb", "fsdp", "test_file", "max_new_tokens", "answer_pattern")
 
 
 def request_for_export(source: Request, account: Account, best: bool | None) -> tuple[Request, int]:
@@ -31,19 +34,13 @@ def request_for_export(source: Request, account: Account, best: bool | None) -> 
         raise UserError(
             f"{source.run} has no checkpoint to export. `htctune stop {source.run}` makes a running job save."
         )
-    is_own_script = "task" not in record.settings
-    if is_own_script and "script" not in source.macros:
-        raise UserError(
-            f"{source.run} was made by a script of your own. Give its script= and flags, as you submitted it."
-        )
 
     with tempfile.TemporaryDirectory(dir=account.results.parent, prefix=".export-") as scratch:
         folder = Path(scratch, "checkpoint")
         checkpoint = _unpack_a_sound_one(account.checkpoints, folder)
         step = _choose_weights(folder, checkpoint.step, best)
         name = run_name([f"{source.run[:80]}-step-{step}"])
-        values = _as_typed(record.settings) | source.values if source.uses_settings else source.values
-        request = Request(name, {"gpus": "0"} | source.macros, values, source.script_flags)
+        request = Request(name, {"gpus": "0"} | source.macros, source.values, source.script_flags)
         _write_run(request, record, folder, checkpoint.step)
     return request, step
 
@@ -92,36 +89,11 @@ def _write_run(request: Request, source: Record, folder: Path, step: int) -> Non
     record = replace(source, run=request.run, id=secrets.token_hex(4), exported_from=source.id, format=FORMAT)
     record = replace(record, state="stopped", step=step, checkpoint_step=step, starts=[], job=None, staging="")
     record = replace(record, metrics={}, evaluation={}, model_files={}, test={}, error=None, updated=time.time())
-    record.delivered_to = None
+    record.delivered_to, record.checksums = None, {}
     (folder / RECORD_FILE).write_bytes(record.to_json())
     kept: tuple[str, ...] = ("model.safetensors", "position.json", STATE, RECORD_FILE)
     if not (folder / "model.safetensors").exists():
         kept += tuple(f"{WEIGHT_SHARDS}/{name}" for name in files_in(folder / WEIGHT_SHARDS))
 
-    store.folder.mkdir(parents=True, exist_ok=True)
-    with (draft := store.folder / ".checkpoint.part").open("wb") as file:
+    with drafting(store.folder / f"checkpoint-{step}.tar") as draft, draft.open("wb") as file:
         write_archive({name: path for name, path in files_in(folder).items() if name in kept}, file)
-    draft.replace(store.folder / f"checkpoint-{step}.tar")
-
-
-def _as_typed(settings: dict[str, Any]) -> dict[str, Any]:
-    """The run's settings, as a recipe would give them."""
-
-    def as_text(value: Any) -> Any:
-        if isinstance(value, list):
-            return [str(item) for item in value]
-        return value if isinstance(value, str) else json.dumps(value)
-
-    of_the_job = (
-        "run",
-        "start_over",
-        "use_wandb",
-        "fsdp",
-        "test_file",
-        "test_split",
-        "max_new_tokens",
-        "answer_pattern",
-    )
-    defaults = {name: field.default for name, field in OWN_FIELDS.items()}
-    given = {name: value for name, value in settings.items() if value not in (None, defaults.get(name))}
-    return {name: as_text(value) for name, value in given.items() if name not in of_the_job}

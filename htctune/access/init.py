@@ -11,7 +11,8 @@ from pathlib import Path
 
 import xxhash
 
-from htctune.errors import UserError
+from htctune.errors import NO_ROOM, UserError
+from htctune.storage.replacing import REPLACED, Replacer, drafting, write_whole
 
 PACKAGE = Path(__file__).parent.parent
 # A wheel carries the kit inside the package. In a clone, the package lies inside the kit.
@@ -56,6 +57,7 @@ def write_kit(folder: Path) -> list[Path]:
                 kept.append(target)
             else:
                 _copy(source, target)
+            if _checksum(target) == _checksum(source):
                 as_written[name] = _checksum(source)
         _remember(folder, as_written)
     return kept
@@ -83,7 +85,10 @@ def upgrade_kit(folder: Path) -> Upgrade:
             elif not source:
                 upgrade.unused.append(target)
             elif new != old:
-                _copy(source, target.with_name(f"{target.name}.new"))
+                beside = target.with_name(f"{target.name}.new")
+                if _checksum(beside) not in (old, new):
+                    Replacer(folder, folder / REPLACED).make_room(beside)
+                _copy(source, beside)
                 upgrade.conflicts[target] = _difference(target, source)
             else:
                 upgrade.edited.append(target)
@@ -112,7 +117,7 @@ def _as_written(folder: Path) -> dict[str, str | None]:
 
 
 def _remember(folder: Path, as_written: dict[str, str | None]) -> None:
-    (folder / AS_WRITTEN).write_text(json.dumps(as_written, indent=0, sort_keys=True) + "\n")
+    write_whole(folder / AS_WRITTEN, json.dumps(as_written, indent=0, sort_keys=True) + "\n")
 
 
 def _checksum(path: Path | None) -> str | None:
@@ -120,10 +125,10 @@ def _checksum(path: Path | None) -> str | None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)
-    if source.read_bytes().startswith(b"#!"):
-        target.chmod(0o755)
+    with drafting(target) as draft:
+        shutil.copyfile(source, draft)
+        if source.read_bytes().startswith(b"#!"):
+            draft.chmod(0o755)
 
 
 def _difference(theirs: Path, new: Path) -> str:
@@ -136,4 +141,5 @@ def _writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"Cannot write {error.filename}: {error.strerror}. Choose another folder.") from None
+        advice = "Make room, and give the same command again" if error.errno in NO_ROOM else "Choose another folder"
+        raise UserError(f"Cannot write {error.filename}: {error.strerror}. {advice}.") from None

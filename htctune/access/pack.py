@@ -3,11 +3,24 @@
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from htctune.data.sources import PACK_MANIFEST, PACK_PREFIX, find_data, find_model, model_files, pack_contents
+from htctune.data.sources import (
+    PACK_MANIFEST,
+    PACK_PREFIX,
+    find_data,
+    find_model,
+    model_files,
+    pack_contents,
+    read_json,
+    read_manifest,
+)
 from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.storage.archive import files_in, write_archive
+from htctune.storage.replacing import write_whole
+
+PACK_NOTES = Path(".packs")  # what each pack holds, since the pack itself may move out of the command's reach
 
 
 def pack(settings: Settings, folder: Path) -> Path:
@@ -38,4 +51,18 @@ def pack(settings: Settings, folder: Path) -> Path:
             files |= {f"{role}/{index:06}-{path.name}": path for index, path in enumerate(paths)}
         with (drafts / "pack").open("wb") as file:
             checksum = write_archive(files, file)
-        return (drafts / "pack").rename(folder / f"{PACK_PREFIX}{checksum[:16]}.tar")
+        archive = folder / f"{PACK_PREFIX}{checksum[:16]}.tar"
+        write_whole(PACK_NOTES / f"{archive.name}.json", json.dumps(manifest))
+        return (drafts / "pack").rename(archive)
+
+
+def manifests_of(inputs: list[str]) -> dict[str, dict[str, Any] | None]:
+    """Of the packs among a job's inputs. None for one behind a URL that was not made in this folder."""
+    manifests: dict[str, dict[str, Any] | None] = {}
+    for name in (name for name in inputs if PACK_PREFIX in name):
+        path = Path(name.removeprefix("file://").partition("?")[0])
+        if copy := next(filter(Path.is_file, [path, *[Path(path.name)] * ("://" in name)]), None):
+            manifests[name] = read_manifest(copy)
+        elif "://" in name:
+            manifests[name] = read_json(PACK_NOTES / f"{path.name}.json") or None
+    return manifests

@@ -9,18 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from htctune.errors import UserError
-from htctune.storage.claim import sync
+from htctune.storage.replacing import write_whole
 
 T = TypeVar("T")
-FORMAT = 1
+FORMAT = 2  # format 1 lacks only fields that have a default
 
 
 def write_plan(plan: Any, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.part")
-    draft.write_text(json.dumps(asdict(plan), indent=2) + "\n")
-    sync(draft)
-    draft.replace(path)
+    write_whole(path, json.dumps(asdict(plan) | {"format": FORMAT}, indent=2) + "\n")
 
 
 def read_plan(make: Callable[..., T], path: Path, advice: str) -> T | None:

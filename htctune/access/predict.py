@@ -3,18 +3,21 @@
 import json
 import os
 import re
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import xxhash
 
 from htctune.access import condor
+from htctune.access.recall import remember
 from htctune.access.request import Request, parse_request
-from htctune.access.shares import Plan
+from htctune.access.runs import account_of
+from htctune.access.shares import OF_THE_FILES, Plan
 from htctune.access.splitting import rows_of_shares, write_shares
 from htctune.access.transfers import PLACES
 from htctune.data.archives import is_model_archive
-from htctune.data.corpus import input_corpus
+from htctune.data.corpus import Corpus, input_corpus
 from htctune.data.inputs import find_input
 from htctune.data.sources import ModelSource, find_model
 from htctune.data.survey import survey_input
@@ -23,13 +26,12 @@ from htctune.errors import UserError
 from htctune.log import printable, size
 from htctune.pools import LARGE_FILE_BYTES
 from htctune.settings.flags import run_name
-from htctune.storage.archive import fingerprint
+from htctune.storage.archive import checksums_of, fingerprint
 from htctune.storage.record import RECORD_FILE
-from htctune.storage.store import MODEL, Store, run_folder
+from htctune.storage.store import MODEL, Store, changes_between, run_folder
 from htctune.tasks import TASKS
 
 UNNAMED = "unnamed-prediction"
-OF_THE_FILES = ("encoding", "columns", "separator", "quote")  # which a share, being JSON or Parquet, does without
 
 
 def request_to_predict(words: list[str]) -> Request:
@@ -48,7 +50,7 @@ class Prediction:
         """Its name follows from the model, the input and the settings, so the same command finds the same runs."""
         request.values |= {"model_name_or_path": _model_of(model), "input_file": pattern}
         settings = request.prediction_settings()
-        self.files, self.source = find_input(settings), find_model(settings, {})
+        self.files, self.source = find_input(settings, is_one_job=False), find_model(settings, {})
         self.settings = settings = as_trained(settings, self.source, TASKS)
 
         self.identity = settings.identity() | {"model": self.source.pin, "input": fingerprint(self.files)}
@@ -60,11 +62,13 @@ class Prediction:
             stem = re.sub(r"[^A-Za-z0-9._-]", "-", path.parent.name if is_a_runs else path.name).lstrip("._-")
             request.run = f"{stem[:60] or MODEL}-predict-{checksum}"
         request.macros["sends_data"] = "false"
-        request.macros["inputs"] = ",".join([*request.inputs, *_files_of(self.source)])
+        request.macros["inputs"] = ",".join(dict.fromkeys([*request.inputs, *_files_of(self.source)]))
         self.request = request
         self.plan = Plan.read(request.run)
-        if self.plan and self.plan.identity != self.identity:
-            raise UserError(f"{request.run} was begun with another model, input or settings. Give run= a new name.")
+        if self.plan and (changes := changes_between(self.plan.identity, self.identity)):
+            raise UserError(
+                f"{request.run} was begun with another model, input or settings:\n{changes}\nGive run= a new name."
+            )
         if self.plan and settings.start_over and any(map(self.plan.result_of, self.plan.rows)):
             raise UserError(f"Shares of {request.run} have finished, and stay. To start over, give run= a new name.")
 
@@ -88,16 +92,44 @@ class Prediction:
             self.plan = Plan(self.request.run, self.identity, dict(zip(runs, rows, strict=True)), kept, survey.used)
             if survey.answered and len(rows) > 1:
                 print("Warning: The input has answers. For scores over all of its rows, give --jobs 1.")
-        plan, staging = self.plan, self.request.staging
-        waiting = [run for run in plan.rows if run not in busy and not plan.result_of(run)]
+        plan = self.plan
         if not look_only:
-            plan.write()
             corpus.reads_answers = False
-            paths = {run: plan.share_file(run, staging) for run in waiting}
-            if missing := {run: path for run, path in paths.items() if not path.exists()}:
-                write_shares(corpus, plan, missing)
-            self._refuse_large(list(paths.values()))
-        return [self._request_for(run, plan) for run in waiting]
+            # A new plan knows its shares' checksums, by which it tells its own runs, only once it has cut them all.
+            self._cut(corpus, plan, self._unfinished(plan, busy) if Plan.read(plan.name) else list(plan.rows))
+        return [self._request_for(run, plan) for run in self._unfinished(plan, busy)]
+
+    def _unfinished(self, plan: Plan, busy: set[str]) -> list[str]:
+        return [run for run in plan.rows if run not in busy and not plan.result_of(run)]
+
+    def _cut(self, corpus: Corpus, plan: Plan, runs: list[str]) -> None:
+        """Sees to it that these shares have their files. Nothing changes unless their runs agree with the plan."""
+        paths = {run: plan.share_file(run, self.request.staging) for run in runs}
+        present = checksums_of({run: path for run, path in paths.items() if path.is_file()})
+        if Plan.read(plan.name):
+            plan.inputs = present | plan.inputs  # the first format has noted none
+        wanted = [run for run in runs if run not in present or present[run] != plan.inputs.get(run)]
+        folder = plan.share_file("", self.request.staging).parent
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".cutting-", dir=folder) as scratch:
+                drafts = {run: Path(scratch, paths[run].name) for run in wanted}
+                if drafts:
+                    write_shares(corpus, plan, drafts)
+                    if fingerprint(self.files) != self.identity["input"]:
+                        raise UserError(f"{corpus.name} has changed while it was being read. Predict again.")
+                plan.inputs |= checksums_of(drafts)
+                for run in runs:
+                    account = account_of(run, self.request.staging)
+                    if account.record and account.has_work and not (self.settings.start_over and not account.has_model):
+                        plan.refuse_a_stranger(run, account.record)
+                for run, draft in drafts.items():
+                    draft.replace(paths[run])
+        except OSError as error:
+            raise UserError(f"Cannot write {folder}: {error.strerror}. Make room, and try again.") from None
+        plan.write()
+        remember(self.request)
+        self._refuse_large(list(paths.values()))
 
     def describe(self, waiting: int) -> str:
         rows = self.plan.rows if self.plan else {}
@@ -113,6 +145,9 @@ class Prediction:
         values["input_file"] = str(plan.share_file(run, whole.staging))
         values |= {"keep_columns": plan.kept} if plan.kept else {}
         values |= {"model_revision": self.source.revision} if self.source.revision else {}
+        account = account_of(run, whole.staging)
+        if account.has_work and not account.checkpoints:  # its result is lost or changed, and it cannot deliver again
+            values["start_over"] = "true"
         sent = [] if whole.staging else [str(plan.share_file(condor.EACH_RUN, ""))]
         return replace(whole, run=run, values=values, macros=whole.macros | {"inputs": ",".join(whole.inputs + sent)})
 

@@ -13,6 +13,7 @@ VARIED = {"seed": 42, "fold": None}  # with their defaults
 SCORES = ("eval_", "test_")
 ENDS = ("_low", "_high")  # of a test score's interval
 SPREAD = "_sd"
+FINISHED = ("finished", "undelivered")  # a run's scores stand when its model has been moved or deleted
 
 
 def groups_of(records: dict[str, Record], members: dict[str, Member], judged: Collection[str]) -> list[list[str]]:
@@ -43,7 +44,7 @@ def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line
     asked = [record.settings.get("pause_at_step") for record in records]
     states = {(line["state"], pause) for line, pause in zip(lines, asked, strict=True)}
     is_one_pause = len(states) == 1 and lines[0]["state"] == "paused"
-    counted = [line for line in lines if line["state"] == "finished" or is_one_pause]
+    counted = [line for line in lines if line["state"] in FINISHED or is_one_pause]
     seeds = {_repeat_of(record)[0] for record in records}
     planned = max(swept, len(seeds) * (records[0].identity.get("folds") or 1))
     state = "paused" if is_one_pause else "finished"

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from htctune.access.repeats import ENDS, SPREAD, VARIED, Line, groups_of, label_of, summary_of
+from htctune.access.repeats import ENDS, FINISHED, SPREAD, VARIED, Line, groups_of, label_of, summary_of
 from htctune.access.runs import RunView
 from htctune.data.writers import not_a_formula
 from htctune.errors import UserError
@@ -56,7 +56,7 @@ def by_setting(
         summaries.append(summary_of([lines[name] for name in group], [records[name] for name in group], swept))
     summaries = _best_first(summaries, sort_by, list(records.values()))
     # A mean that lacks the hard fold or the seed that diverged would look better than it is.
-    summaries.sort(key=lambda row: row["state"] not in ("finished", "paused"))
+    summaries.sort(key=lambda row: row["state"] not in (*FINISHED, "paused"))
     alike = [name for name in VARIED if len({row.get(name) for row in summaries}) == 1]
     return [{name: value for name, value in row.items() if name not in alike} for row in summaries], members
 

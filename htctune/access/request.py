@@ -116,28 +116,35 @@ class Request:
 
 def parse_request(words: list[str]) -> Request:
     """Read `[RUN] [name=value ...] [flags]`."""
-    macros, flags = split_macros(words)
+    return make_request(*read_words(words))
+
+
+def read_words(words: list[str], pool: str | None = None) -> tuple[str | None, dict[str, str], list[str]]:
+    """The run's name, the macros, and the flags, which recipe= and args= have joined."""
+    macros, flags = split_macros(words, pool)
     run = flags.pop(0) if flags and not flags[0].startswith("-") else macros.get("run")
     macros.pop("run", None)
-    macros = defaults.completed(macros)
     if recipe := macros.pop("recipe", None):
         flags = ["--config", recipe, *flags]
     try:
         flags += shlex.split(macros.pop("args", ""))
     except ValueError as error:
         raise UserError(f"args=: {error}.") from None
+    return run_name([run]) if run else None, macros, flags
 
-    run = run_name([run]) if run else _memorable_name()
+
+def make_request(run: str | None, macros: dict[str, str], flags: list[str]) -> Request:
+    run, macros = run or _memorable_name(), defaults.completed(macros)
     if not Request(run, macros).takes_a_recipe:
         return Request(run, macros, script_flags=flags)
     return Request(run, macros, read_values(flags))
 
 
-def split_macros(words: list[str]) -> tuple[dict[str, str], list[str]]:
+def split_macros(words: list[str], pool: str | None = None) -> tuple[dict[str, str], list[str]]:
     switches = {"-w", *(f"--{name}" for name, setting in OWN_FIELDS.items() if setting.type is bool)}
     macros: dict[str, str] = {}
     rest = []
-    pool = defaults.pool(dict(word.split("=", 1) for word in words if word.startswith("pool=")))
+    pool = defaults.pool({"pool": pool or ""} | dict(word.split("=", 1) for word in words if word.startswith("pool=")))
     for previous, word in zip(["", *words], words, strict=False):
         name, is_pair, value = word.partition("=")
         is_a_flags_value = previous.startswith("--") and "=" not in previous and previous not in switches

@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from htctune.access.condor import QueuedJob
+from htctune.access.inputs import checksums_now
 from htctune.access.request import Request
 from htctune.data.sources import ON_BASE, PINS, Pin, find_data, find_files, model_files, pack_contents
 from htctune.errors import UserError
@@ -18,6 +19,8 @@ from htctune.settings.flags import run_name
 from htctune.settings.values import convert
 from htctune.settings.yaml_file import read_yaml
 from htctune.storage.archive import fingerprint
+from htctune.storage.delivered import first_missing
+from htctune.storage.member import Member
 from htctune.storage.record import Record, to_json
 from htctune.storage.store import run_folder
 
@@ -27,13 +30,19 @@ def name_by_content(requests: list[Request], queue: dict[str, QueuedJob]) -> Non
     pin = cache(fingerprint)  # most runs share their files
     for request in requests:
         is_in_use = request.run in queue or request.account().has_work
-        if not (is_in_use and request.uses_settings) or (request.is_on("start_over") and not request.is_finished()):
+        if not is_in_use or (request.is_on("start_over") and not request.is_finished()):
             continue
-        try:
-            identity = _identity(request, lambda paths: pin(tuple(paths)))
-        except UserError:
-            continue  # the checks report it
-        if _is_taken(request, identity, queue.get(request.run)):
+        if request.uses_settings:
+            try:
+                identity = _identity(request, lambda paths: pin(tuple(paths)))
+            except UserError:
+                continue  # the checks report it
+            is_taken = _is_taken(request, identity, queue.get(request.run))
+        else:  # the run's record cannot know which files such a script reads
+            member = Member.read(run_folder(request.run))
+            identity = checksums_now(member.inputs if member else [], lambda paths: pin(tuple(paths)))
+            is_taken = bool(member and member.inputs != identity)
+        if is_taken:
             suffix = xxhash.xxh32_hexdigest(json.dumps(identity, sort_keys=True).encode())[:4]
             request.run = run_name([f"{request.run}-{suffix}"])
 
@@ -46,7 +55,8 @@ def has_work_left(request: Request) -> bool:
     if record and request.test and not _is_tested(request, record):
         return True
     is_adapter = (run_folder(request.run) / "model/adapter_config.json").exists()
-    return not request.is_finished() or (is_adapter and request.is_on("merge_lora"))
+    is_undelivered = record and first_missing(record, run_folder(request.run)) and request.account().checkpoints
+    return not request.is_finished() or bool(is_undelivered) or (is_adapter and request.is_on("merge_lora"))
 
 
 def pause_of(request: Request, record: Record) -> int | None:

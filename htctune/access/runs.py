@@ -16,6 +16,7 @@ from htctune.access import condor
 from htctune.errors import MachineError, UserError
 from htctune.storage.account import Account, current_record
 from htctune.storage.archive import peek
+from htctune.storage.delivered import first_missing
 from htctune.storage.member import MEMBER_FILE, Member
 from htctune.storage.record import METRICS_FILE, RECORD_FILE, Record, metric_events
 from htctune.storage.store import Store, run_folder
@@ -26,6 +27,7 @@ QUEUE_STATES |= dict.fromkeys(
 )
 INPUT_TRANSFER_TYPES = (1, 2)  # queued, and started
 EXACTLY = "$"  # after a name, which then is not the beginning of others
+STOP_REASON = "htctune stop"
 SILENT_SECONDS = 1800  # after which a process that cannot be looked at is taken for dead
 
 
@@ -52,6 +54,10 @@ class JobEvent:
         return self.state == "done" and self.details.get("ReturnValue") != 0
 
 
+def is_held_by_stop(event: JobEvent) -> bool:
+    return event.state == "held" and STOP_REASON in event.details.get("HoldReason", "")
+
+
 @dataclass
 class RunView:
     name: str
@@ -68,7 +74,7 @@ class RunView:
         if self.problem:
             return "unreadable"
         if record and record.state == "finished":
-            return "finished"
+            return "undelivered" if self.missing_file else "finished"
         if event and event.has_failed and not (record and record.updated > event.time):
             return "failed"  # in a study, such a job leaves the queue
         if event and event.state == "removed" and not (record and record.updated > event.time):
@@ -78,6 +84,11 @@ class RunView:
         if self.member and not event:
             return "waiting"
         return "finished" if event and event.state == "done" else "unknown"  # the self-test keeps no record
+
+    @cached_property
+    def missing_file(self) -> Path | None:
+        """Of what a finished run has delivered. A job can be cut off between its end and the journey home."""
+        return first_missing(self.record, run_folder(self.name)) if self.record else None
 
     @cached_property
     def member(self) -> Member | None:

@@ -42,13 +42,7 @@ def write_shares(corpus: Corpus, plan: Plan, paths: dict[str, Path]) -> None:
         if run not in paths:
             sum(1 for _ in records)
             continue
-        draft = paths[run].with_stem(".draft")
-        try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            write_records(draft, records, columns, schema)
-            draft.replace(paths[run])
-        except OSError as error:
-            raise UserError(f"Cannot write {paths[run]}: {error.strerror}. Make room, and try again.") from None
+        write_records(paths[run], records, columns, schema)
 
 
 def _records(items: Iterator[Item], columns: list[str], always: list[str], encoding: str) -> Iterator[Record]:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from htctune.access import slots
 from htctune.access.condor import CHOOSY_UNTIL, SUBMITTED_ON_HOLD, QueuedJob
-from htctune.access.runs import JobEvent, RunView, view_of
+from htctune.access.runs import JobEvent, RunView, is_held_by_stop, view_of
 from htctune.access.shares import Plan
 from htctune.access.study import watch
 from htctune.access.study.plan import Study
@@ -77,8 +77,9 @@ def _of_predictions(runs: list[RunView], queue: dict[str, QueuedJob]) -> Iterato
         done = sum(share.record.step for share in shares if share.record)
         queued = {share.name for share in shares if share.event and share.event.is_queued}
         queued |= {name for name, job in queue.items() if not job.ad}
-        is_missing = any(name not in queued and not plan.result_of(name) for name in plan.rows)
-        advice = " Run the same `htctune predict` again to submit what is missing." if is_missing else ""
+        waiting = [share for share in shares if share.name not in queued]
+        is_missing = any(share.state != "finished" for share in waiting) or len(waiting) == len(shares)
+        advice = f" To submit what is missing: htctune submit {plan.name}" if is_missing else ""
         yield f"{plan.name} is not whole yet: {done:,} of {sum(plan.rows.values()):,} rows are done.{advice}"
 
 
@@ -98,6 +99,11 @@ def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
         return f"{saved} {how_to_go_on(run.record)}. For a model now: htctune export {run.name}"
     if run.state == "killed":
         return f"{run.name} was killed before it saved. Submit it again."
+    if run.state == "undelivered":
+        return (
+            f"{run.name} has done all its steps, but {run.missing_file} is not there.\n"
+            f"Fix: htctune submit {run.name} delivers it again from the last checkpoint, unless `clean` has freed that."
+        )
     if run.record and run.state == "finished" and run.record.is_delivered_elsewhere:
         return f"{run.name} has delivered {run.record.delivered_to}"
     return None
@@ -107,6 +113,10 @@ def _in_study(run: RunView, job: QueuedJob | None, study: Study) -> str | None:
     """The study submits its runs, so the usual advice on that does not hold."""
     if run.state == "failed":
         return f"{run.name} failed. {why_failed(run)}"
+    if run.state == "undelivered":
+        return _next_step(run, job)
+    if run.state == "held" and run.event and is_held_by_stop(run.event):
+        return f"{run.name} is held, since `htctune stop` was cut off.\nFix: htctune stop {study.name}"
     if run.state == "held":
         advice = f"The study waits for it. To ask for other resources: htctune stop {study.name}, and sweep again."
         advice += f" To go on without its setting: htctune stop {run.name}" * (run.name in study.values)
@@ -123,8 +133,7 @@ def why_failed(run: RunView) -> str:
 
 
 def how_to_go_on(record: Record) -> str:
-    but = ", but without start_over," if record.settings.get("start_over") else ""
-    return f"Submit it as before{but} to go on from there"
+    return f"`htctune submit {record.run}` goes on from there"
 
 
 def _warning(run: RunView, job: QueuedJob | None) -> str | None:
@@ -170,6 +179,8 @@ def explain_hold(run: str, event: JobEvent, queued: QueuedJob | None = None) -> 
         f"htctune stop {run} (condor_rm {job} would delete the spool), and submit it again",
     )
     retried = "It is released by itself within an hour, up to four times."
+    if is_held_by_stop(event):
+        return f"`htctune stop` has begun to take it out of the queue, and was cut off.\nFix: htctune stop {run}"
     if code == 1:
         return f"It was held by hand.\nFix: {release}"
     if (code, subcode) == (3, 2):

@@ -3,21 +3,33 @@
 import itertools
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from htctune.access import condor
-from htctune.access.runs import RunView, account_of, last_event, queue_if_reachable, run_names, runs_of_sweep
+from htctune.access.runs import (
+    STOP_REASON,
+    RunView,
+    account_of,
+    last_event,
+    queue_if_reachable,
+    run_names,
+    runs_of_sweep,
+    view_of,
+)
 from htctune.access.shares import Plan
 from htctune.access.status import how_to_go_on
 from htctune.access.study import dag, watch
 from htctune.access.study.plan import Study
 from htctune.errors import UserError
-from htctune.storage.archive import files_in
-from htctune.storage.store import earlier_log, run_folder
+from htctune.storage import arrivals
+from htctune.storage.archive import files_in, fingerprint, is_sound
+from htctune.storage.record import RECORD_FILE
+from htctune.storage.replacing import REPLACED, WRITTEN_FILE, Replacer, drafting, write_whole
+from htctune.storage.store import MODEL, Store, earlier_log, is_bookkeeping, run_folder
 
 WATCH_SECONDS = 0.5
 CHECKPOINTS_KEPT = 2
-STOP_REASON = "htctune stop"
 
 
 def stop(run: RunView) -> None:
@@ -34,7 +46,7 @@ def stop(run: RunView) -> None:
 
     account = account_of(run.name)
     study = Study.read(run.member.sweep) if run.member else None
-    if account.record and account.record.state == "finished":
+    if view_of(run.name, None, None).state == "finished":
         print(f"{run.name} has finished.")
     elif study and watch.is_at_work(study):
         print(f"{run.name} has stopped, and the study {study.name} goes on without its setting.")
@@ -68,7 +80,7 @@ def stop_sweep(name: str) -> None:
 
 def stop_prediction(plan: Plan) -> None:
     if _stop_together(list(plan.rows)):
-        print(f"{plan.name} has stopped, and its rows are saved. The same `htctune predict` goes on from there.")
+        print(f"{plan.name} has stopped, and its rows are saved. `htctune submit {plan.name}` goes on from there.")
     else:
         print(f"{plan.name} is not in the queue, so there is nothing to stop.")
 
@@ -121,19 +133,34 @@ def _bring_home(spool: Path, name: str) -> None:
     home = run_folder(name)
     if spool.exists():
         list(spool.iterdir())  # raises if the spool is closed to this user, where a search would just find nothing
-    for relative, source in files_in(spool / home).items():
-        target = home / relative
+    for relative, source in files_in(spool / REPLACED).items():
+        _copy(source, REPLACED / relative)
+    files, sent, replacer = files_in(spool / home), arrivals.checksums(spool / home), Replacer(home)
+    is_unsent = files.pop(f"{MODEL}.tar", None)  # it goes to its URL only with the end of a job
+    for relative in sorted(files, key=lambda relative: relative == RECORD_FILE):  # the record last, once it is true
+        source, target = files[relative], home / relative
         is_newer = not target.exists() or source.stat().st_mtime > target.stat().st_mtime
-        # A model comes home only with the end of its job, and a kill may have left drafts.
-        if is_newer and not relative.startswith((".", "model")):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, draft := target.with_name(f".{target.name}.part"))
-            draft.replace(target)
+        if not is_bookkeeping(relative):
+            if (checksum := fingerprint([source])) != sent.get(relative) and (sent or is_newer):
+                replacer.make_room(target, sent.get(relative), checksum)
+                _copy(source, target)
+        elif is_newer and (relative == WRITTEN_FILE or not relative.startswith(".")):  # a kill may have left drafts
+            _copy(source, target)
     with earlier_log(name).open("ab") as log:
         for output in (spool / "_condor_stdout", spool / "_condor_stderr"):
             log.write(output.read_bytes() if output.exists() else b"")
 
+    record = Store(home).read_record()
+    if record and record.state == "finished" and is_unsent:
+        write_whole(home / RECORD_FILE, replace(record, state="stopped", updated=time.time()).to_json().decode())
+
     # The folder travels with the next job, so it must not grow with each stop.
     at_home = [found.path for found in account_of(name).checkpoints if found.path.parent == home.absolute()]
-    for outdated in at_home[CHECKPOINTS_KEPT:]:
-        outdated.unlink()
+    if at_home[CHECKPOINTS_KEPT:] and any(map(is_sound, at_home[:CHECKPOINTS_KEPT])):
+        for outdated in at_home[CHECKPOINTS_KEPT:]:
+            outdated.unlink()
+
+
+def _copy(source: Path, target: Path) -> None:
+    with drafting(target) as draft:
+        shutil.copyfile(source, draft)

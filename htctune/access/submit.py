@@ -14,6 +14,7 @@ import yaml
 
 from htctune.access import condor
 from htctune.access.init import source_files
+from htctune.access.recall import remember
 from htctune.access.request import Request
 from htctune.errors import UserError
 from htctune.log import printable
@@ -77,6 +78,7 @@ def submit(requests: list[Request]) -> int:
 
     def before_queue() -> None:
         for request in requests:
+            remember(request)
             _get_files_ready(request)
 
     own_flags = [request.script_flags for request in requests] if not requests[0].takes_a_recipe else []
@@ -112,6 +114,7 @@ def run_here(request: Request) -> NoReturn:
         raise UserError("model_to= needs a pool. With --local, the model goes to results/RUN/model.")
     frozen = Frozen([request])
     frozen.write()
+    remember(request)
     flags = ["--config", f"{frozen.folder}/{request.run}.yaml"] if request.takes_a_recipe else request.script_flags
     environment = os.environ | {
         "STAGING_DIR": request.staging,

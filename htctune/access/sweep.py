@@ -4,20 +4,26 @@ import difflib
 import itertools
 import json
 import math
+import os
 import random
 import re
+import unicodedata
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from htctune.access.inputs import checksums_now, inputs_of
+from htctune.access.recall import remember
 from htctune.access.repeats import VARIED
 from htctune.access.request import Request
 from htctune.errors import UserError
 from htctune.settings.flags import JOB_OPTIONS, JOB_SWITCHES, run_name, split_job_flags
 from htctune.settings.values import convert
 from htctune.settings.yaml_file import read_yaml
+from htctune.storage.archive import fingerprint
 from htctune.storage.member import Member
 from htctune.storage.store import run_folder
 
@@ -42,14 +48,22 @@ class Sweep:
         return bool(self.options) or (len(self.settings) > 1 and any(request.test for request in self.requests))
 
     def note_members(self) -> None:
+        pin = cache(fingerprint)  # most runs share their files
         for setting, runs in self.settings.items():
             for request in runs:
                 flags = {} if request.uses_settings else request.values
-                Member(self.name, setting, len(runs), flags).write(run_folder(request.run))
+                inputs = checksums_now(inputs_of(request), lambda paths: pin(tuple(paths)))
+                Member(self.name, setting, len(runs), flags, inputs).write(run_folder(request.run))
+                remember(request)
 
 
 def name_of(path: Path) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]", "-", path.stem)
+    """A run's name begins with a letter or a digit of ASCII, so étude.yaml gives etude."""
+    stem = path.stem
+    if not re.match(r"[A-Za-z0-9]", stem):
+        stem = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
+    name = re.sub(r"[^A-Za-z0-9._-]", "-", stem).lstrip("._-")
+    return name or f"sweep-{xxhash.xxh32_hexdigest(os.fsencode(path.stem))[:6]}"
 
 
 def expand(path: Path, base: Request, max_jobs: int) -> list[Request]:

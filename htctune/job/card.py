@@ -6,8 +6,8 @@ from typing import Any
 
 from htctune.secrets import redact
 from htctune.storage.record import Record, to_json
+from htctune.storage.store import CARD
 
-CARD = "README.md"
 PLACE = "<!-- the run -->"  # where whoever began the card wants the run described
 
 

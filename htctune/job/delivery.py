@@ -1,16 +1,16 @@
 """Sees to it that results/RUN/model holds exactly one model, and results/RUN/predictions all rows or none."""
 
-import tempfile
-import time
 from pathlib import Path
 
 from htctune.errors import UserError
 from htctune.job import slot
 from htctune.log import log
 from htctune.pools import LARGE_FILE_BYTES
-from htctune.storage.archive import files_in, write_archive
+from htctune.storage.archive import checksums_of, files_in, write_archive
 from htctune.storage.claim import Claim, sync
-from htctune.storage.store import MODEL, PREDICTIONS, REPLACED
+from htctune.storage.record import Record
+from htctune.storage.replacing import Replacer
+from htctune.storage.store import ARCHIVES, CARD, MODEL, PREDICTIONS, TEST_PREDICTIONS, Store
 
 
 def send_as_archive(draft: Path, archive: Path, claim: Claim) -> None:
@@ -24,30 +24,44 @@ def is_too_large_for_home(draft: Path) -> bool:
     return slot.under_htcondor() and sum(path.stat().st_size for path in files_in(draft).values()) > LARGE_FILE_BYTES
 
 
-def put_in_place(draft: Path, model: Path) -> dict[str, int]:
-    """Returns the size of each file."""
+def put_in_place(draft: Path, folder: Path, checksums: dict[str, str], earlier: Record, replacer: Replacer) -> None:
+    """`checksums` are the draft's. The user's own files in the folder stay, and edits to the kit's are set aside."""
     files = files_in(draft)
-    _refuse_a_mixture(model, set(files))
+    _refuse_a_mixture(folder, set(files))
     for path in files.values():
         path.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private
         sync(path)
-    sizes = {name: path.stat().st_size for name, path in files.items()}
-    if model.exists():
-        model.replace(draft.with_name("model.old"))  # deleted with the claim, once its successor is in place
-    draft.replace(model)
-    return sizes
-
-
-def set_model_aside(results: Path) -> None:
-    """For --start_over. A slot has only a copy of the folder; before-queue.sh does this at home."""
-    if slot.under_htcondor() or not any((results / kind).exists() for kind in (MODEL, PREDICTIONS)):
+    if not folder.exists():
+        draft.replace(folder)
         return
-    (replaced := results.parent / REPLACED).mkdir(exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix=f"{results.name}-{time.strftime('%Y%m%d')}-", dir=replaced))
+
+    in_the_way = {
+        name: path
+        for name, path in files_in(folder).items()
+        if name in files or name in earlier.model_files or _is_loaded(name)
+    }
+    present = checksums_of(in_the_way)
+    differing = {name for name in present | checksums if present.get(name) != checksums.get(name)}
+    is_same_model = differing == {CARD} or (earlier.checksums | {CARD: ""}) == (checksums | {CARD: ""})
+    if is_same_model and present.get(CARD) not in (None, earlier.checksums.get(CARD)):
+        differing -= {CARD}  # the user's card still describes this model
+    for name in sorted(differing):
+        replacer.make_room(folder / name, earlier.checksums.get(name))
+        (folder / name).unlink(missing_ok=True)
+    for name in sorted(differing & files.keys()):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        files[name].replace(folder / name)
+
+
+def set_model_aside(results: Path, replacer: Replacer) -> None:
+    """For --start_over. A slot has only a copy of the folder; before-queue.sh does this at home."""
+    if slot.under_htcondor() or not any((results / name).exists() for name in (MODEL, PREDICTIONS, TEST_PREDICTIONS)):
+        return
+    archives = Store(results).archives(*ARCHIVES)
     for path in list(results.iterdir()):
-        if not path.name.startswith((".", "checkpoint-", "prepared-")):
-            path.rename(folder / path.name)
-    log.info(f"The earlier model and its record are now in {folder}.")
+        if not path.name.startswith(".") and path not in archives:
+            path.rename(replacer.aside() / path.name)
+    log.info(f"The earlier model and its record are now in {replacer.aside()}.")
 
 
 def _refuse_a_mixture(model: Path, new_files: set[str]) -> None:

@@ -4,10 +4,8 @@ import errno
 import os
 from pathlib import Path
 
-from htctune.errors import Failure, MachineError, UserError
+from htctune.errors import NO_ROOM, Failure, MachineError, UserError
 from htctune.job import slot
-
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 def require_writable(store: Path, staging: str) -> None:

@@ -31,6 +31,7 @@ class Job(Process):
         load_env_file()
         self.settings: Any = read_settings(sys.argv[1:])
         self.run = Run(self.settings)
+        self.note_arrivals()
         log.info(f"Run {self.settings.run} on {socket.gethostname()}, with checkpoints in {self.run.store.folder}.")
 
     @property

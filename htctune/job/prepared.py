@@ -14,7 +14,7 @@ from htctune.log import log
 from htctune.storage.archive import Damaged, extract_archive, files_in, write_archive
 from htctune.storage.claim import Claim
 from htctune.storage.record import Record
-from htctune.storage.store import Store
+from htctune.storage.store import PREPARED, Store
 
 WORTH_KEEPING_SECONDS = 10
 
@@ -29,7 +29,7 @@ def fetch_or_make(folder: Path, make: Callable[[Path], None], archive: Path, sto
     folder.mkdir()
     began = time.monotonic()
     make(folder)
-    store.clear(claim, "prepared-*")
+    store.clear(claim, PREPARED)
     if time.monotonic() - began >= WORTH_KEEPING_SECONDS:
         try:
             with claim.replacing(store.folder / archive.name) as file:

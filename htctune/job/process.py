@@ -1,5 +1,6 @@
 """Ends the process, on a signal or an error, with the exit code that train.sub expects."""
 
+import atexit
 import gc
 import logging
 import multiprocessing
@@ -9,16 +10,19 @@ import sys
 import time
 import traceback
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import NoReturn
 
 from htctune.data import hub
 from htctune.errors import EXIT_BUG, EXIT_CHECKPOINT, explain
-from htctune.job import ranks, slot
+from htctune.job import outputs, ranks, slot
 from htctune.job.deadline import Deadline
 from htctune.job.run import Run
 from htctune.log import log, log_copy
 from htctune.secrets import redact
+from htctune.storage import arrivals
 from htctune.storage.claim import Superseded
+from htctune.storage.replacing import REPLACED
 
 # The end of the slot's time stops a job as a signal does. Its number is below SIGTERM's, which wins among processes.
 TIME_IS_UP = signal.SIGALRM
@@ -54,7 +58,11 @@ class Process:
         self.defers_signals = False  # while there is something to save
         self.has_begun = False
         self.cleanup = ExitStack()
-        self._pid = os.getpid()
+        self.output_folders: list[Path] = []  # whose new files are copied to results/RUN at the end
+        self._pid, self._began = os.getpid(), slot.began()
+        self._goes_home = ranks.is_main() and slot.brings_home(REPLACED)
+        self._has_packed_up = False
+        atexit.register(self._at_the_scripts_end)
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
         sys.excepthook = lambda _, error, __: self.fail(error)
@@ -79,13 +87,19 @@ class Process:
             if exit_code == EXIT_CHECKPOINT and ranks.is_main():
                 self.deadline.pass_on()
             if hasattr(self, "run"):
+                is_superseded = self.run.is_superseded()
                 self.run.close(reason, error)
+                if not is_superseded:
+                    self._pack_up(is_last=exit_code != EXIT_CHECKPOINT)
+        except OSError as fault:
+            log.warning(f"Cannot write {fault.filename}: {fault.strerror}.")
+        finally:
             for worker in multiprocessing.active_children():
                 worker.kill()
                 worker.join()
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
+            with suppress(OSError, ValueError, RuntimeError):
+                sys.stdout.flush()
+                sys.stderr.flush()
             os._exit(exit_code)
 
     def leave_on_signal(self) -> NoReturn:
@@ -93,6 +107,26 @@ class Process:
             log.info("The slot's time is nearly up. The job leaves, and goes on in another slot.")
             self.leave(EXIT_CHECKPOINT, "time limit")
         self.leave(128 + self.stop_signal, "interrupted" if self.stop_signal == signal.SIGINT else "evicted")
+
+    def note_arrivals(self) -> None:
+        if self._goes_home:
+            arrivals.note(self.run.results, str(slot.job_id()), before=self._began)
+
+    def _at_the_scripts_end(self) -> None:
+        if os.getpid() == self._pid and hasattr(self, "run"):
+            self.defers_signals = True
+            try:
+                self._pack_up(is_last=True)
+            except OSError as error:
+                self.fail(error)
+
+    def _pack_up(self, is_last: bool) -> None:
+        """Leaves in results/RUN what HTCondor is to bring home, and no more."""
+        if ranks.is_main() and not self._has_packed_up:
+            self._has_packed_up = True
+            outputs.collect(self.run, self.output_folders, self._began, self.has_begun)
+            if is_last and self._goes_home:
+                arrivals.drop_unchanged(self.run.results)
 
     def _wait_for_eviction(self) -> NoReturn:
         """HTCondor answers exit 85 with a restart, even at the end of the slot. Exiting so again is a reminder."""

@@ -9,6 +9,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
@@ -19,6 +21,7 @@ from htctune.job import slot
 
 T = TypeVar("T")
 SECONDS_TO_FOLLOW = 60  # once one process has left, the others may be stuck waiting for it
+LAUNCHER = "HTCTUNE_LAUNCHER"  # the variable with its process id
 
 
 def rank() -> int:
@@ -40,6 +43,7 @@ def launch(processes: int) -> int:
     shared = os.environ | {
         "WORLD_SIZE": str(processes),
         "LOCAL_WORLD_SIZE": str(processes),
+        LAUNCHER: str(os.getpid()),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -73,6 +77,18 @@ def launch(processes: int) -> int:
     # The first process to fail gives the cause. The others only notice that it is gone.
     code = next(filter(None, codes), 0)
     return code if code >= 0 else 128 - code
+
+
+def end_with_launcher() -> None:
+    """A launcher that is killed can pass no signal on, and its processes would train on unseen."""
+
+    def watch(launcher: int) -> None:
+        while os.getppid() == launcher:
+            time.sleep(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if launcher := os.environ.pop(LAUNCHER, None):
+        threading.Thread(target=watch, args=[int(launcher)], daemon=True).start()
 
 
 def on_main(work: Callable[[], T]) -> T:

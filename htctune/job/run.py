@@ -17,10 +17,12 @@ from htctune.log import log
 from htctune.settings import JobSettings
 from htctune.settings.declarations import step_of_pause
 from htctune.storage.account import Account
+from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.claim import Claim
 from htctune.storage.member import Member
 from htctune.storage.record import FORMAT, RECORD_FILE, RULES, Record, Start, why_stuck, without_timings
-from htctune.storage.store import MODEL, Store, run_folder, study_folder
+from htctune.storage.replacing import REPLACED, Replacer
+from htctune.storage.store import CHECKPOINT, DAMAGED, MODEL, PREPARED, TEST_ANSWERS, Store, run_folder, study_folder
 
 RECORD_SECONDS = 30
 STAGED_RECORD_SECONDS = 600  # staging is for few, large writes
@@ -37,7 +39,10 @@ class Run:
     def __init__(self, settings: JobSettings) -> None:
         """Reads only. Nothing is touched before `begin` has accepted the settings."""
         self.settings = settings
+        self.home = Path.cwd()  # the script may change to another folder
         self.results = run_folder(settings.run).absolute()
+        is_kept = not slot.is_sandbox() or slot.brings_home(REPLACED)  # a user's own submit file may not name it
+        self.replacer = Replacer(self.results, REPLACED if is_kept else self.results / REPLACED.name)
         self.staging = os.environ.get("STAGING_DIR", "").strip()
         self.store = Store(run_folder(settings.run, self.staging).absolute())
         model_to = os.environ.get("HTCTUNE_MODEL_URL", "")
@@ -97,12 +102,12 @@ class Run:
         starts_over = self.starts_over
         if starts_over:
             log.info("Starting over, as asked.")
-            delivery.set_model_aside(self.results)
+            delivery.set_model_aside(self.results, self.replacer)
         self.is_open = True
         self._write_record()  # first, since it says which checkpoints no longer count
         if starts_over:
             for folder in (self.store.folder, self.results):
-                Store(folder).clear(self.claim, "checkpoint-*", "test-*.tar")
+                Store(folder).clear(self.claim, CHECKPOINT, TEST_ANSWERS)
         job_log.keep_for(self.results)
 
     def once(self, make: Callable[[Path], None], unaffected_by: Collection[str] = ()) -> Path:
@@ -122,6 +127,8 @@ class Run:
         draft.mkdir()
         export(draft)
         card.fill_in(draft, self.record, without_timings(metrics or {}))
+        files = files_in(draft)
+        checksums, sizes = checksums_of(files), {name: path.stat().st_size for name, path in files.items()}
         if archive := self._archive_for(draft):
             try:
                 delivery.send_as_archive(draft, archive, self.claim)
@@ -132,8 +139,11 @@ class Run:
             self.record.delivered_to = self.model_url or str(archive)
         else:
             self.delivered = self.results / kind
-            self.record.model_files = delivery.put_in_place(draft, self.delivered)
+            delivery.put_in_place(draft, self.delivered, checksums, self.record, self.replacer)
+            self.record.model_files = sizes
             self.record.delivered_to = str(run_folder(self.record.run) / kind)
+        self.record.checksums = checksums
+        self.save_record()  # by which the next start knows these files for the kit's own
 
     def _archive_for(self, draft: Path) -> Path | None:
         """None to bring the folder home. A model that is there already must be replaced there."""
@@ -186,7 +196,7 @@ class Run:
     def finish(self, metrics: dict[str, Any] | None) -> None:
         if self.record.checkpoint_step == self.record.step:  # a finished run shrinks to its last checkpoint
             self.store.prune(self.claim, keep=1)
-            self.store.clear(self.claim, "prepared-*", "test-*.tar", "*.damaged")
+            self.store.clear(self.claim, PREPARED, TEST_ANSWERS, DAMAGED)
         self.record.metrics = without_timings(metrics or {}) | self.record.test.get("metrics", {})
         self.record.seconds_left = 0
         self.close("finished")

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 from htctune.pools import DEFAULT_GRACE_SECONDS, PILOT_GRACE_SECONDS
@@ -11,6 +12,22 @@ from htctune.pools import DEFAULT_GRACE_SECONDS, PILOT_GRACE_SECONDS
 
 def under_htcondor() -> bool:
     return bool(os.environ.get("_CONDOR_SCRATCH_DIR") or os.environ.get("_CONDOR_JOB_AD"))
+
+
+def is_sandbox() -> bool:
+    """Whether the current folder is one that HTCondor deletes after the job."""
+    scratch = os.environ.get("_CONDOR_SCRATCH_DIR")
+    return bool(scratch) and Path.cwd().is_relative_to(Path(str(scratch)).resolve())
+
+
+def brings_home(folder: Path) -> bool:
+    """Whether the job's transfer_output_files names the folder."""
+    return is_sandbox() and str(folder) in re.split(r"[,\s]+", _attribute("_CONDOR_JOB_AD", "TransferOutput") or "")
+
+
+def began() -> float:
+    """A file that has changed since this time is the job's own work. Files' clocks lag a little."""
+    return float(os.environ.get("HTCTUNE_BEGAN", "").replace(",", ".") or time.time() - 0.02)
 
 
 def job_id() -> str | None:

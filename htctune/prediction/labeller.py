@@ -30,10 +30,11 @@ class Labeller:
         log.info(f"{'Resuming' if self.first_row else 'Starting'} from row {self.first_row:,} of {self.total:,}.")
         items = iter(corpus)
         for answers in self.ledger.windows():
+            self.heed_signal()
             yield from zip(itertools.islice(items, len(answers)), answers, strict=True)
         self.began = time.monotonic()
         # A batch of long answers can outlast the grace period, so a signal is heeded before each token.
-        with self.predictor.model.register_forward_pre_hook(self._heed_signal):
+        with self.predictor.model.register_forward_pre_hook(self.heed_signal):
             while window := _next_window(items):
                 self._answer(window)
                 yield from zip(window, self.ledger.finish_window(), strict=True)
@@ -63,7 +64,7 @@ class Labeller:
             self._end_step()
         self._end_step()
 
-    def _heed_signal(self, *_: Any) -> None:
+    def heed_signal(self, *_: Any) -> None:
         if self.saver.stop_signal:
             self._end_step()
 

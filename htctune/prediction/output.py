@@ -1,7 +1,7 @@
 """Writes each row with its answer, scores those that came with the right one, and says what came of it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,9 @@ class Output:
         if self.counts["rows"] != self.survey.rows:
             raise UserError(f"{self.corpus.name} has changed while it was being read. Put it back as it was.")
 
-    def summary(self, max_length: int, new_tokens: int) -> dict[str, Any]:
+    def summary(
+        self, max_length: int, new_tokens: int, heed_signal: Callable[[], None] = lambda: None
+    ) -> dict[str, Any]:
         """For run.json."""
         survey, cut, unfinished = self.survey, self.counts["is_cut"], self.counts["is_unfinished"]
         tell = log.warning if cut else log.info
@@ -41,7 +43,7 @@ class Output:
             log.warning(f"{unfinished:,} answer(s) had not ended after {new_tokens} tokens. See --max_new_tokens.")
         summary = {"rows": survey.rows, "without_text": survey.without_text, "scored": survey.answered}
         summary |= {"truncated": cut, "unfinished": unfinished}
-        scores = self.scoring.summary() if self.scoring else {}
+        scores = self.scoring.summary(heed_signal) if self.scoring else {}
         for line in _describe(scores):
             log.info(line)
         doubts = list(_doubts(scores.get("metrics", {})))

@@ -44,7 +44,7 @@ def label(job: Job, corpus: Corpus, survey: Survey, predictor: Predictor) -> Non
 
     with tuned_for_slot(settings.deterministic):
         run.deliver(write, kind=PREDICTIONS)
-    summary = output.summary(predictor.encoder.max_length, predictor.new_tokens)
+    summary = output.summary(predictor.encoder.max_length, predictor.new_tokens, labeller.heed_signal)
     run.note_test(summary | {"precision": labeller.ledger.precision})
     job.finish(labeller.ledger.save)
     where = f"go to {run.model_url}" if run.model_url else f"are in results/{settings.run}/{PREDICTIONS}"

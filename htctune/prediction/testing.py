@@ -60,8 +60,10 @@ def run_test(job: Job, test: HeldBack, trained: Encoder) -> None:
     draft = run.claim.private(job.results) / TEST_PREDICTIONS
     output.write(draft, labeller.answered(test.corpus))
 
-    summary = output.summary(encoder.max_length, predictor.new_tokens) | {"precision": labeller.ledger.precision}
-    draft.replace(job.results / TEST_PREDICTIONS)
+    summary = output.summary(encoder.max_length, predictor.new_tokens, labeller.heed_signal)
+    summary |= {"precision": labeller.ledger.precision}
+    with run.replacer.writing(job.results / TEST_PREDICTIONS) as final:
+        draft.replace(final)
     run.note_test(
         {"key": key, "data": settings.test_file or settings.test_split, "pin": test.pin} | test.seen | summary
     )

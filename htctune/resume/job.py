@@ -37,6 +37,7 @@ def start(read_settings: Callable[[list[str]], JobSettings] = take_job_settings)
         sys.exit(ranks.launch(slot.assigned_gpus()))
     start_logging(quiet=not ranks.is_main())
     prepare_process()
+    ranks.end_with_launcher()
     return TrainingJob(read_settings)
 
 
@@ -50,6 +51,18 @@ class TrainingJob(Job):
             gc.disable()  # until `begin`, since the imports make next to no garbage
         if isinstance(self.settings, PredictionSettings) and ranks.count() > 1:
             raise UserError("A prediction uses one GPU. Give gpus=1, and for more speed: htctune predict --jobs N")
+        if module := sys.modules.get("transformers.training_args"):
+            self._watch_output_dirs(module.TrainingArguments)
+
+    def _watch_output_dirs(self, arguments_class: Any) -> None:
+        """A script that only evaluates or predicts never hands its Trainer to `train`."""
+        post_init = arguments_class.__post_init__
+
+        def noting_the_folder(arguments: Any) -> None:
+            post_init(arguments)
+            self.output_folders.append(Path(arguments.output_dir).resolve())
+
+        arguments_class.__post_init__ = noting_the_folder
 
     def begin(self, identity: dict[str, Any]) -> None:
         """`train` calls this with what it can see in the Trainer. Call it earlier to be stricter, or to use `once`."""
@@ -74,6 +87,7 @@ class TrainingJob(Job):
         from htctune.job.device import tuned_for_slot
         from htctune.resume.identity import identity_of
 
+        self.output_folders.append(Path(str(trainer.args.output_dir)).resolve())
         try:
             require_known_trainer()
             if not self.has_begun:

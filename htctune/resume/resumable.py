@@ -62,18 +62,6 @@ class Resumable(Saving):
         unlogged_loss = sum(position.unlogged_loss) / len(position.unlogged_loss)
         return TrainResult(position.metrics, self.state, unlogged_loss, seconds)
 
-    def save_metrics(self, *args: Any, **kwargs: Any) -> None:
-        self._in_both_folders(lambda: super(Resumable, self).save_metrics(*args, **kwargs))
-
-    def save_state(self) -> None:
-        self._in_both_folders(super().save_state)
-
-    def _in_both_folders(self, write: Callable[[], None]) -> None:
-        """A script may read the file back from its own output_dir, but only the run's folder comes home."""
-        write()
-        with self._writing_to(self.job.results):
-            write()
-
     def _adjust_arguments(self) -> None:
         args = self.args
         if getattr(args, "is_sharded", False) and not shards.is_sharded(self.model):

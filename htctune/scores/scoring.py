@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -58,12 +58,13 @@ class Scoring:
     def shown(self, truth: Any, answer: Answer, text: str) -> dict[str, Any]:
         return {"truth": truth} | {name: answer[name] for name in ("prediction", "score") if name in answer}
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, heed_signal: Callable[[], None] = lambda: None) -> dict[str, Any]:
         table, counts = self.table(), np.array(list(self.outcomes.values()))
         generator = np.random.default_rng(SEED)
-        resamples = [
-            self.metrics(table, generator.multinomial(self.rows, counts / self.rows)) for _ in range(RESAMPLES)
-        ]
+        resamples = []
+        for _ in range(RESAMPLES):
+            heed_signal()  # with many rows, these take longer than an eviction allows
+            resamples.append(self.metrics(table, generator.multinomial(self.rows, counts / self.rows)))
         metrics: dict[str, float] = {}
         for name, value in self.metrics(table, counts).items():
             values = [each[name] for each in resamples if not np.isnan(each[name])] or [np.nan]

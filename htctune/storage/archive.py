@@ -18,6 +18,7 @@ BLOCK = 1 << 20
 CACHED_BYTES = 16 << 20
 TRAILER = "htctune xxh128 {}\n"
 TRAILER_BYTES = len(TRAILER.format(xxhash.xxh128().hexdigest()))
+DATE_IN_HEADER, NO_DATE = slice(136, 147), b"0" * 11
 
 # Writes a member straight from memory. It is called twice, since tar needs the size first.
 Writer = Callable[[Any], object]
@@ -67,6 +68,27 @@ def extract_archive(archive: Path, folder: Path) -> None:
     raise Damaged("it is cut short, or was changed after it was written")
 
 
+def is_sound(archive: Path) -> bool:
+    """Reads all of it."""
+    with archive.open("rb") as file:
+        stream = _Checksummed(file, end=os.fstat(file.fileno()).st_size - TRAILER_BYTES)
+        stream.seek(stream.end)
+        return file.read() == stream.trailer()
+
+
+def is_ours(archive: Path) -> bool:
+    """Whether `write_archive` made the file, even if it was damaged since: it has our last line, or no date."""
+    try:
+        with archive.open("rb") as file:
+            header = file.read(tarfile.BLOCKSIZE)
+            file.seek(max(archive.stat().st_size - TRAILER_BYTES, 0))
+            return not header or header[DATE_IN_HEADER] == NO_DATE or file.read().startswith(b"htctune ")
+    except IsADirectoryError:
+        return False
+    except OSError:
+        return True  # so that whoever reads it reports the fault
+
+
 def peek(archive: Path, name: str) -> bytes:
     """One small file, at once and unverified. Empty if it cannot be had."""
     try:
@@ -102,6 +124,10 @@ def fingerprint(paths: Iterable[Path]) -> str:
             while block := file.read(BLOCK):
                 checksum.update(block)
     return "content " + checksum.hexdigest()[:16]
+
+
+def checksums_of(files: Mapping[str, Path]) -> dict[str, str]:
+    return {name: fingerprint([path]) for name, path in files.items()}
 
 
 def _unpack(stream: Any, folder: Path) -> None:

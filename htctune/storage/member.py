@@ -2,9 +2,11 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from htctune.storage.replacing import write_whole
 
 MEMBER_FILE = "sweep.json"
 
@@ -15,6 +17,7 @@ class Member:
     setting: str  # the name that its seeds and folds share
     repeats: int  # how many runs that setting has
     flags: dict[str, Any]  # of a script that reads its own, which the run's record cannot know
+    inputs: dict[str, str] = field(default_factory=dict)  # the checksum of each of the user's files that it reads
 
     @classmethod
     def read(cls, results: Path) -> "Member | None":
@@ -23,5 +26,4 @@ class Member:
         return None
 
     def write(self, results: Path) -> None:
-        results.mkdir(parents=True, exist_ok=True)
-        (results / MEMBER_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
+        write_whole(results / MEMBER_FILE, json.dumps(asdict(self), indent=2) + "\n")

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from htctune.errors import UserError
 
-FORMAT = 2  # format 1 lacks only fields that have a default
+FORMAT = 3  # the earlier ones lack only fields that have a default
 # How labels are merged, rows held out and adapters placed. A run keeps the rules that it began under.
 RULES = 2
 RECORD_FILE = "run.json"
@@ -64,6 +64,7 @@ class Record:
     rules: int = 1
     test: dict[str, Any] = field(default_factory=dict)  # the counts, scores and mistakes of a test or a prediction
     delivered_to: str | None = None  # the folder in results/, the archive on staging, or the URL
+    checksums: dict[str, str] = field(default_factory=dict)  # of the files of the model, or of the predictions
 
     @property
     def is_delivered_elsewhere(self) -> bool:

@@ -8,19 +8,29 @@ from typing import Any
 
 from htctune.errors import UserError
 from htctune.log import log
-from htctune.storage.archive import Damaged, Writer, extract_archive, files_in, peek, write_archive
+from htctune.storage.archive import Damaged, Writer, extract_archive, files_in, is_ours, peek, write_archive
 from htctune.storage.claim import Claim
-from htctune.storage.record import RECORD_FILE, Record
+from htctune.storage.member import MEMBER_FILE
+from htctune.storage.record import METRICS_FILE, RECORD_FILE, Record
+from htctune.storage.replacing import REPLACED, Replacer
 
 WEIGHT_SHARDS, OPTIMIZER_SHARDS = "weight-shards", "optimizer-shards"  # folders in a checkpoint of --fsdp
 MAX_CHECKPOINTS = 3  # two, and one that is being written
 MAX_ITEMS = 8  # two checkpoints, a damaged one, run.json, prepared data, a writer's folder and two drafts
 START_OVER = "add --start_over to discard its checkpoints and begin again"
 LOGS = "logs"  # inside a run's folder: a copy of each start's log
-REPLACED = ".replaced"  # inside results/: models that had to make room
 STUDIES = "studies"  # inside results/: what belongs to a whole sweep
 MODEL, PREDICTIONS = "model", "predictions"  # inside a run's folder: what it delivers is one of these
 TEST_PREDICTIONS = "test_predictions.csv"
+CARD = "README.md"  # inside a model's folder
+
+# The names of the archives in a run's folder, as regular expressions.
+CHECKPOINT = r"checkpoint-\d+\.tar"
+DAMAGED = r"checkpoint-\d+\.damaged"
+OF_ANOTHER_RUN = rf"other-\d+-{CHECKPOINT}"
+PREPARED = r"prepared-\w+\.tar"
+TEST_ANSWERS = r"test-\w+\.tar"
+ARCHIVES = (CHECKPOINT, DAMAGED, OF_ANOTHER_RUN, PREPARED, TEST_ANSWERS)
 
 
 def run_folder(run: str, staging: str | Path | None = None) -> Path:
@@ -36,6 +46,21 @@ def earlier_log(run: str) -> Path:
     return Path("logs", f"{run}.earlier")
 
 
+def is_bookkeeping(name: str) -> bool:
+    """Whether a path within a run's folder is one that the kit keeps for itself, and not a result."""
+    patterns = [*ARCHIVES, r"\..*", rf"{LOGS}/\d+-\d+-\d+\.txt"]
+    return name in (RECORD_FILE, METRICS_FILE, MEMBER_FILE) or bool(re.fullmatch("|".join(patterns), name))
+
+
+def changes_between(before: dict[str, Any], now: dict[str, Any]) -> str:
+    """A line for each, or nothing."""
+    return "\n".join(
+        f"  {name}: was {before.get(name, 'the default')}, is now {now.get(name, 'the default')}"
+        for name in sorted(before | now)
+        if before.get(name) != now.get(name)
+    )
+
+
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.stem.removeprefix("checkpoint-"))
 
@@ -44,11 +69,13 @@ def step_of(checkpoint: Path) -> int:
 class Store:
     folder: Path
 
+    def archives(self, *kinds: str) -> list[Path]:
+        """Only those that the kit wrote. A user's file may have such a name too."""
+        return [path for path in self.folder.glob("*") if re.fullmatch("|".join(kinds), path.name) and is_ours(path)]
+
     def checkpoints(self) -> list[Path]:
         """Newest first."""
-        archives = self.folder.glob("checkpoint-*.tar")
-        ours = [path for path in archives if re.fullmatch(r"checkpoint-\d+", path.stem)]
-        return sorted(ours, key=step_of, reverse=True)
+        return sorted(self.archives(CHECKPOINT), key=step_of, reverse=True)
 
     def read_record(self) -> Record | None:
         """The run's record. Each checkpoint holds a copy, which serves when run.json is lost."""
@@ -63,22 +90,17 @@ class Store:
         return bool(self.checkpoints() or (record and record.checkpoint_step))
 
     def refuse_changes(self, record: Record, identity: dict[str, Any]) -> None:
-        before = record.identity
-        changes = [
-            f"  {name}: was {before.get(name, 'the default')}, is now {identity.get(name, 'the default')}"
-            for name in sorted(before | identity)
-            if before.get(name) != identity.get(name)
-        ]
-        if changes:
+        if changes := changes_between(record.identity, identity):
             raise UserError(
-                f"The run {record.run} in {self.folder} was started with other settings or data:\n"
-                + "\n".join(changes)
-                + f"\nChoose a new run name, or undo the change to continue this run, or {START_OVER}."
+                f"The run {record.run} in {self.folder} was started with other settings or data:\n{changes}\n"
+                f"Choose a new run name, or undo the change to continue this run, or {START_OVER}."
             )
 
     def publish(self, claim: Claim, source: Path, step: int, in_memory: dict[str, Writer] | None = None) -> Path:
         """Archive the folder, and what is still in memory, as a checkpoint. Older ones go only once it is whole."""
         archive = self.folder / f"checkpoint-{step}.tar"
+        if not is_ours(archive):
+            Replacer(self.folder, self.folder.with_name(REPLACED.name)).make_room(archive)
         with claim.replacing(archive) as file:
             write_archive(files_in(source) | (in_memory or {}), file)
         self.prune(claim, keep=2)
@@ -120,14 +142,13 @@ class Store:
                 log.warning(f"{archive} is of a run with other settings or data. It is kept as {kept.name}.")
                 self._rename(claim, archive, kept)
 
-    def clear(self, claim: Claim, *patterns: str) -> None:
-        for pattern in patterns:
-            for path in self.folder.glob(pattern):
-                claim.remove(path)
+    def clear(self, claim: Claim, *kinds: str) -> None:
+        for path in self.archives(*kinds):
+            claim.remove(path)
 
     def _set_aside(self, claim: Claim, archive: Path) -> None:
         """Keep one damaged archive for inspection, under a name that no resume or pruning looks at."""
-        self.clear(claim, "*.damaged")
+        self.clear(claim, DAMAGED)
         self._rename(claim, archive, archive.with_suffix(".damaged"))
 
     def _rename(self, claim: Claim, path: Path, target: Path) -> None:

@@ -83,7 +83,7 @@ def test_a_plan_that_cannot_be_read_hides_no_other_but_stops_a_clean_up(name, tm
     sound = replace(made_up(2, 2), name="sound", outcomes={"rung-1": {"0": Outcome(0.5)}})
     sound.write()
     (path := tmp_path / "results" / name).parent.mkdir(exist_ok=True)
-    for content, message in [('{"name": "s', "is damaged"), ('{"format": 2}', "of a newer htctune")]:
+    for content, message in [('{"name": "s', "is damaged"), ('{"format": 99}', "of a newer htctune")]:
         path.write_text(content)
         assert (Study.all_here(), Plan.all_here()) == ([sound], []) and message in capsys.readouterr().err
         with pytest.raises(UserError, match=message):

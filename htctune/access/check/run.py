@@ -6,22 +6,15 @@ from typing import Any
 
 from htctune.access.check.code import check_hooks, check_optimizer
 from htctune.access.check.findings import Findings
+from htctune.access.check.packs import require_fresh
 from htctune.access.check.study import check_corpus
 from htctune.access.check.travel import require_token, require_travel
+from htctune.access.pack import manifests_of
 from htctune.access.request import Request
 from htctune.access.study.plan import Study
 from htctune.access.transfers import warning_for_model
 from htctune.data.remarks import describe_columns
-from htctune.data.sources import (
-    PACK_PREFIX,
-    PINS,
-    DataSource,
-    ModelSource,
-    find_data,
-    find_model,
-    pack_contents,
-    read_manifest,
-)
+from htctune.data.sources import PINS, DataSource, ModelSource, find_data, find_model
 from htctune.errors import UserError
 from htctune.pools import too_long_for_ospool
 from htctune.settings import Settings
@@ -68,7 +61,9 @@ class RunCheck:
                 findings.add("settings", problem, "problem")
         check_hooks(request, settings, findings)
         check_optimizer(request, settings, findings, self.on_a_pool)
-        packs = [Path(name) for name in request.inputs if PACK_PREFIX in name and Path(name).is_file()]
+        packs = {}
+        with findings.about("inputs"):
+            packs = manifests_of(request.inputs)
         # A fingerprint reads every byte, and a new run has nothing to compare it with.
         pin = fingerprint if pinned or packs else lambda _: ""
         with findings.about("model"):
@@ -81,8 +76,7 @@ class RunCheck:
 
         if packs and model and data:
             with findings.about("inputs"):
-                _refuse_stale_packs(packs, settings, data.pins | {"model": model.pin})
-                _require_packed_test(packs, request, settings, data)
+                require_fresh(packs, request, settings, model.pin, data)
 
         if account and not problems:
             with findings.about("run name"):
@@ -220,30 +214,3 @@ def training_steps(settings: Settings, rows: float) -> int:
     if settings.trainer.get("max_steps", -1) > 0:
         return settings.trainer["max_steps"]
     return math.ceil(settings.trainer.get("num_train_epochs", 3) * math.ceil(rows / settings.batch_size))
-
-
-def _refuse_stale_packs(packs: list[Path], settings: Settings, pins: dict[str, str]) -> None:
-    """A job sees only the pack, and could not know that the user's files have changed since."""
-    matching = [path for path in packs if read_manifest(path)["for"] == pack_contents(settings)]
-    if not matching:
-        raise UserError(f"{packs[0]} was packed for another model or other data. Run htctune pack with these settings.")
-    for path in matching:
-        for name, pin in read_manifest(path).get("pins", {}).items():
-            if pin.startswith("content ") and pins.get(name) != pin and not _arrives_by_itself(name, settings):
-                raise UserError(f"The {name} has changed since {path} was made. Run htctune pack again.")
-
-
-def _require_packed_test(packs: list[Path], request: Request, settings: Settings, data: DataSource) -> None:
-    test = settings.test_file or settings.test_split
-    if not test or (settings.test_file and any(Path(test).is_relative_to(item) for item in request.sent)):
-        return
-    for path in (path for path in packs if read_manifest(path)["for"] == pack_contents(settings)):
-        manifest = read_manifest(path)
-        if manifest.get("test") != test or (settings.test_file and manifest["test pin"] != data.test_pin):
-            raise UserError(f"{path} lacks the test data {test} as it is now. Run htctune pack again.")
-
-
-def _arrives_by_itself(pin_name: str, settings: Settings) -> bool:
-    """Then the job prefers it to the pack's copy."""
-    paths = [settings.model_name_or_path, settings.train_file, settings.validation_file, settings.dataset_name]
-    return Path(dict(zip(PINS, paths, strict=True))[pin_name] or "").is_relative_to("data")

@@ -50,6 +50,11 @@ def last_event(study: Study) -> JobEvent | None:
     return last_event_in(folder_of(study) / "study.dag.dagman.log")
 
 
+def last_event_of_stage(study: Study) -> JobEvent | None:
+    """Of the DAGMan of the stage that has begun last."""
+    return last_event_in(folder_of(study) / "study.dag.nodes.log")
+
+
 def is_queued(study: Study) -> bool:
     return bool((event := last_event(study)) and event.is_queued)
 

@@ -99,6 +99,11 @@ class Study:
         """The test has jobs of its own, so that not even a fault in its data can sway the choice."""
         return self.search + [Stage(TEST)] * self.has_test + [Stage(PREDICT)] * bool(self.predict)
 
+    def title_of(self, setting: str) -> str:
+        """That of a single run is the run's name. The setting's own may be that of a run on earlier data."""
+        runs = self.settings[setting]
+        return runs[0] if len(runs) == 1 else setting
+
     def has_run(self, run: str) -> bool:
         return run in self.values or bool(self.prediction and run.startswith(self.prediction))
 

@@ -1,16 +1,23 @@
 """Which jobs each stage of a study needs, and what it makes of their results. Choices rest on validation scores."""
 
 from collections.abc import Callable
+from functools import cache
 from statistics import mean
 from typing import Any
 
+from htctune.access.inputs import OF_SETTINGS, checksums_now
 from htctune.access.predict import UNNAMED, Prediction
 from htctune.access.request import Request
 from htctune.access.reuse import has_work_left, pause_of
+from htctune.access.runs import account_of
 from htctune.access.study.plan import OF_THE_TEST, PREDICT, TEST, Outcome, Stage, Study
+from htctune.data.sources import PINS
 from htctune.errors import UserError
 from htctune.log import log, score
-from htctune.storage.record import is_number
+from htctune.storage.archive import fingerprint
+from htctune.storage.member import Member
+from htctune.storage.record import Record, is_number
+from htctune.storage.store import run_folder
 
 # Why a run's job of this stage has ended without its result. None if it had no job, or that has not ended.
 Failures = Callable[[str], str | None]
@@ -19,7 +26,7 @@ Failures = Callable[[str], str | None]
 def work_of(study: Study, stage: Stage) -> list[Request]:
     if stage.name == PREDICT:
         prediction = _prediction(study)
-        is_whole = prediction.plan and prediction.plan.gather()
+        is_whole = prediction.plan and prediction.plan.gather(mends=True)
         return [] if is_whole else prediction.requests(int((study.predict or {})["jobs"]), set(), look_only=False)
     settings = study.contenders if stage.name == TEST else study.entrants(stage)
     requests = [request for setting in settings for request in requests_of(study, stage, setting)]
@@ -39,6 +46,7 @@ def conclude(study: Study, stage: Stage, failures: Failures = lambda _: None) ->
         return True
 
     if entrants := study.entrants(stage):
+        _require_same_inputs(study)
         outcomes = study.outcomes.setdefault(stage.name, {})
         outcomes |= {setting: _outcome(study, stage, setting, reasons) for setting in entrants}
         _log_outcomes(study, stage, entrants)
@@ -57,6 +65,32 @@ def requests_of(study: Study, stage: Stage, setting: str) -> list[Request]:
             base.with_values(run, values | ({"pause_at_step": str(stage.share)} if stage.share < 1 else {}))
         )
     return requests
+
+
+def require_unchanged_inputs(study: Study) -> None:
+    """Each job gets the files as they are when it starts, and scores on different data cannot be compared."""
+    pin = cache(fingerprint)
+    for member in filter(None, (Member.read(run_folder(run)) for run in study.values)):
+        now = checksums_now(member.inputs, lambda paths: pin(tuple(paths)))
+        if changed := [name for name in now if now[name] != member.inputs[name]]:
+            raise UserError(f"{changed[0]} has changed since the study began, so its runs cannot be compared.")
+
+
+def _require_same_inputs(study: Study) -> None:
+    """Runs that name the same model or data must have had the same, also if that is on the Hub."""
+    first: dict[tuple, Record] = {}
+    for account in map(account_of, study.values):
+        if not (account.record and account.has_work):
+            continue
+        for pin, setting in zip(PINS, OF_SETTINGS, strict=True):
+            if (name := account.record.settings.get(setting)) is None:
+                continue
+            other = first.setdefault((pin, name, account.record.settings.get("model_revision")), account.record)
+            if other.identity.get(pin) != account.record.identity.get(pin):
+                raise UserError(
+                    f"{name} has changed between {other.run} and {account.record.run}, so they cannot be compared. "
+                    "If it is on the Hub, give the sweep file a new name."
+                )
 
 
 def _refuse_a_head_start(request: Request, study: Study) -> None:
@@ -91,7 +125,7 @@ def _log_outcomes(study: Study, stage: Stage, entrants: list[str]) -> None:
         if setting in entrants:
             outcome = study.outcomes[stage.name][setting]
             found = outcome.failure if outcome.score is None else f"{study.metric} {score(outcome.score)}"
-            log.info(f"{stage.title.capitalize()}: {setting}: {verdict}. {found}")
+            log.info(f"{stage.title.capitalize()}: {study.title_of(setting)}: {verdict}. {found}")
 
 
 def _prediction(study: Study) -> Prediction:

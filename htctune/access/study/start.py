@@ -2,13 +2,13 @@
 
 import os
 import tempfile
-from pathlib import Path
 from typing import Any
 
 from htctune.access import condor
 from htctune.access.predict import request_to_predict
 from htctune.access.request import Request
 from htctune.access.reuse import has_work_left
+from htctune.access.runs import account_of
 from htctune.access.study import dag, stages, steps
 from htctune.access.study.plan import PREDICT, Outcome, Study
 from htctune.access.submit import Frozen
@@ -17,7 +17,8 @@ from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.settings.script import names_in
 from htctune.settings.values import convert
-from htctune.storage.store import REPLACED, run_folder
+from htctune.storage.replacing import REPLACED
+from htctune.storage.store import run_folder
 from htctune.tasks import TASKS
 from htctune.tasks.task import Task
 
@@ -53,11 +54,12 @@ def study_of(sweep: Sweep, retry: bool = False) -> Study:
 def _outcomes_that_stand(earlier: Study, retry: bool) -> dict[str, dict[str, Outcome]]:
     """Failures get another try if the user asks, or if their stage had no success. So do runs that were deleted."""
     deleted = {name for name, runs in earlier.settings.items() if not all(run_folder(run).exists() for run in runs)}
+    emptied = {name for name, runs in earlier.settings.items() if not all(account_of(run).has_work for run in runs)}
     standing = {}
     for stage in earlier.search:
         outcomes, scored = earlier.outcomes.get(stage.name, {}), earlier.ranked(stage)
         names = outcomes if scored and not retry else scored
-        standing[stage.name] = {name: outcomes[name] for name in names if name not in deleted}
+        standing[stage.name] = {name: outcomes[name] for name in names if name not in deleted | (emptied & {*scored})}
     return standing
 
 
@@ -74,6 +76,7 @@ def first_jobs(study: Study) -> list[Request]:
 def start(study: Study, sweep: Sweep) -> str | None:
     """Returns the cluster of its DAGMan, or None if nothing is left to do."""
     _require_a_free_queue(study)
+    sweep.note_members()
     study.macros["script"] = _freeze(sweep.requests[0])
     if study.predict:
         study.predict["script"] = _freeze(request_to_predict([]))
@@ -83,7 +86,6 @@ def start(study: Study, sweep: Sweep) -> str | None:
             left.pop(0)
 
     set_aside(study.name, unless=study)
-    sweep.note_members()
     if left:
         return dag.submit(study, left)
     study.write()
@@ -162,7 +164,7 @@ def set_aside(name: str, unless: Study | None = None) -> None:
     earlier = Study.read(name)
     if not earlier or (unless and earlier.question == unless.question):
         return
-    Path("results", REPLACED).mkdir(exist_ok=True)
-    aside = tempfile.mkdtemp(prefix=f"{name}-study-", dir=Path("results", REPLACED))
+    REPLACED.mkdir(exist_ok=True)
+    aside = tempfile.mkdtemp(prefix=f"{name}-study-", dir=REPLACED)
     earlier.folder.replace(aside)
     print(f"The study has changed. Its earlier choices and report are now in {os.path.relpath(aside)}.")

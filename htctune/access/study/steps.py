@@ -11,6 +11,7 @@ from functools import partial
 
 from htctune.access.comparison import Comparison
 from htctune.access.libraries import import_without_torch, use_one_thread
+from htctune.access.lock import alone
 from htctune.access.runs import last_event, view_of
 from htctune.access.status import why_failed
 from htctune.access.study import dag, stages
@@ -19,6 +20,7 @@ from htctune.access.study.watch import describe
 from htctune.errors import Failure, UserError
 from htctune.log import log, start_logging
 from htctune.secrets import redact
+from htctune.storage.replacing import Replacer
 
 TABLES = {"table.csv": "csv", "table.md": "markdown", "table.tex": "latex"}
 
@@ -47,9 +49,11 @@ def finish(study: Study) -> None:
 
 def write_report(study: Study) -> None:
     comparison = Comparison([view_of(run, None, None) for run in study.values], studies=[study])
-    for name, format in TABLES.items():
-        (study.folder / name).write_text(comparison.as_text(format, by_setting=True), encoding="utf-8")
-    (study.folder / REPORT).write_text(comparison.as_page(), encoding="utf-8")
+    texts = {name: comparison.as_text(format, by_setting=True) for name, format in TABLES.items()}
+    replacer = Replacer(study.folder)
+    for name, text in (texts | {REPORT: comparison.as_page()}).items():
+        with replacer.writing(study.folder / name) as draft:
+            draft.write_text(text, encoding="utf-8")
 
 
 def _failure(study: Study, stage: Stage, run: str) -> str | None:
@@ -74,7 +78,10 @@ def main(name: str, stage_name: str, exit_code: str | None = None) -> int:
         return dag.GIVE_UP
     stage = next(stage for stage in study.stages if stage.name == stage_name)
     try:
-        code = before(study, stage) if exit_code is None else after(study, stage, exit_code)
+        with alone():
+            if stage in study.search:
+                stages.require_unchanged_inputs(study)
+            code = before(study, stage) if exit_code is None else after(study, stage, exit_code)
         if stage == study.stages[-1] and code == (dag.SKIP if exit_code is None else 0):
             finish(study)
     except Exception as error:

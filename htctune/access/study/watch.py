@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from htctune.access.runs import EXACTLY, run_names, runs_of_sweep
+from htctune.access.runs import EXACTLY, is_held_by_stop, run_names, runs_of_sweep
 from htctune.access.study import dag
 from htctune.access.study.plan import REPORT, Study
 from htctune.access.sweep import name_of
@@ -39,6 +39,10 @@ def describe(study: Study) -> str:
     at = f" at {study.stage.replace('-', ' ')}" if study.stage else ""
     if study.error:
         return f"The study {study.name} has stopped{at}. {study.error}\n{GO_ON}"
+    if event and is_held_by_stop(event):
+        return f"The study {study.name} is held{at}, since `htctune stop` was cut off.\nFix: htctune stop {study.name}"
+    if event and event.is_queued and (stage := dag.last_event_of_stage(study)) and stage.state == "held":
+        event = stage
     if event and event.state == "held":
         reason = event.details.get("HoldReason", "")
         return f"The study {study.name} is held{at}. ({reason})\nFix: condor_release {event.job_id}"
@@ -50,7 +54,9 @@ def describe(study: Study) -> str:
 def _describe_end(study: Study) -> str:
     chosen = study.contenders[0]
     best = study.outcomes[study.search[-1].name][chosen].score or 0
-    lines = [f"The study {study.name} has finished. It chose {chosen}, with {study.metric} {score(best)}."]
+    lines = [
+        f"The study {study.name} has finished. It chose {study.title_of(chosen)}, with {study.metric} {score(best)}."
+    ]
     if study.failures:
         failed = f"{len(study.failures)} of its {len(study.settings)} settings failed, and could not be chosen."
         lines.append(f"{failed} To try them again, add --retry to the same `htctune sweep`.")

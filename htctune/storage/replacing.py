@@ -1,0 +1,82 @@
+"""The kit deletes or replaces only what it wrote, and only while that is unchanged. All else is set aside."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from htctune.log import log
+from htctune.storage.archive import fingerprint
+from htctune.storage.claim import sync
+
+REPLACED = Path("results", ".replaced")
+WRITTEN_FILE = ".written.json"
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Gives a draft to write to, which then becomes `path`. So that appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".draft-{uuid.uuid4().hex[:8]}{path.suffix}")
+    try:
+        yield draft
+        sync(draft)
+        draft.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(draft)):  # a failed write does not say where
+            error.filename = str(path)
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, text: str) -> None:
+    with drafting(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+class Replacer:
+    """Replaces files on behalf of one run, study or prediction. What it sets aside shares one new folder."""
+
+    def __init__(self, folder: Path, replaced: Path = REPLACED) -> None:
+        self.folder, self.replaced = folder.absolute(), replaced.absolute()
+        self._aside: Path | None = None
+
+    def aside(self) -> Path:
+        if self._aside is None:
+            self.replaced.mkdir(parents=True, exist_ok=True)
+            prefix = f"{self.folder.name}-{time.strftime('%Y%m%d')}-"
+            self._aside = Path(tempfile.mkdtemp(prefix=prefix, dir=self.replaced))
+            self._aside.chmod(self.replaced.stat().st_mode)  # mkdtemp makes it private
+        return self._aside
+
+    def make_room(self, path: Path, *harmless: str | None) -> None:
+        """Sets the file aside, unless its checksum is one of those whose loss is harmless."""
+        if not path.exists() or (path.is_file() and fingerprint([path]) in harmless):
+            return
+        name = path.absolute().relative_to(self.folder) if path.absolute().is_relative_to(self.folder) else path.name
+        (kept := self.aside() / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, kept)
+        log.warning(f"{os.path.relpath(path)} is not as htctune wrote it, so it has moved to {os.path.relpath(kept)}.")
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[Path]:
+        """As `drafting`, for a file that the user may have edited. WRITTEN_FILE tells what was written last."""
+        name, written = os.path.relpath(path, self.folder), self.written()
+        with drafting(path) as draft:
+            yield draft
+            checksum = fingerprint([draft])
+            self.make_room(path, written.get(name), checksum)
+        if written.get(name) != checksum:
+            with suppress(OSError):  # without the note, the file is only set aside needlessly
+                write_whole(self.folder / WRITTEN_FILE, json.dumps(written | {name: checksum}, indent=0) + "\n")
+
+    def written(self) -> dict[str, str]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.folder / WRITTEN_FILE).read_bytes()))
+        return {}
