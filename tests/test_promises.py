@@ -1,4 +1,4 @@
-"""What the first release stored still opens, and what was written against it still runs."""
+"""What each release stored still opens, and what was written against the first still runs."""
 
 import json
 import shutil
@@ -10,12 +10,15 @@ from safetensors.torch import load_file
 
 from tests.access.test_command import htctune
 from tests.harness import KIT, At, Job, events, read_record
+from tests.lives import Queue
 from tests.pool import copy_kit
+from tests.prediction.rows import predictions
+from tests.released import make_format_2
 from tests.released.make import ARCHIVE, FLAGS
 
 
-def unpack(folder):
-    with tarfile.open(ARCHIVE) as archive:
+def unpack(folder, path=ARCHIVE):
+    with tarfile.open(path) as archive:
         archive.extractall(folder)
     return folder
 
@@ -86,3 +89,39 @@ def test_its_train_sub_submits_todays_package(desk):
     desk.submit("spooled", f"args={FLAGS}")
     desk.wait_for("spooled", "Job terminated.")
     assert_is_like_the_finished_run(desk.results("spooled"), desk.results("finished"))
+
+
+@pytest.fixture
+def second(tmp_path, bert):
+    """Today's kit, with all that the second format stored."""
+    queue = Queue(tmp_path, bert)
+    shutil.rmtree(queue.home / "data/model")
+    unpack(queue.home, make_format_2.ARCHIVE)
+    return queue
+
+
+def test_runs_of_the_second_format_go_on_by_their_names_and_are_cleaned(second):
+    results, send = second.home / "results", "pool=local image=run.sh --no-check"
+    weights = (results / "finished/model/model.safetensors").read_bytes()
+    second.htctune(f"submit paused {send}"), second.htctune(f"submit finished {send}")
+    assert [process.code for process in second.drain()] == [0, 0]
+    assert_is_like_the_finished_run(results / "paused", results / "finished")
+    assert (results / "finished/model/model.safetensors").read_bytes() == weights
+    assert not list(results.glob(".replaced/*")) and "test_accuracy" in read_record(results / "finished")["metrics"]
+    second.htctune("clean")
+    assert [read_record(path.parent)["state"] for path in results.glob("*/checkpoint-*")] == ["paused"]
+
+
+def test_predictions_and_a_study_of_the_second_format_go_on(second):
+    results, send = second.home / "results", "--jobs 2 pool=local image=run.sh --no-check"
+    status = second.htctune("status")
+    assert "whole is whole" in status and "half is not whole yet" in status
+    assert "whole is whole" in second.htctune(f"predict finished corpus.csv run=whole {send}")
+    assert "of which 1 are finished" in second.htctune(f"predict finished corpus.csv run=half {send}")
+    second.drain()
+    assert "half is whole" in second.htctune("status")
+    assert [row["id"] for row in predictions(results / "half")] == [row["id"] for row in predictions(results / "whole")]
+
+    chosen = status.partition("It chose ")[2].partition(",")[0]
+    assert f"It chose {chosen}," in second.htctune("sweep s.yaml pool=local --no-check") and not second.runs
+    assert f"Submitted {chosen}-predict-" in second.htctune(f"predict s corpus.csv {send}")

@@ -140,7 +140,7 @@ def _bring_home(spool: Path, name: str) -> None:
     for relative in sorted(files, key=lambda relative: relative == RECORD_FILE):  # the record last, once it is true
         source, target = files[relative], home / relative
         is_newer = not target.exists() or source.stat().st_mtime > target.stat().st_mtime
-        if not is_bookkeeping(relative):
+        if not is_bookkeeping(spool / home, relative):
             if (checksum := fingerprint([source])) != sent.get(relative) and (sent or is_newer):
                 replacer.make_room(target, sent.get(relative), checksum)
                 _copy(source, target)

@@ -16,7 +16,7 @@ from htctune.pools import LARGE_FILE_BYTES
 from htctune.storage.archive import checksums_of
 from htctune.storage.member import MEMBER_FILE
 from htctune.storage.record import RECORD_FILE
-from htctune.storage.store import MODEL, TEST_PREDICTIONS, is_bookkeeping, study_folder
+from htctune.storage.store import MODEL, PREDICTIONS, TEST_PREDICTIONS, is_bookkeeping, study_folder
 
 # What Python, HTCondor and the libraries leave in a slot, which is also their folder for temporary files.
 NOBODYS = (".*", "__pycache__")
@@ -38,10 +38,10 @@ def collect(run: Run, folders: list[Path], since: float, has_begun: bool) -> Non
         found, others = found | {path: path.relative_to(run.home).as_posix() for path in others}, []
 
     copies_of_model = _copies_of_model(list(found), run.record.checksums) if has_begun else set()
-    is_tested = has_begun and bool(run.record.test)
+    delivered = [MODEL, *[PREDICTIONS, TEST_PREDICTIONS] * bool(has_begun and run.record.test)]
     for path, name in found.items():
         if path not in copies_of_model:
-            is_taken = is_bookkeeping(name) or Path(name).parts[0] == MODEL or (is_tested and name == TEST_PREDICTIONS)
+            is_taken = is_bookkeeping(run.results, name) or Path(name).parts[0] in delivered
             with run.replacer.writing(run.results / BESIDE_OUR_OWN / name if is_taken else run.results / name) as draft:
                 shutil.copyfile(path, draft)
     if count := len(found) - len(copies_of_model):

@@ -90,7 +90,7 @@ class Process:
                 is_superseded = self.run.is_superseded()
                 self.run.close(reason, error)
                 if not is_superseded:
-                    self._pack_up(is_last=exit_code != EXIT_CHECKPOINT)
+                    self._pack_up(goes_on=exit_code == EXIT_CHECKPOINT)
         except OSError as fault:
             log.warning(f"Cannot write {fault.filename}: {fault.strerror}.")
         finally:
@@ -110,23 +110,23 @@ class Process:
 
     def note_arrivals(self) -> None:
         if self._goes_home:
-            arrivals.note(self.run.results, str(slot.job_id()), before=self._began)
+            arrivals.note(self.run.results, str(slot.job_id()), self._began)
 
     def _at_the_scripts_end(self) -> None:
         if os.getpid() == self._pid and hasattr(self, "run"):
             self.defers_signals = True
             try:
-                self._pack_up(is_last=True)
+                self._pack_up(goes_on=False)
             except OSError as error:
                 self.fail(error)
 
-    def _pack_up(self, is_last: bool) -> None:
+    def _pack_up(self, goes_on: bool) -> None:
         """Leaves in results/RUN what HTCondor is to bring home, and no more."""
         if ranks.is_main() and not self._has_packed_up:
             self._has_packed_up = True
             outputs.collect(self.run, self.output_folders, self._began, self.has_begun)
-            if is_last and self._goes_home:
-                arrivals.drop_unchanged(self.run.results)
+            if self._goes_home:
+                arrivals.sort_out(self.run.results, self._began, goes_on)
 
     def _wait_for_eviction(self) -> NoReturn:
         """HTCondor answers exit 85 with a restart, even at the end of the slot. Exiting so again is a reminder."""

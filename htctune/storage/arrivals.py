@@ -11,23 +11,39 @@ from htctune.storage.store import is_bookkeeping
 ARRIVALS_FILE = ".arrived.json"
 
 
-def note(results: Path, job: str, before: float) -> None:
-    """Only at the job's first start, since later ones also get files from the spool, which home lacks."""
-    if _read(results).get("job") != job:
-        files = {name: path for name, path in files_in(results).items() if path.stat().st_ctime < before}
-        checksums = checksums_of({name: path for name, path in files.items() if not is_bookkeeping(name)})
-        write_whole(results / ARRIVALS_FILE, json.dumps({"job": job, "checksums": checksums}))
+def note(results: Path, job: str, began: float) -> None:
+    """At a start. Files also arrive from the spool, and only a start that ended in order has said which those are."""
+    noted = _read(results)
+    if noted.get("job") != job:
+        noted = {"job": job, "checksums": {}, "own": []}
+    if (own := noted.pop("own", None)) is not None:
+        files = {name: path for name, path in _results_in(results).items() if name not in own}
+        noted["checksums"] |= checksums_of({name: path for name, path in files.items() if _is_older(path, began)})
+        write_whole(results / ARRIVALS_FILE, json.dumps(noted))
+
+
+def sort_out(results: Path, began: float, goes_on: bool) -> None:
+    """At the end of a start: notes the job's own files, and deletes the others, unless the job `goes_on` here."""
+    if not (noted := _read(results)):
+        return
+    files, sent = _results_in(results), noted["checksums"]
+    unchanged = [name for name, path in files.items() if name in sent and _is_older(path, began)]
+    unchanged = [name for name in unchanged if fingerprint([files[name]]) == sent[name]]
+    write_whole(results / ARRIVALS_FILE, json.dumps(noted | {"own": sorted(files.keys() - unchanged)}))
+    for name in [] if goes_on else unchanged:
+        files[name].unlink()
 
 
 def checksums(results: Path) -> dict[str, str]:
     return _read(results).get("checksums", {})
 
 
-def drop_unchanged(results: Path) -> None:
-    for name, checksum in checksums(results).items():
-        with suppress(OSError):
-            if fingerprint([results / name]) == checksum:
-                (results / name).unlink()
+def _results_in(results: Path) -> dict[str, Path]:
+    return {name: path for name, path in files_in(results).items() if not is_bookkeeping(results, name)}
+
+
+def _is_older(path: Path, moment: float) -> bool:
+    return path.stat().st_ctime < moment
 
 
 def _read(results: Path) -> dict:

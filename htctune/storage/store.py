@@ -46,10 +46,12 @@ def earlier_log(run: str) -> Path:
     return Path("logs", f"{run}.earlier")
 
 
-def is_bookkeeping(name: str) -> bool:
-    """Whether a path within a run's folder is one that the kit keeps for itself, and not a result."""
-    patterns = [*ARCHIVES, r"\..*", rf"{LOGS}/\d+-\d+-\d+\.txt"]
-    return name in (RECORD_FILE, METRICS_FILE, MEMBER_FILE) or bool(re.fullmatch("|".join(patterns), name))
+def is_bookkeeping(folder: Path, name: str) -> bool:
+    """Whether a file of a run's folder is one that the kit keeps for itself, and not a result or the user's."""
+    if re.fullmatch("|".join(ARCHIVES), name):
+        return is_ours(folder / name)
+    is_log = re.fullmatch(rf"{LOGS}/\d+-\d+-\d+\.txt", name)
+    return name in (RECORD_FILE, METRICS_FILE, MEMBER_FILE) or name.startswith(".") or bool(is_log)
 
 
 def changes_between(before: dict[str, Any], now: dict[str, Any]) -> str:

@@ -103,3 +103,13 @@ def test_a_damaged_archive_is_refused(staged, tmp_path, monkeypatch):
 def test_it_comes_home_if_asked_to_or_if_there_is_no_staging(classify, tmp_path, options):
     process = Job(tmp_path, f"{classify} --max_steps 1", **in_a_slot(tmp_path), **options).finish("", LARGE)
     assert process.record["delivered_to"] == "results/run/model" and process.outcome
+
+
+def test_clean_frees_the_checkpoint_only_once_it_has_verified_the_archive(classify, tmp_path, monkeypatch):
+    process = Job(tmp_path, classify, **in_a_slot(tmp_path)).finish("", LARGE)
+    monkeypatch.chdir(process.folder)
+    assert [path.name for usage in find_usage(None) if usage.is_spare for path in usage.paths] == ["checkpoint-21.tar"]
+    content = bytearray((archive := Path(process.record["delivered_to"])).read_bytes())
+    content[len(content) // 2] ^= 1
+    archive.write_bytes(content)
+    assert not any(usage.is_spare for usage in find_usage(None))

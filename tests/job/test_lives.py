@@ -218,13 +218,13 @@ class Project:
         shutil.copytree(unbroken.results / "model", self.results / "topics/model")
         (self.home / "s.yaml").write_text(STUDY)
         self.staging = self.chance.choice(["", f"staging={root}/staging"])
-        self.options, self.asked = "", None  # what the last accepted `predict` has asked for
+        self.options, self.added, self.asked = "", None, None  # what the last accepted `predict` has asked for
         self.change_corpus(), self.change_data()
 
     def go_on(self):
         actions = [self.predict, self.predict, self.twice_at_once, self.change_corpus, self.delete, self.delete_a_share]
         actions += [self.edit, self.edit, self.clean, self.study]
-        actions += [self.work] * 8 + [self.interrupt] * 3 if self.queue.runs else []
+        actions += [self.work] * 6 + [self.interrupt] * 6 if self.queue.runs else []
         action = self.chance.choice(actions)
         action()
         self.seen[action.__name__] += 1
@@ -242,7 +242,7 @@ class Project:
         write_csv(self.home / "corpus.csv", CORPORA[self.corpus])
 
     def change_data(self):
-        self.added = self.chance.choice(LABELS)
+        self.added = self.chance.choice([added for added in LABELS if added != self.added])
         (self.home / "data/mine.csv").write_text((KIT / "data/sample.csv").read_text() + self.added)
 
     def predict(self, count=1):
@@ -287,10 +287,9 @@ class Project:
     def study(self):
         self.work()
         self.change_data()
-        asked, changes_at = self.added, self.chance.choice([1, None])
-        numbers = iter(range(9))
+        asked, changes_meanwhile = self.added, self.chance.random() < 0.5
         self.queue.htctune(f"sweep s.yaml {SEND} {self.staging}")
-        self.queue.run_study("s", lambda: next(numbers) == changes_at and self.change_data())
+        self.queue.run_study("s", lambda: changes_meanwhile and self.queue.runs[1:] == [] and self.change_data())
         status = self.queue.htctune("status s")
         if chosen := re.search(r"It chose (\S+),", status):
             assert files_of(self.results / chosen[1] / "model")["model.safetensors"] == self.fresh_model(asked)

@@ -7,6 +7,8 @@ import pytest
 
 from htctune.access import stop
 from htctune.access.runs import view_of
+from htctune.storage.delivered import is_intact
+from htctune.storage.store import Store
 from tests.access.test_command import htctune
 from tests.harness import KIT, STEP, At, Job, read_record
 from tests.lives import AccessPoint, start_in_slot
@@ -178,6 +180,22 @@ def test_a_job_that_ends_while_it_is_being_stopped_has_finished_only_with_its_mo
     assert weights.read_bytes() == (unbroken.results / "model/model.safetensors").read_bytes()
     weights.unlink()
     assert "model.safetensors is not there" in htctune(home, "status")
+
+
+def test_stop_during_the_export_brings_the_model_home_from_the_real_spool(desk):
+    waits = """
+    import time
+    def export_model(*arguments, usual=export_model):
+        (job.results / "metrics.jsonl").write_text("exporting\\n" * 99)
+        while not job.stop_signal:
+            time.sleep(0.05)
+        usual(*arguments)
+"""
+    desk.before_training(waits)
+    desk.submit("late", "args=--model_name_or_path data/model --max_steps 2")
+    desk.wait_until_training("late", lines=99)
+    assert "late has finished" in desk.htctune("stop", "late")
+    assert is_intact(Store(desk.results("late")).read_record(), desk.results("late"))
 
 
 def test_a_signal_during_the_bootstrap_saves_the_answers_at_once(job):

@@ -2,12 +2,14 @@
 
 import json
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.harness import KIT, STEP, TWO, At, Job, events
+from tests.harness import KIT, STEP, TWO, At, Job, events, read_record, wait_until
 from tests.tiny import make_decoder
 
 IMAGES = KIT / "examples/image_classification.py"
@@ -137,6 +139,20 @@ def test_two_processes_take_the_same_steps_as_one(tmp_path):
     assert two.record["starts"][0]["device"] == "2 x CPU"
     torch.testing.assert_close(*(load_file(run.results / "model/model.safetensors") for run in (one, two)))
     assert events(two.results) == [pytest.approx(event, rel=1e-4) for event in events(one.results)]
+
+
+def test_the_processes_of_a_killed_launcher_save_and_end(tmp_path, classify):
+    job = Job(tmp_path, f"{classify} --num_train_epochs 9999", staging=False)
+    launcher = job.start(**TWO).wait_for("Step 4/")
+    workers = psutil.Process(launcher.process.pid).children()
+    launcher.send(signal.SIGKILL)
+    try:
+        wait_until(lambda: read_record(launcher.results)["state"] == "stopped")
+    finally:
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+    assert launcher.record["checkpoint_step"] >= 4
 
 
 def test_two_processes_agree_on_stopping_and_keep_the_exit_codes(tmp_path, classify):
