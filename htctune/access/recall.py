@@ -77,7 +77,7 @@ def recall(words: list[str], leave_out: Collection[str] = ()) -> Request:
 
     recalled: list[str] = []
     if not request.takes_a_recipe:
-        if not ("script" in macros and flags):
+        if "script" not in macros or (macros["script"] == earlier.get("script") and not flags):
             groups = _by_flag(noted_flags)
             recalled = [word for group in groups if _name_of(group[0]) not in replaced for word in group]
             request = make_request(run, recalled_macros | macros, [*recalled, *flags])
@@ -132,13 +132,13 @@ def _noted(run: str) -> tuple[dict[str, str], list[str]]:
     """condor_submit's own options, and the name of its file, are left out."""
     try:
         words = shlex.split(note_of(run).read_text(encoding="utf-8"))
+        lines = [word.partition("=") for word in words if "=" in word and not word.startswith("-")]
+        macros = {name.strip(): value.strip() for name, _, value in lines}
+        recipe, arguments = macros.pop("recipe", None), shlex.split(macros.pop("args", ""))
     except FileNotFoundError:
         return {}, []
     except ValueError:
         raise UserError(f"{note_of(run)} is damaged. Delete it, and give the run's macros again.") from None
-    lines = [word.partition("=") for word in words if "=" in word and not word.startswith("-")]
-    macros = {name.strip(): value.strip() for name, _, value in lines}
-    recipe, arguments = macros.pop("recipe", None), shlex.split(macros.pop("args", ""))
     macros.pop("run", None)
     return macros, ["--config", recipe, *arguments] if recipe else arguments
 

@@ -42,6 +42,7 @@ def _spread(model: str, pattern: str, request: Request, jobs: int, dry_run: bool
         if not no_check:
             run_checks([prediction.request] * jobs, on_a_pool=not local)
         if local and not dry_run:
+            del request.macros["sends_data"]  # a later job of this run would have no share
             run_here(prediction.request)
         waiting = prediction.requests(jobs, set(queue_for(dry_run)), look_only=dry_run)
         if not (dry_run or waiting) and prediction.plan and prediction.plan.gather(mends=True):

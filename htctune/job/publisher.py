@@ -80,7 +80,7 @@ class Publisher:
         now = time.monotonic()
         self.failing_since = self.failing_since or now
         self.due = now + min(self.interval, RETRY_SECONDS)
-        message = f"Cannot write a checkpoint to {folder}: {cause.strerror if isinstance(cause, OSError) else cause}."
+        message = f"Cannot write a checkpoint to {folder}: {getattr(cause, 'strerror', None) or cause}."
         if now - self.failing_since > GIVE_UP_SECONDS:
             kind = folders.kind_of_fault(folder, cause, self.run.staging)
             raise kind(f"{message} This has lasted {duration(GIVE_UP_SECONDS)}. If it is full, make room.")

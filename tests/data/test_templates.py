@@ -30,6 +30,7 @@ DIFFERENT = {
     "gptoss": ("<|channel|>final<|message|>It is.", "<|channel|>final<|message|>No more.{0}"),
     "llama3_1_v2": ("It is.{0}<|start_header_id|>", "No more.{0}<|start_header_id|>assistant<|end_header_id|>\n\n"),
     "gemma4_v[26]": ("It is.{0}\n", "No more.{0}\n"),  # TRL refuses these two
+    "tinyllama": ("It is.{0}\n", "No more.{0}\n"),
 }
 
 
