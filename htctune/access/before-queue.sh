@@ -44,17 +44,20 @@ is_on() {
 }
 
 # HTCondor never deletes a file at home, so a model of another form needs an empty place.
-if [ -d "$results/model" ] || [ -d "$results/predictions" ] || [ -f "$results/test_predictions.csv" ]; then
+trap '' INT # Ctrl-C must not leave a move half done
+if [ -d "$results/model" ] || [ -d "$results/predictions" ] || [ -f "$results/.written.json" ]; then
   aside=results/.replaced/$run-$(date +%Y%m%d)-$$
   if is_on start_over; then
     { mkdir -p results/.replaced && mv "$results" "$aside" && mkdir "$results"; } || refuse "Cannot move $results aside."
     cp "$aside/run.json" "$results" 2>/dev/null # which tells the job whose checkpoints to discard
-    echo "warning : The earlier model and its record are now in $aside."
+    cp "$aside/run.json" "logs/$run.aside" 2>/dev/null # and the command that this record is of the past
+    echo "warning : As asked, the run starts over. All that was in $results is now in $aside."
   elif is_on merge_lora && [ -f "$results/model/adapter_config.json" ]; then
     { mkdir -p "$aside" && mv "$results/model" "$aside"; } || refuse "Cannot move $results/model aside."
     echo "warning : The adapter is now in $aside, to make room for the merged model."
   fi
 fi
+trap - INT
 
 # If the run was on another staging folder before, its newest checkpoint travels with the job.
 before=$(cat "logs/$run.staging" 2>/dev/null || echo "${STAGING:-}")

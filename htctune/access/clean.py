@@ -13,7 +13,7 @@ from htctune.access.study import dag
 from htctune.access.study.plan import Study
 from htctune.errors import MachineError, UserError
 from htctune.storage.account import Account
-from htctune.storage.archive import files_in
+from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.delivered import is_intact
 from htctune.storage.replacing import REPLACED
 from htctune.storage.store import ARCHIVES, MODEL, PREPARED, STUDIES, Store, run_folder, study_folder
@@ -135,7 +135,9 @@ def _of_shares(plan: Plan, staging: str | None) -> Iterator[Usage]:
     stagings = {"", staging or "", *(path.read_text().strip() for path in remembered if path.is_file())}
     for each in sorted(stagings):
         folder = run_folder(plan.name, each) / SHARES
-        files = [path for run in plan.rows if (path := plan.share_file(run, each)).is_file()]
+        found = {run: path for run in plan.rows if (path := plan.share_file(run, each)).is_file()}
+        present = checksums_of(found) if is_whole else {}
+        files = [path for run, path in found.items() if not is_whole or plan.inputs.get(run) in (None, present[run])]
         paths = [folder] if files and set(folder.iterdir()) == set(files) else files
         yield Usage(folder, paths, "its predictions are home" if is_whole else "kept: its jobs read it", is_whole)
 

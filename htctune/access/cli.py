@@ -36,7 +36,7 @@ from htctune.storage.replacing import Replacer
 
 WATCH_SECONDS = 5
 AGAIN = "Nothing is lost, and the same command completes the work."
-CANNOT_WRITE = (errno.EFBIG, errno.EROFS, errno.EACCES)
+CANNOT_WRITE = (errno.EFBIG, errno.EROFS)
 PASS_THROUGH = {"ignore_unknown_options": True}
 
 Words = Annotated[
@@ -292,6 +292,8 @@ def report(
     for view in views:
         if view.problem:
             print(f"{view.name} is left out: {view.problem}", file=sys.stderr)
+    shares = {run for plan in Plan.all_here() if len(plan.rows) > 1 for run in plan.rows}  # each scores only a part
+    views = [view for view in views if view.name not in shares]
     comparison = Comparison(views, sort, by_run=by == "run", studies=Study.all_here())
     if format == "table":
         headings, *rows = comparison.texts()
@@ -360,8 +362,11 @@ def main() -> None:
     except Failure as failure:
         print(redact(f"Error: {failure}"), file=sys.stderr)
         sys.exit(failure.exit_code)
+    except PermissionError as error:
+        print(redact(f"Error: {error.strerror}: {error.filename}"), file=sys.stderr)
+        sys.exit(UserError.exit_code)
     except Exception as error:
         if not (any(mark in str(error) for mark in FULL_DISK) or getattr(error, "errno", None) in CANNOT_WRITE):
             raise
-        print(redact(f"Error: Cannot write: {first_line(error)}. Make room, or allow it. {AGAIN}"), file=sys.stderr)
+        print(redact(f"Error: Cannot write: {first_line(error)}. Make room. {AGAIN}"), file=sys.stderr)
         sys.exit(UserError.exit_code)

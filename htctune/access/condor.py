@@ -147,9 +147,9 @@ def spool_folder(job_id: str) -> Path:
 def act(action: Literal["Hold", "Remove"], job: str | int, reason: str) -> None:
     """On one job, or on a whole cluster if `job` is its number."""
     with bindings() as htcondor:
-        htcondor.Schedd().act(
-            getattr(htcondor.JobAction, action), job if isinstance(job, int) else [job], reason=reason
-        )
+        jobs = job if isinstance(job, int) else [job]
+        # The bindings drop a reason that comes without a subcode.
+        htcondor.Schedd().act(getattr(htcondor.JobAction, action), jobs, reason=(reason, 0))
 
 
 def jobs_here(marked_by: str = "HtctuneRun") -> dict[str, Any]:

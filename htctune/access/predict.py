@@ -28,6 +28,7 @@ from htctune.pools import LARGE_FILE_BYTES
 from htctune.settings.flags import run_name
 from htctune.storage.archive import checksums_of, fingerprint
 from htctune.storage.record import RECORD_FILE
+from htctune.storage.replacing import Replacer
 from htctune.storage.store import MODEL, Store, changes_between, run_folder
 from htctune.tasks import TASKS
 
@@ -80,6 +81,7 @@ class Prediction:
             raise UserError(f"{self.request.run} is a run of its own. Give run= a new name.")
         encoder = Encoder(self.source, self.settings, TASKS[self.settings.task])
         corpus = input_corpus(self.settings, self.files, encoder)
+        is_new = not self.plan
         if not self.plan:
             survey = survey_input(corpus, encoder)
             for line in [f"Input: {survey.describe()}.", *(f"Warning: {remark}" for remark in survey.remarks)]:
@@ -96,17 +98,17 @@ class Prediction:
         if not look_only:
             corpus.reads_answers = False
             # A new plan knows its shares' checksums, by which it tells its own runs, only once it has cut them all.
-            self._cut(corpus, plan, self._unfinished(plan, busy) if Plan.read(plan.name) else list(plan.rows))
+            self._cut(corpus, plan, list(plan.rows) if is_new else self._unfinished(plan, busy), is_new)
         return [self._request_for(run, plan) for run in self._unfinished(plan, busy)]
 
     def _unfinished(self, plan: Plan, busy: set[str]) -> list[str]:
         return [run for run in plan.rows if run not in busy and not plan.result_of(run)]
 
-    def _cut(self, corpus: Corpus, plan: Plan, runs: list[str]) -> None:
+    def _cut(self, corpus: Corpus, plan: Plan, runs: list[str], is_new: bool) -> None:
         """Sees to it that these shares have their files. Nothing changes unless their runs agree with the plan."""
         paths = {run: plan.share_file(run, self.request.staging) for run in runs}
         present = checksums_of({run: path for run, path in paths.items() if path.is_file()})
-        if Plan.read(plan.name):
+        if not is_new:
             plan.inputs = present | plan.inputs  # the first format has noted none
         wanted = [run for run in runs if run not in present or present[run] != plan.inputs.get(run)]
         folder = plan.share_file("", self.request.staging).parent
@@ -123,6 +125,9 @@ class Prediction:
                     account = account_of(run, self.request.staging)
                     if account.record and account.has_work and not (self.settings.start_over and not account.has_model):
                         plan.refuse_a_stranger(run, account.record)
+                replacer = Replacer(run_folder(plan.name))
+                for stale in [plan.predictions] if is_new else map(paths.__getitem__, drafts):
+                    replacer.make_room(stale)
                 for run, draft in drafts.items():
                     draft.replace(paths[run])
         except OSError as error:

@@ -16,12 +16,12 @@ import yaml
 
 from htctune.access import defaults
 from htctune.access.request import APPEND, MACROS, Request, make_request, read_words
-from htctune.access.runs import account_of
+from htctune.access.runs import account_of, is_set_aside
 from htctune.errors import UserError
 from htctune.log import printable
 from htctune.secrets import redact
 from htctune.settings.arguments import trainer_defaults
-from htctune.settings.flags import OWN_FIELDS, read_values
+from htctune.settings.flags import OWN_FIELDS, read_values, split_job_flags
 from htctune.settings.prediction import FIELDS
 from htctune.storage.record import Record
 from htctune.storage.replacing import write_whole
@@ -31,6 +31,7 @@ FOR_ONE_JOB = ("start_over", "pause_at_step", "hold")  # and so never recalled
 OF_ANY_POOL = ("script", "inputs", "sends_data", "secrets", "wandb", "gpus", "gpu_memory", "cpus", "memory", "disk")
 # Giving one of a group replaces all that was recalled of it.
 ALTERNATIVES = [{"image", "python"}, {"test_file", "test_split"}, {"use_wandb", "wandb"}]
+ALTERNATIVES += [{"max_steps", "num_train_epochs"}, {"validation_file", "validation_share"}]
 # Whoever names one of these for a run that starts from nothing describes a whole run.
 OF_A_WHOLE_RUN = {"task", "model_name_or_path", "train_file", "dataset_name", "input_file"}
 
@@ -67,6 +68,9 @@ def recall(words: list[str], leave_out: Collection[str] = ()) -> Request:
         return make_request(run, macros, flags)
 
     earlier = noted_macros or _macros_of(record, macros)
+    is_begun_anew = bool(record and noted_macros and is_set_aside(run, record))  # but no job has started since
+    if is_begun_anew and "--start_over" not in flags:
+        flags = [*flags, "--start_over"]
     if "pool" in macros and macros["pool"] != defaults.pool(earlier):
         earlier = {name: value for name, value in earlier.items() if name in OF_ANY_POOL}
     typed = {*macros, *(_name_of(flag) for flag in flags if flag.startswith("-"))}
@@ -77,12 +81,13 @@ def recall(words: list[str], leave_out: Collection[str] = ()) -> Request:
 
     recalled: list[str] = []
     if not request.takes_a_recipe:
-        if "script" not in macros or (macros["script"] == earlier.get("script") and not flags):
+        if "script" not in macros or (macros["script"] == earlier.get("script") and not split_job_flags(flags)[1]):
             groups = _by_flag(noted_flags)
             recalled = [word for group in groups if _name_of(group[0]) not in replaced for word in group]
             request = make_request(run, recalled_macros | macros, [*recalled, *flags])
     elif "config" not in typed and ((account.has_work and "start_over" not in typed) or not typed & OF_A_WHOLE_RUN):
-        values = _values_of(run, record if account.has_work or not noted_macros else None, noted_flags)
+        is_record_current = not noted_macros or (account.has_work and not is_begun_anew)
+        values = _values_of(run, record if is_record_current else None, noted_flags)
         values = {name: value for name, value in values.items() if name not in replaced}
         request = Request(run, request.macros, values | request.values)
         recalled = [

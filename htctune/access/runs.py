@@ -19,7 +19,7 @@ from htctune.storage.archive import peek
 from htctune.storage.delivered import first_missing
 from htctune.storage.member import MEMBER_FILE, Member
 from htctune.storage.record import METRICS_FILE, RECORD_FILE, Record, metric_events
-from htctune.storage.store import Store, run_folder
+from htctune.storage.store import MODEL, PREDICTIONS, Store, run_folder
 
 QUEUE_STATES = {"EXECUTE": "running", "JOB_HELD": "held", "JOB_ABORTED": "removed", "JOB_TERMINATED": "done"}
 QUEUE_STATES |= dict.fromkeys(
@@ -83,7 +83,8 @@ class RunView:
             return "killed" if record.state == "running" and not self._may_be_alive(record) else record.state
         if self.member and not event:
             return "waiting"
-        return "finished" if event and event.state == "done" else "unknown"  # the self-test keeps no record
+        has_ended = event and event.state == "done" and run_folder(self.name).exists()
+        return "finished" if has_ended else "unknown"  # a script that begins no run keeps no record
 
     @cached_property
     def missing_file(self) -> Path | None:
@@ -190,10 +191,20 @@ def view_of(name: str, job: condor.QueuedJob | None, staging: str | None) -> Run
     except UserError as error:
         return RunView(name, None, folders[0], event, str(error))
     record = current_record(copies.values())
+    if record and is_set_aside(name, record):
+        return RunView(name, None, folders[0], event)
     if record is None and (path := folders[0] / RECORD_FILE).exists():
         return RunView(name, None, folders[0], event, f"{path} is damaged. The run's other files are untouched.")
     folder = next((folder for folder, copy in copies.items() if copy == record), folders[0])
     return RunView(name, record, folder, event)
+
+
+def is_set_aside(name: str, record: Record) -> bool:
+    """Whether a submit with --start_over has moved this run's results away, and no job has begun the run anew."""
+    note = Path("logs", f"{name}.aside")  # by before-queue.sh
+    earlier = Record.from_json(note.read_bytes()) if note.is_file() else None
+    is_same = earlier and (earlier.id, earlier.updated) == (record.id, record.updated)
+    return bool(is_same) and not any((run_folder(name) / kind).exists() for kind in (MODEL, PREDICTIONS))
 
 
 def last_event(name: str, of_job: str | None = None) -> JobEvent | None:

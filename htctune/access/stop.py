@@ -47,7 +47,7 @@ def stop(run: RunView) -> None:
     account = account_of(run.name)
     study = Study.read(run.member.sweep) if run.member else None
     if view_of(run.name, None, None).state == "finished":
-        print(f"{run.name} has finished.")
+        print(f"{run.name} has finished, and is out of the queue.")
     elif study and watch.is_at_work(study):
         print(f"{run.name} has stopped, and the study {study.name} goes on without its setting.")
     elif account.record and account.checkpoints:
@@ -80,7 +80,7 @@ def stop_sweep(name: str) -> None:
 
 def stop_prediction(plan: Plan) -> None:
     if _stop_together(list(plan.rows)):
-        print(f"{plan.name} has stopped, and its rows are saved. `htctune submit {plan.name}` goes on from there.")
+        print(f"{plan.name} has stopped. `htctune submit {plan.name}` goes on from the rows that are saved.")
     else:
         print(f"{plan.name} is not in the queue, so there is nothing to stop.")
 

@@ -9,8 +9,8 @@ from htctune.pools import LARGE_FILE_BYTES
 from htctune.storage.archive import checksums_of, files_in, write_archive
 from htctune.storage.claim import Claim, sync
 from htctune.storage.record import Record
-from htctune.storage.replacing import Replacer
-from htctune.storage.store import ARCHIVES, CARD, MODEL, PREDICTIONS, TEST_PREDICTIONS, Store
+from htctune.storage.replacing import WRITTEN_FILE, Replacer
+from htctune.storage.store import ARCHIVES, CARD, MODEL, PREDICTIONS, Store
 
 
 def send_as_archive(draft: Path, archive: Path, claim: Claim) -> None:
@@ -55,13 +55,13 @@ def put_in_place(draft: Path, folder: Path, checksums: dict[str, str], earlier: 
 
 def set_model_aside(results: Path, replacer: Replacer) -> None:
     """For --start_over. A slot has only a copy of the folder; before-queue.sh does this at home."""
-    if slot.under_htcondor() or not any((results / name).exists() for name in (MODEL, PREDICTIONS, TEST_PREDICTIONS)):
+    if slot.under_htcondor() or not any((results / name).exists() for name in (MODEL, PREDICTIONS, WRITTEN_FILE)):
         return
     archives = Store(results).archives(*ARCHIVES)
     for path in list(results.iterdir()):
         if not path.name.startswith(".") and path not in archives:
             path.rename(replacer.aside() / path.name)
-    log.info(f"The earlier model and its record are now in {replacer.aside()}.")
+    log.info(f"All that was in results/{results.name}, but the checkpoints, is now in {replacer.aside()}.")
 
 
 def _refuse_a_mixture(model: Path, new_files: set[str]) -> None:

@@ -58,8 +58,9 @@ def collect(run: Run, folders: list[Path], since: float, has_begun: bool) -> Non
 
 def _new_files(folder: Path, since: float, run: Run) -> Iterator[Path]:
     """An output_dir is often `results` or `.`, where other runs have their files too."""
-    if folder.is_relative_to(run.results):
-        return
+    is_on_staging = bool(run.staging) and folder.is_relative_to(Path(run.staging).resolve())
+    if folder.is_relative_to(run.results) or (is_on_staging and not folder.is_relative_to(run.home)):
+        return  # it is safe where it is
     for parent, subfolders, names in os.walk(folder):
         ignored = NOBODYS + NOBODYS_IN_A_SLOT * (Path(parent) == run.home)
         subfolders[:] = sorted(name for name in subfolders if not _is_the_kits(Path(parent, name), run, ignored))

@@ -103,7 +103,8 @@ class Account:
             raise UserError(
                 f"The run {record.run} has finished, and results/{record.run}/{self.delivered.name} is safe, but its "
                 "checkpoints are gone. There is nothing left to train or to predict. "
-                f"Choose a new run name, or {START_OVER}."
+                "To score a model on a test file, give that file to `htctune predict`. "
+                "To train again, choose a new run name, or add --start_over."
             )
         if record and record.state == "finished" and record.is_delivered_elsewhere and step < record.step:
             raise UserError(
@@ -115,7 +116,7 @@ class Account:
             folder = run_folder(record.run, record.staging) if record.staging else self._folder_of(record)
             raise UserError(
                 f"The run {record.run} had {progress}, but its checkpoints are gone from {folder}. "
-                f"Put them back, choose a new run name, or {START_OVER}."
+                "Put them back, choose a new run name, or add --start_over to begin again."
             )
 
     def _read(self, folder: Path) -> None:

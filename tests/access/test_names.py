@@ -64,6 +64,17 @@ def test_a_runs_name_is_enough_to_go_on_and_to_test_it(queue):
     assert sent(queue, "a")[1].keys() == {"model_name_or_path", "max_steps", "start_over"}
 
 
+def test_a_start_over_whose_job_never_began_is_the_run_from_then_on(queue):
+    queue.htctune(f"submit c {SEND} {TINY}"), queue.drain()
+    queue.htctune("submit c --no-check --start_over --learning_rate 3e-3 --num_train_epochs 1"), queue.remove("c")
+    assert "4/4" not in queue.htctune("status") and "No run has started" in queue.htctune("report", code=2)
+    queue.htctune("submit c --no-check")
+    record = queue.start("c").record
+    assert (record["state"], record["step"], record["settings"]["learning_rate"]) == ("finished", 7, 3e-3)
+    queue.htctune("submit c --no-check")
+    assert "start_over" not in sent(queue, "c")[1]
+
+
 def test_an_own_scripts_flags_are_recalled_one_by_one(queue):
     queue.htctune(f"submit b {SEND} script=examples/without_trainer.py --rate 1 --tags x 'y z' --start_over")
     queue.remove("b")

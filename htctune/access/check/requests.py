@@ -34,6 +34,7 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
     check_code(first, findings)
     if not first.takes_a_recipe:
         check_own_flags(requests, findings)
+        _check_checkpoints_are_left(requests, findings)
     if study:
         check_fairness(study, findings)
     if study and not first.takes_a_recipe:
@@ -67,6 +68,17 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
             spool = ", which HTCondor keeps in the spool" if on_a_pool and not first.staging else ""
             findings.add("checkpoints", f"{each}They go to {first.store().folder.parent}/RUN{spool}.")
     return findings
+
+
+def _check_checkpoints_are_left(requests: list[Request], findings: Findings) -> None:
+    """Only a warning, since a script of the user's own may not train at all."""
+    for request in (request for request in requests if not request.is_on("start_over")):
+        try:
+            account = request.account()
+            if account.record and account.record.checkpoint_step and not account.checkpoints:
+                account.require_checkpoint(0)
+        except UserError as error:
+            findings.add("run name", f"job.train will refuse. {error}", "warning")
 
 
 def _check_pool(request: Request, findings: Findings) -> dict[str, float]:

@@ -167,4 +167,4 @@ def set_aside(name: str, unless: Study | None = None) -> None:
     REPLACED.mkdir(exist_ok=True)
     aside = tempfile.mkdtemp(prefix=f"{name}-study-", dir=REPLACED)
     earlier.folder.replace(aside)
-    print(f"The study has changed. Its earlier choices and report are now in {os.path.relpath(aside)}.")
+    print(f"The study has changed. All that was in its folder, with the report, is now in {os.path.relpath(aside)}.")
