@@ -107,7 +107,9 @@ def test_runs_of_the_second_format_go_on_by_their_names_and_are_cleaned(second):
     assert [process.code for process in second.drain()] == [0, 0]
     assert_is_like_the_finished_run(results / "paused", results / "finished")
     assert (results / "finished/model/model.safetensors").read_bytes() == weights
-    assert not list(results.glob(".replaced/*")) and "test_accuracy" in read_record(results / "finished")["metrics"]
+    assert "test_accuracy" in read_record(results / "finished")["metrics"]
+    # That file says whether the Hub was on. With no checksum to tell it by, the earlier one is kept.
+    assert {path.name for path in results.glob(".replaced/*/model/*")} <= {"tokenizer_config.json"}
     second.htctune("clean")
     assert [read_record(path.parent)["state"] for path in results.glob("*/checkpoint-*")] == ["paused"]
 

@@ -133,7 +133,10 @@ def why_failed(run: RunView) -> str:
 
 
 def how_to_go_on(record: Record) -> str:
-    return f"`htctune submit {record.run}` goes on from there"
+    other_way = (
+        ", and so does the same condor_submit, but without start_over" if record.settings.get("start_over") else ""
+    )
+    return f"`htctune submit {record.run}` goes on from there{other_way}"
 
 
 def _warning(run: RunView, job: QueuedJob | None) -> str | None:

@@ -77,12 +77,15 @@ def is_sound(archive: Path) -> bool:
 
 
 def is_ours(archive: Path) -> bool:
-    """Whether `write_archive` made the file, even if it was damaged since: it has our last line, or no date."""
+    """Whether `write_archive` made the file, even if it was damaged since: it has our last line, or no date.
+
+    A power cut can also leave a file empty, or full of zeros.
+    """
     try:
         with archive.open("rb") as file:
             header = file.read(tarfile.BLOCKSIZE)
             file.seek(max(archive.stat().st_size - TRAILER_BYTES, 0))
-            return not header or header[DATE_IN_HEADER] == NO_DATE or file.read().startswith(b"htctune ")
+            return not any(header) or header[DATE_IN_HEADER] == NO_DATE or file.read().startswith(b"htctune ")
     except IsADirectoryError:
         return False
     except OSError:

@@ -125,6 +125,9 @@ class Store:
             else:
                 step = step_of(archive)
                 break
+        for path in self.folder.glob("checkpoint-*.tar"):
+            if re.fullmatch(CHECKPOINT, path.name) and step_of(path) > step and not is_ours(path):
+                log.warning(f"Skipping {path}: it is no archive of htctune's, and stays as it is.")
         if damaged and not step:
             raise UserError(
                 f"No sound checkpoint is left in {self.folder}: {', '.join(path.name for path in damaged)} "

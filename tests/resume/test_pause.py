@@ -76,7 +76,7 @@ def test_two_processes_pause_together(job):
 
 def test_status_and_report_show_it(tmp_path, classify):
     paused = Job(tmp_path, classify, staging=False).finish("--pause_at_step 9")
-    assert "has saved step 9. Submit it as before" in htctune(paused.folder, "status")
+    assert "has saved step 9. `htctune submit run` goes on" in htctune(paused.folder, "status")
     (row,) = json.loads(htctune(paused.folder, "report", "--format", "json").rpartition("]")[0] + "]")
     assert (row["state"], row["eval_loss"]) == ("paused", paused.record["evaluation"]["eval_loss"])
     assert f"At the pause: eval_loss {row['eval_loss']:.4f}" in paused.output

@@ -46,7 +46,7 @@ def job_ad(folder, job_id):
 def test_an_unbroken_run_logs_every_second_step_and_evaluates_each_epoch(unbroken):
     assert [event["step"] for event in events(unbroken.results) if "loss" in event] == list(range(2, 21, 2))
     assert [event["step"] for event in events(unbroken.results) if "eval_loss" in event] == [7, 14, 21]
-    assert (unbroken.record["format"], unbroken.record["state"], unbroken.record["step"]) == (2, "finished", 21)
+    assert (unbroken.record["format"], unbroken.record["state"], unbroken.record["step"]) == (3, "finished", 21)
     assert "all 3 epochs are done" in unbroken.output
     assert "\r" not in unbroken.log.read_bytes().decode()
 

@@ -83,7 +83,7 @@ def test_links_are_not_extracted(tmp_path, monkeypatch):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage():
     with pytest.raises(UserError, match="newer htctune"):
-        Record.from_json(b'{"format": 3}')
+        Record.from_json(b'{"format": 99}')
 
 
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
@@ -108,7 +108,8 @@ def test_a_restart_always_finds_the_newest_sound_checkpoint(actions):
                 with pytest.raises(FileNotFoundError):
                     store.publish(claims[-2], source, step + 5)
             elif action == "damage" and sound:
-                store.checkpoints()[0].write_bytes(b"junk")
+                newest = store.checkpoints()[0]
+                newest.write_bytes([b"", bytes(600), newest.read_bytes()[:600]][number % 3])
                 sound[max(sound)] = False
             elif action in ("restart", "die while saving"):
                 if action != "restart":

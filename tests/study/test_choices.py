@@ -18,6 +18,7 @@ from htctune.access.study.start import study_of
 from htctune.access.sweep import read_sweep
 from htctune.errors import UserError
 from htctune.settings.flags import as_flags
+from htctune.storage.record import Record
 from tests.access.test_command import htctune
 from tests.harness import KIT, At, Job, read_record
 from tests.resume.test_resume import keep_prepared_data
@@ -161,6 +162,9 @@ def test_choices_stand_but_for_a_retry_and_for_deleted_runs(kit):
     )
     study.outcomes["finish"] = {best: Outcome(0.5)}
     study.write()
+    assert study_of(sweep).chosen is None, "scores stand only while their runs do"
+    for run in study.values:
+        (kit / "results" / run / "run.json").write_bytes(Record(run, run, {}, checkpoint_step=2).to_json())
     assert study_of(sweep).chosen == best
     again = study_of(sweep, retry=True)
     assert (again.chosen, again.contenders) == (None, [failed])
