@@ -45,7 +45,7 @@ is_on() {
 
 # HTCondor never deletes a file at home, so a model of another form needs an empty place.
 trap '' INT # Ctrl-C must not leave a move half done
-if [ -d "$results/model" ] || [ -d "$results/predictions" ] || [ -f "$results/.written.json" ]; then
+if [ -d "$results/model" ] || [ -d "$results/predictions" ] || [ -f "$results/.written.jsonl" ]; then
   aside=results/.replaced/$run-$(date +%Y%m%d)-$$
   if is_on start_over; then
     { mkdir -p results/.replaced && mv "$results" "$aside" && mkdir "$results"; } || refuse "Cannot move $results aside."

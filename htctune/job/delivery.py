@@ -10,7 +10,9 @@ from htctune.storage.archive import checksums_of, files_in, write_archive
 from htctune.storage.claim import Claim, sync
 from htctune.storage.record import Record
 from htctune.storage.replacing import WRITTEN_FILE, Replacer
-from htctune.storage.store import ARCHIVES, CARD, MODEL, PREDICTIONS, Store
+from htctune.storage.store import ARCHIVES, CARD, MODEL, PREDICTIONS, TEST_PREDICTIONS, Store
+
+RESULTS = (MODEL, PREDICTIONS, TEST_PREDICTIONS, WRITTEN_FILE)  # by any of these, a run's folder shows that it has some
 
 
 def send_as_archive(draft: Path, archive: Path, claim: Claim) -> None:
@@ -55,11 +57,11 @@ def put_in_place(draft: Path, folder: Path, checksums: dict[str, str], earlier: 
 
 def set_model_aside(results: Path, replacer: Replacer) -> None:
     """For --start_over. A slot has only a copy of the folder; before-queue.sh does this at home."""
-    if slot.under_htcondor() or not any((results / name).exists() for name in (MODEL, PREDICTIONS, WRITTEN_FILE)):
+    if slot.under_htcondor() or not any((results / name).exists() for name in RESULTS):
         return
     archives = Store(results).archives(*ARCHIVES)
     for path in list(results.iterdir()):
-        if not path.name.startswith(".") and path not in archives:
+        if path.name == WRITTEN_FILE or not (path.name.startswith(".") or path in archives):
             path.rename(replacer.aside() / path.name)
     log.info(f"All that was in results/{results.name}, but the checkpoints, is now in {replacer.aside()}.")
 

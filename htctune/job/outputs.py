@@ -19,10 +19,19 @@ from htctune.storage.record import RECORD_FILE
 from htctune.storage.store import MODEL, PREDICTIONS, TEST_PREDICTIONS, is_bookkeeping, study_folder
 
 # What Python, HTCondor and the libraries leave in a slot, which is also their folder for temporary files.
-NOBODYS = (".*", "__pycache__")
-NOBODYS_IN_A_SLOT = ("_condor_*", "docker_stderror", "tmp", "tmp????????", "var", "pymp-*", "torchinductor_*", "wandb*")
-BESIDE_OUR_OWN = "output"  # inside results/RUN: for a script's files that have the name of one of the kit's
-NAMED = 10
+NO_RESULTS = (".*", "__pycache__")
+NO_RESULTS_IN_A_SLOT = (
+    "_condor_*",
+    "docker_stderror",
+    "tmp",
+    "tmp????????",
+    "var",
+    "pymp-*",
+    "torchinductor_*",
+    "wandb*",
+)
+OUTPUT = "output"  # inside results/RUN: for a script's files that have the name of one of the kit's
+MAX_NAMES = 10  # in the warning
 
 
 def collect(run: Run, folders: list[Path], since: float, has_begun: bool) -> None:
@@ -42,14 +51,15 @@ def collect(run: Run, folders: list[Path], since: float, has_begun: bool) -> Non
     for path, name in found.items():
         if path not in copies_of_model:
             is_taken = is_bookkeeping(run.results, name) or Path(name).parts[0] in delivered
-            with run.replacer.writing(run.results / BESIDE_OUR_OWN / name if is_taken else run.results / name) as draft:
+            with run.replacer.writing(run.results / OUTPUT / name if is_taken else run.results / name) as draft:
                 shutil.copyfile(path, draft)
     if count := len(found) - len(copies_of_model):
         log.info(f"Copied {count} file(s) that the script has written to results/{run.results.name}.")
     if has_begun:
         others = sorted(set(others) - _copies_of_model(others, run.record.checksums))
     if others:
-        names = ", ".join(str(path.relative_to(run.home)) for path in others[:NAMED]) + ", ..." * (len(others) > NAMED)
+        names = ", ".join(str(path.relative_to(run.home)) for path in others[:MAX_NAMES])
+        names += ", ..." * (len(others) > MAX_NAMES)
         log.warning(
             f"{len(others)} new file(s) stay in the slot, and go with it: {names}. "
             "To keep a file, write it to job.results or to the Trainer's output_dir."
@@ -62,7 +72,7 @@ def _new_files(folder: Path, since: float, run: Run) -> Iterator[Path]:
     if folder.is_relative_to(run.results) or (is_on_staging and not folder.is_relative_to(run.home)):
         return  # it is safe where it is
     for parent, subfolders, names in os.walk(folder):
-        ignored = NOBODYS + NOBODYS_IN_A_SLOT * (Path(parent) == run.home)
+        ignored = NO_RESULTS + NO_RESULTS_IN_A_SLOT * (Path(parent) == run.home)
         subfolders[:] = sorted(name for name in subfolders if not _is_the_kits(Path(parent, name), run, ignored))
         for path in (Path(parent, name) for name in sorted(names)):
             if path.is_file() and path.stat().st_ctime >= since and not _is_the_kits(path, run, ignored):

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from htctune.log import log
@@ -15,7 +16,7 @@ from htctune.storage.archive import fingerprint
 from htctune.storage.claim import sync
 
 REPLACED = Path("results", ".replaced")
-WRITTEN_FILE = ".written.json"
+WRITTEN_FILE = ".written.jsonl"
 
 
 @contextmanager
@@ -67,16 +68,22 @@ class Replacer:
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
         """As `drafting`, for a file that the user may have edited. WRITTEN_FILE tells what was written last."""
-        name, written = os.path.relpath(path, self.folder), self.written()
+        name = os.path.relpath(path, self.folder)
         with drafting(path) as draft:
             yield draft
             checksum = fingerprint([draft])
-            self.make_room(path, written.get(name), checksum)
-        if written.get(name) != checksum:
-            with suppress(OSError):  # without the note, the file is only set aside needlessly
-                write_whole(self.folder / WRITTEN_FILE, json.dumps(written | {name: checksum}, indent=0) + "\n")
+            self.make_room(path, self._written.get(name), checksum)
+        if self._written.get(name) != checksum:
+            self._written[name] = checksum
+            # Without the note, the file would only be set aside needlessly.
+            with suppress(OSError), (self.folder / WRITTEN_FILE).open("a") as notes:
+                notes.write(json.dumps({name: checksum}) + "\n")
 
-    def written(self) -> dict[str, str]:
-        with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.folder / WRITTEN_FILE).read_bytes()))
-        return {}
+    @cached_property
+    def _written(self) -> dict[str, str]:
+        written: dict[str, str] = {}
+        with suppress(OSError):
+            for line in (self.folder / WRITTEN_FILE).read_bytes().splitlines():
+                with suppress(ValueError, TypeError):  # a full disk may have cut it short
+                    written |= json.loads(line)
+        return written
