@@ -2,11 +2,12 @@
 
 import glob
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from htctune.access.request import Request
 from htctune.data.sources import Pin, model_files
-from htctune.storage.archive import files_in
+from htctune.storage.archive import files_in, fingerprint
 
 OF_SETTINGS = ("model_name_or_path", "train_file", "validation_file", "dataset_name")
 
@@ -19,6 +20,12 @@ def inputs_of(request: Request) -> list[str]:
     places = [*request.sent, *filter(None, [request.staging])]  # and so no output_dir
     named = [word for word in words if any(map(Path(word).is_relative_to, places)) and _files(word)]
     return named or [str(path) for item in request.sent for path in _files(item)]
+
+
+def cached_fingerprint() -> Pin:
+    """Most runs of a sweep share their files, which this reads only once."""
+    cached = cache(fingerprint)
+    return lambda paths: cached(tuple(paths))
 
 
 def checksums_now(names: Iterable[str], pin: Pin) -> dict[str, str]:

@@ -3,14 +3,13 @@
 import json
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from htctune.access.condor import QueuedJob
-from htctune.access.inputs import checksums_now
+from htctune.access.inputs import cached_fingerprint, checksums_now
 from htctune.access.request import Request
 from htctune.data.sources import ON_BASE, PINS, Pin, find_data, find_files, model_files, pack_contents
 from htctune.errors import UserError
@@ -27,24 +26,27 @@ from htctune.storage.store import run_folder
 
 def name_by_content(requests: list[Request], queue: dict[str, QueuedJob]) -> None:
     """If a name belongs to a run with other shared settings or data, this one gets a longer name of its own."""
-    pin = cache(fingerprint)  # most runs share their files
+    pin = cached_fingerprint()
     for request in requests:
-        is_in_use = request.run in queue or request.account().has_work
-        if not is_in_use or (request.is_on("start_over") and not request.is_finished()):
-            continue
-        if request.uses_settings:
-            try:
-                identity = _identity(request, lambda paths: pin(tuple(paths)))
-            except UserError:
-                continue  # the checks report it
-            is_taken = _is_taken(request, identity, queue.get(request.run))
-        else:  # the run's record cannot know which files such a script reads
-            member = Member.read(run_folder(request.run))
-            identity = checksums_now(member.inputs if member else [], lambda paths: pin(tuple(paths)))
-            is_taken = bool(member and member.inputs != identity)
-        if is_taken:
+        # The longer name is taken too if the data changed while its job was waiting.
+        while identity := _identity_if_taken(request, queue.get(request.run), pin):
             suffix = xxhash.xxh32_hexdigest(json.dumps(identity, sort_keys=True).encode())[:4]
             request.run = run_name([f"{request.run}-{suffix}"])
+
+
+def _identity_if_taken(request: Request, job: QueuedJob | None, pin: Pin) -> dict[str, Any] | None:
+    """What the request would be made from, if the run by its name was made from something else."""
+    if not (job or request.account().has_work) or (request.is_on("start_over") and not request.is_finished()):
+        return None
+    if not request.uses_settings:  # the run's record cannot know which files such a script reads
+        member = Member.read(run_folder(request.run))
+        now = checksums_now(member.inputs if member else [], pin)
+        return now if member and member.inputs != now else None
+    try:
+        identity = _identity(request, pin)
+    except UserError:
+        return None  # the checks report it
+    return identity if _is_taken(request, identity, job) else None
 
 
 def has_work_left(request: Request) -> bool:

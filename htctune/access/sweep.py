@@ -9,13 +9,12 @@ import random
 import re
 import unicodedata
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from htctune.access.inputs import checksums_now, inputs_of
+from htctune.access.inputs import cached_fingerprint, checksums_now, inputs_of
 from htctune.access.recall import remember
 from htctune.access.repeats import VARIED
 from htctune.access.request import Request
@@ -23,7 +22,6 @@ from htctune.errors import UserError
 from htctune.settings.flags import JOB_OPTIONS, JOB_SWITCHES, run_name, split_job_flags
 from htctune.settings.values import convert
 from htctune.settings.yaml_file import read_yaml
-from htctune.storage.archive import fingerprint
 from htctune.storage.member import Member
 from htctune.storage.store import run_folder
 
@@ -48,11 +46,11 @@ class Sweep:
         return bool(self.options) or (len(self.settings) > 1 and any(request.test for request in self.requests))
 
     def note_members(self) -> None:
-        pin = cache(fingerprint)  # most runs share their files
+        pin = cached_fingerprint()
         for setting, runs in self.settings.items():
             for request in runs:
                 flags = {} if request.uses_settings else request.values
-                inputs = checksums_now(inputs_of(request), lambda paths: pin(tuple(paths)))
+                inputs = checksums_now(inputs_of(request), pin)
                 Member(self.name, setting, len(runs), flags, inputs).write(run_folder(request.run))
                 remember(request)
 

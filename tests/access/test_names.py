@@ -104,16 +104,20 @@ def test_a_study_means_the_model_that_it_has_chosen_on_todays_data(queue):
 
 
 def test_a_study_does_not_choose_between_runs_on_different_data(queue):
-    data, jobs = queue.home / "data/mine.csv", iter(range(9))
+    data = queue.home / "data/mine.csv"
     before = data.read_text()
-    queue.htctune(f"sweep s.yaml {SEND}")
-    queue.step("s finish")
-    for run in queue.runs:
-        data.write_text(before + "One more row.,queue\n" * next(jobs))
-        queue.start(run)
-    assert "data/mine.csv has changed since the study began" in queue.step("s finish 0").output
+    for late_rows, message in [(1, "has changed between"), (2, "has changed since the study began")]:
+        queue.htctune(f"sweep s.yaml {SEND}")
+        queue.step("s finish")
+        *first, last = queue.runs
+        for run in first:
+            queue.start(run)
+        data.write_text(before + "One more row.,queue\n" * late_rows)
+        queue.start(last)
+        if late_rows == 1:  # so that only the runs' own records can tell
+            data.write_text(before)
+        assert f"data/mine.csv {message}" in queue.step("s finish 0").output
     data.write_text(before)
-    assert "data/mine.csv has changed between" in queue.step("s finish 0").output
     queue.htctune(f"sweep s.yaml {SEND}")
     queue.run_study("s")
     runs = json.loads((queue.home / "results/studies/s/study.json").read_text())["values"]

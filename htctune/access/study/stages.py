@@ -1,11 +1,10 @@
 """Which jobs each stage of a study needs, and what it makes of their results. Choices rest on validation scores."""
 
 from collections.abc import Callable
-from functools import cache
 from statistics import mean
 from typing import Any
 
-from htctune.access.inputs import OF_SETTINGS, checksums_now
+from htctune.access.inputs import OF_SETTINGS, cached_fingerprint, checksums_now
 from htctune.access.predict import UNNAMED, Prediction
 from htctune.access.request import Request
 from htctune.access.reuse import has_work_left, pause_of
@@ -14,7 +13,6 @@ from htctune.access.study.plan import OF_THE_TEST, PREDICT, TEST, Outcome, Stage
 from htctune.data.sources import PINS
 from htctune.errors import UserError
 from htctune.log import log, score
-from htctune.storage.archive import fingerprint
 from htctune.storage.member import Member
 from htctune.storage.record import Record, is_number
 from htctune.storage.store import run_folder
@@ -69,11 +67,16 @@ def requests_of(study: Study, stage: Stage, setting: str) -> list[Request]:
 
 def require_unchanged_inputs(study: Study) -> None:
     """Each job gets the files as they are when it starts, and scores on different data cannot be compared."""
-    pin = cache(fingerprint)
-    for member in filter(None, (Member.read(run_folder(run)) for run in study.values)):
-        now = checksums_now(member.inputs, lambda paths: pin(tuple(paths)))
-        if changed := [name for name in now if now[name] != member.inputs[name]]:
-            raise UserError(f"{changed[0]} has changed since the study began, so its runs cannot be compared.")
+    pin, changed = cached_fingerprint(), []
+    for run in study.values:
+        if member := Member.read(run_folder(run)):
+            now = checksums_now(member.inputs, pin)
+            if names := [name for name in now if now[name] != member.inputs[name]]:
+                member.inputs |= dict.fromkeys(names, "unknown")  # its jobs may have had either version
+                member.write(run_folder(run))
+                changed += names
+    if changed:
+        raise UserError(f"{changed[0]} has changed since the study began, so its runs cannot be compared.")
 
 
 def _require_same_inputs(study: Study) -> None:
