@@ -89,6 +89,8 @@ def test_banking77_survives_an_eviction_and_a_time_limit_in_docker_and_on_anothe
     desk.submit("unbroken", flags, f"image={image}")
     desk.wait_for("unbroken", "Job terminated.")
     assert read_record(desk.results("unbroken"))["metrics"]["eval_accuracy"] > 0.1  # of 77 classes
+    assert (desk.results("unbroken") / ".arrived.json").exists(), "the job knows that it is in a slot's own folder"
+    assert "stay in the slot" not in desk.log("unbroken", "out")
 
     # The first start waits for its eviction, and the second for its time limit.
     desk.linger(from_step="int(job.run.start.from_step)", only_if="len(job.run.record.starts) < 3")

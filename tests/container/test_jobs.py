@@ -31,7 +31,7 @@ def whole(pool, bert, sif):
     shutil.copy(sif, desk.folder / "images")
     desk.submit("whole", FLAGS, f"image=images/{sif.name}", "disk=10GB")
     desk.wait_for("whole", "Job terminated.")
-    assert "/srv/results/whole" in desk.log("whole", "out")
+    assert "/srv/scratch/results/whole" in desk.log("whole", "out")
     return outcome(desk.results("whole"))
 
 
