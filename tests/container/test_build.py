@@ -87,7 +87,7 @@ def test_unchanged_inputs_are_neither_built_nor_pushed_again(image_kit):
 def test_an_added_package_costs_one_small_layer(image_kit, tmp_path):
     kit = Kit(tmp_path, **image_kit.settings)
     with (tmp_path / "requirements-extra.txt").open("a") as file:
-        file.write("tabulate==0.9.0\n")
+        file.write("humanize==4.12.3\n")
     kit.make("build-container")
     try:
         before, after = inspect(image_kit.name), inspect(kit.name)
@@ -95,7 +95,7 @@ def test_an_added_package_costs_one_small_layer(image_kit, tmp_path):
         # The last two layers are the file and what it installs.
         assert after["RootFS"]["Layers"][:-2] == before["RootFS"]["Layers"][:-2]
         assert 0 < after["Size"] - before["Size"] < 2_000_000
-        assert run_in(kit.name, "python", "-c", "import tabulate; print(tabulate.__version__)") == "0.9.0\n"
+        assert run_in(kit.name, "python", "-c", "import humanize; print(humanize.__version__)") == "4.12.3\n"
     finally:
         output_of("podman", "rmi", kit.name)
 
