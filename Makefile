@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTHON ?= $(if $(filter 0,$(shell id -u)),$(firstword $(wildcard /usr/bin/python3) python3),python3)
 INSTALLED := $(VENV)/installed
 OLDEST := $(VENV)/oldest
-INSTALLER_TEST := tests/access/test_install.py::test_install_on_python_3_9_after_ctrl_c_and_upgrade
+INSTALLER_TEST := tests/cli/test_install.py::test_install_on_python_3_9_after_ctrl_c_and_upgrade
 DATA ?= ../shared/data
 
 .PHONY: help install demo pool test test-install test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-prediction benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints benchmark-report
@@ -36,7 +36,7 @@ test-install: $(INSTALLED) ## Install the command in an empty account, which dow
 
 test-oldest: $(OLDEST)/installed ## Run the tests of resuming and generating on the oldest transformers that pyproject.toml allows
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -n 4 -p no:huggingface_hub tests/resume/test_guard.py tests/resume/test_resume.py \
-		tests/prediction/test_generation.py -k "not every_kind_of_fault"
+		tests/predict/test_generation.py -k "not every_kind_of_fault"
 
 # Only what differs from the lock, in a folder that comes first on the path. That huggingface_hub has no pytest plugin.
 $(OLDEST)/installed: $(INSTALLED)

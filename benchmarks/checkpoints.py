@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import ENVIRONMENT, RUN_SH, print_header, print_row, spread
-from htctune.job.publisher import STAGING_MINUTES
+from htctune.job.checkpoints.publisher import STAGING_MINUTES
 
 FLAGS = "--model_name_or_path google-bert/bert-base-cased --batch_size 2 --logging_steps 1 --eval_strategy no"
 REPEATS = 5

@@ -33,7 +33,7 @@ LENGTHS = {
     "bert": [21, 61, 110, 160, 203, 281, 361, 435, 515],
     "smollm": [65, 87, 109, 133, 172, 223, 280, 360, 538],
 }
-QUESTION_SHARE = 1 / 3
+QUESTION_FRACTION = 1 / 3
 SYSTEM_PROMPT_TOKENS = 26  # SmolLM2's chat template adds this many more than the one below
 
 PAD, START, END = SPECIAL = ["<pad>", "<start>", "<end>"]
@@ -62,7 +62,7 @@ def rows(work: str, split: str, count: int) -> list[dict[str, str]]:
         return {"text": text(tokens), "label": "Positive" if number % 2 else "Negative"}
 
     def exchange(tokens: float) -> dict[str, str]:
-        question = tokens * QUESTION_SHARE
+        question = tokens * QUESTION_FRACTION
         return {"question": text(SYSTEM_PROMPT_TOKENS + question), "answer": text(tokens - question)}
 
     lengths = np.interp(generator.random(count), QUANTILES, LENGTHS[work])

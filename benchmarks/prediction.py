@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.measure import KIT, RUN_SH, Measurement, measure, print_header, print_row, spread
-from htctune.data.sources import ModelSource, find_model
+from htctune.models.precision import detect_hardware
+from htctune.models.source import ModelSource, find_model
 from htctune.settings import Settings
-from htctune.worker.precision import detect_hardware
 
 NEW_TOKENS = 256
 

@@ -46,7 +46,7 @@ def main() -> None:
             for seed in range(SEEDS):
                 write_copy(real, results / f"sweep-{setting:03}-seed{seed}", setting, seed)
 
-        command = [sys.executable, "-c", "from htctune.access.cli import main; main()", "report"]
+        command = [sys.executable, "-c", "from htctune.cli.main import main; main()", "report"]
         rounds = [measure(command, folder) for _ in range(ROUNDS)]
         memory = statistics.median(each.private_bytes for each in rounds)
         page = results / "report.html"

@@ -25,10 +25,10 @@ from benchmarks import generated
 from benchmarks.measure import ENVIRONMENT, KIT, RUN_SH, measure
 from benchmarks.rounds import Rounds
 from benchmarks.speed_table import Run, print_table
-from htctune.data.sources import ModelSource, find_model
+from htctune.models.precision import Hardware, detect_hardware
+from htctune.models.source import ModelSource, find_model
 from htctune.settings import Settings
 from htctune.storage.archive import peek
-from htctune.worker.precision import Hardware, detect_hardware
 
 # The model, and its rows for training and evaluation on a CPU and on a GPU.
 WORK = {
@@ -247,7 +247,7 @@ def main() -> None:
             print(source.folder if options.random_weights else source.with_weights())
         return
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the table is still printed
-    hardware = detect_hardware({})
+    hardware = detect_hardware({}, None)
     print(f"Device: {torch.cuda.get_device_name() if hardware.has_gpu else 'the CPU, and no GPU'}", flush=True)
     if options.profile:
         profile(options, hardware)

@@ -15,9 +15,9 @@ from statistics import median
 from benchmarks import task_data, task_scores
 from benchmarks.measure import KIT, RUN_SH, Measurement, measure, print_header, print_row, spread
 from benchmarks.speed import kit_results
-from htctune.data.sources import ModelSource, find_model
+from htctune.models.precision import Hardware, detect_hardware
+from htctune.models.source import ModelSource, find_model
 from htctune.settings import Settings
-from htctune.worker.precision import Hardware, detect_hardware
 
 BATCH_SIZE = 32
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

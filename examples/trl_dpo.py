@@ -14,7 +14,6 @@ from transformers import set_seed
 from trl import DPOConfig, DPOTrainer
 
 import htctune
-from htctune.storage.archive import fingerprint
 
 
 def main() -> None:
@@ -27,7 +26,9 @@ def main() -> None:
     parser.add_argument("--beta", type=float, default=0.1, help="higher stays closer to the model as it was")
     parser.add_argument("--seed", type=int, default=42)
     options = parser.parse_args()
-    job.begin(vars(options) | {"data": fingerprint([Path(options.data)])})  # a start with other values is refused
+    job.begin(
+        vars(options) | {"data": htctune.fingerprint([Path(options.data)])}
+    )  # a start with other values is refused
 
     set_seed(options.seed)
     rows = Dataset.from_json(options.data).train_test_split(test_size=0.1, seed=0)

@@ -41,20 +41,20 @@ def outer_parameters(config: Any) -> int:
     return tables * getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 1024)
 
 
-def roundable_parameters(config: Any, parameters: int) -> int:
+def quantizable_parameters(config: Any, parameters: int) -> int:
     """Those that --load_in_4bit rounds. It leaves a mixture's experts as they are, which are nearly all of it."""
     has_experts = any(value for name, value in vars(config.get_text_config()).items() if name.endswith("_experts"))
     return 0 if has_experts else max(parameters - outer_parameters(config), 0)
 
 
-def frozen_bytes(frozen: int, half_precision: bool = True, rounded: int = 0) -> int:
+def frozen_bytes(frozen: int, half_precision: bool = True, quantized: int = 0) -> int:
     """`rounded` of them are in 4 bits."""
-    return bytes_per_number(half_precision) * (frozen - rounded) + round(BYTES_IN_4_BITS * rounded)
+    return bytes_per_number(half_precision) * (frozen - quantized) + round(BYTES_IN_4_BITS * quantized)
 
 
-def training_state_bytes(frozen: int, trained: int, half_precision: bool = True, rounded: int = 0) -> int:
+def training_state_bytes(frozen: int, trained: int, half_precision: bool = True, quantized: int = 0) -> int:
     """A trained weight takes 4 bytes, as do its gradient and Adam's two moments, and 2 for a half-precision copy."""
-    return frozen_bytes(frozen, half_precision, rounded) + (18 if half_precision else 16) * trained
+    return frozen_bytes(frozen, half_precision, quantized) + (18 if half_precision else 16) * trained
 
 
 def sharded_state_bytes(config: Any, frozen: int, trained: int, half_precision: bool, shards: int) -> int:
@@ -75,17 +75,11 @@ def checkpoint_bytes(trained: int, keeps_best: bool = False) -> int:
     return trained * (16 if keeps_best else 12)
 
 
-def gpu_gigabytes(config: Any, frozen: int, trained: int, row_tokens: int, half_precision: bool = True) -> int:
-    """The gpu_memory= to request, so that one row fits."""
-    state = training_state_bytes(frozen, trained, half_precision)
-    return card_for(state + activation_bytes(config, row_tokens, half_precision))
-
-
 def activation_bytes(config: Any, tokens: int, half_precision: bool, checkpoints_activations: bool = False) -> int:
     return tokens * activation_bytes_per_token(config, checkpoints_activations) * bytes_per_number(half_precision) // 2
 
 
-def card_for(tensor_bytes: float) -> int:
+def gpu_gigabytes_for(tensor_bytes: float) -> int:
     """In the gigabytes that it is sold as."""
     return math.ceil((tensor_bytes + CUDA_OVERHEAD) / 2**20 / MEGABYTES_PER_SOLD_GIGABYTE)
 

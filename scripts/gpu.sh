@@ -82,7 +82,7 @@ fi
 ((gpus)) || say "$verdict"
 
 # With a line for each test as it ends, since a step that runs out of time prints no summary.
-tests=("$python" -m pytest "$kit/tests/worker/test_gpu.py" -p no:cacheprovider -v -rs)
+tests=("$python" -m pytest "$kit/tests/trainer/test_gpu.py" -p no:cacheprovider -v -rs)
 if ((gpus)) && "$python" -c 'import xdist' 2>/dev/null; then
   tests+=(-n auto --maxprocesses 4)
 fi

@@ -146,7 +146,7 @@ push() {
     # shellcheck disable=SC2086
     "$ENGINE" push $PUSH_FLAGS "$image" || explain_failed_push
   fi
-  python3 -I htctune/access/registry.py "docker://$image"
+  python3 -I htctune/cli/pool/registry.py "docker://$image"
 }
 
 convert() {

@@ -18,7 +18,7 @@ rows = table(OWN_FIELDS.values())
 prediction = table(field for name, field in FIELDS.items() if field is not OWN_FIELDS.get(name))
 shared = ", ".join(f"`--{name}`" for name, field in FIELDS.items() if field is OWN_FIELDS.get(name))
 tasks = "\n".join(
-    f"| `{name}` | {task.summary} | `{task.default_model}` | {', '.join(task.higher_is_better)} |"
+    f"| `{name}` | {task.summary()} | `{task.default_model}` | {', '.join(task.directions())} |"
     for name, task in TASKS.items()
 )
 defaults = trainer_defaults(lora=False)

@@ -8,13 +8,14 @@ import secrets
 import sys
 from pathlib import Path
 
-from htctune.access import condor, libraries
+from htctune.cli import libraries
+from htctune.cli.pool import condor
 
 libraries.import_without_torch = lambda: None  # the fork server has imported it
 
-from htctune.access import cli  # noqa: E402
-from htctune.access.study import dag, steps  # noqa: E402
-from htctune.access.submit import Frozen  # noqa: E402
+from htctune.cli import main
+from htctune.cli.study import dag, dag_scripts
+from htctune.cli.submit.frozen import Frozen  # noqa: E402
 
 
 def submit(macros, runs, before_queue=lambda: None, flags=()):
@@ -43,5 +44,5 @@ condor.frozen_folders = lambda: set(Path(".frozen").glob("*"))
 condor.submit, dag.submit, dag.write_stage = submit, submit_study, write_stage
 
 if sys.argv.pop(1) == "step":
-    sys.exit(steps.main(*sys.argv[1:]))
-cli.main()
+    sys.exit(dag_scripts.main(*sys.argv[1:]))
+main.main()

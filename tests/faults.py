@@ -19,7 +19,7 @@ COMMON = " --num_train_epochs 4 --logging_steps 3 --learning_rate 0.01"
 OFTEN = "--checkpoint_minutes 0.001"
 # Where a fault can strike, and within how many calls.
 MOMENTS = {
-    "preparing": ("htctune.data.encoder:Encoder.encode", 1),
+    "preparing": ("htctune.data.tokenization:Tokenization.encode", 1),
     "restoring": ("htctune.storage.archive:_unpack", 1),
     "training": (STEP, 15),
     "evaluating": (EVALUATION, 2),
@@ -27,7 +27,7 @@ MOMENTS = {
     "publishing": ("htctune.storage.archive:_Checksummed.write", 40),
     "pruning": ("htctune.storage.store:Store.prune", 3),
     "recording": ("os:fsync", 12),
-    "delivering": ("htctune.job.delivery:sync", 2),
+    "delivering": ("htctune.job.outputs.delivery:sync", 2),
 }
 KINDS = [f"{name} {moment}" for name in ("SIGKILL", "SIGTERM") for moment in [*MOMENTS, "at a random time"]]
 KINDS += ["SIGTERM importing", "cut archive", "flipped bit"]

@@ -20,7 +20,7 @@ FILES = (
     "scripts/build-sif.sub",
     "scripts/image.mk",
     "scripts/image.sh",
-    "htctune/access/registry.py",
+    "htctune/cli/pool/registry.py",
 )
 SETTINGS = (
     "IMAGE",

@@ -105,7 +105,7 @@ class Desk:
         return f"script={name}"
 
     def htctune(self, *words, code=0):
-        return self.run(self.pool.python, "-c", "from htctune.access.cli import main; main()", *words, code=code)
+        return self.run(self.pool.python, "-c", "from htctune.cli.main import main; main()", *words, code=code)
 
     def linger(self, from_step=0, only_if="True"):
         """A tiny model can finish before its eviction arrives. So the start from this step waits, 50 steps on."""

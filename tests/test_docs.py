@@ -9,13 +9,13 @@ import pytest
 import typer
 from transformers import TrainingArguments
 
-from htctune.access.cli import app
-from htctune.access.request import MACROS
+from htctune.cli.main import app
+from htctune.cli.submit.request import MACROS
 from htctune.settings.flags import OWN_FIELDS
 from htctune.settings.prediction import FIELDS
 from htctune.tasks import TASKS
 from tests.harness import KIT, read_record
-from tests.prediction.rows import predictions
+from tests.predict.rows import predictions
 
 PAGES = [KIT / "README.md", KIT / "CHANGELOG.md", KIT / "data/README.md", *sorted((KIT / "docs").glob("*.md"))]
 SOURCE = "".join(path.read_text() for folder in ("htctune", "benchmarks") for path in (KIT / folder).rglob("*.py"))
@@ -95,7 +95,7 @@ def test_the_tutorial(desk, hub, bert, decoder):
     python = desk.pool.python
     shell = ["env", "HTCTUNE_POOL=local", f"HTCTUNE_PYTHON={python}", f"HF_ENDPOINT={hub.url}", "bash", "-euc"]
     commands = (
-        f'python() {{ {python} "$@"; }}; htctune() {{ python -c \'from htctune.access.cli import *; main()\' "$@"; }}'
+        f'python() {{ {python} "$@"; }}; htctune() {{ python -c \'from htctune.cli.main import *; main()\' "$@"; }}'
     )
     blocks = re.findall(r"```sh\n(.*?)```", (KIT / "docs/tutorial.md").read_text(), re.DOTALL)
     desk.linger(only_if='settings.run == "demo"')

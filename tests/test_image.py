@@ -16,8 +16,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from htctune.access import registry
-from htctune.access.registry import how_to_publish, visibility
+from htctune.cli.pool import registry
+from htctune.cli.pool.registry import how_to_publish, visibility
 from tests.image_kit import ROOT, Kit, free_port, need, serve_registry, write_program
 
 # The last input stands in for the line that the real Dockerfile gets from torch.

@@ -134,7 +134,9 @@ def test_a_script_that_does_not_watch_the_clock_is_evicted_before_its_time_limit
 
 
 def test_a_job_that_takes_over_a_slot_is_told_its_own_deadline(desk):
-    script = desk.stand_in("import time, htctune.job.slot as s; print(*s.deadline_and_save_time()); time.sleep(3)")
+    script = desk.stand_in(
+        "import time, htctune.job.machine.slot as s; print(*s.deadline_and_save_time()); time.sleep(3)"
+    )
     jobs = {run: desk.submit(run, script, "time_limit=1000") for run in ("first", "second")}
     for run, job in jobs.items():
         desk.wait_for(run, "Job terminated.")

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.access.test_command import htctune
+from tests.cli.test_command import htctune
 from tests.harness import KIT, At, Job, events, read_record
 from tests.lives import Queue
 from tests.pool import copy_kit
-from tests.prediction.rows import predictions
+from tests.predict.rows import predictions
 from tests.released import make_format_2
 from tests.released.make import ARCHIVE, FLAGS
 
@@ -43,8 +43,8 @@ def assert_is_like_the_finished_run(results, finished):
 def test_an_unfinished_run_goes_on(old, tmp_path, run, staging, script):
     before = read_record(old / staging / "results" / run)
     job = Job(tmp_path, FLAGS, False, run, (old if script == "its own" else KIT) / "train.py", STAGING_DIR=staging)
-    hooks = [At("htctune.data.encoder:Encoder.encode", 1, RuntimeError("tokenized again"))] if staging else []
-    process = job.finish("", *hooks, At("htctune.data.split:hold_out", 1, RuntimeError("split anew")))
+    hooks = [At("htctune.data.tokenization:Tokenization.encode", 1, RuntimeError("tokenized again"))] if staging else []
+    process = job.finish("", *hooks, At("htctune.data.splits.hold_out:hold_out", 1, RuntimeError("split anew")))
     assert process.record["rules"] == 1
     first, second = process.record["starts"]
     assert 0 < first["to_step"] == second["from_step"] == before["checkpoint_step"]

@@ -100,5 +100,5 @@ def test_the_command_imports_no_torch():
 
     modules = ", ".join(module for module in IMPORTS if room_of(module) in WITHOUT_TORCH)
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['torch'] = None; import {modules}"], check=True)
-    loaded = "import sys, htctune.access.cli, htctune.tasks; sys.exit('torch' in sys.modules)"
+    loaded = "import sys, htctune.cli.main, htctune.tasks; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", loaded], check=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from htctune.access.request import MACROS, parse_request
-from htctune.access.submit_lines import refuse_misspelt_macros
+from htctune.cli.pool.submit_lines import refuse_misspelt_macros
+from htctune.cli.submit.request import MACROS, parse_request
 from htctune.errors import UserError
 from tests.harness import KIT
 from tests.pool import copy_kit, htcondor_folder

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import torch
 
-from htctune.data.encoder import Encoder
-from htctune.data.prepare import load_data, prepare
-from htctune.data.sources import find_data, find_model
+from htctune.data.preparation import load_data, prepare
+from htctune.data.sources import find_data
+from htctune.data.tokenization import Tokenization
+from htctune.models.loading import load_model
+from htctune.models.precision import Hardware
+from htctune.models.source import find_model
 from htctune.tasks import TASKS, read_settings
-from htctune.worker.loading import load_model
-from htctune.worker.precision import Hardware
-from htctune.worker.token_budget import TokenBudgetTrainer
-from htctune.worker.training_arguments import training_arguments
+from htctune.trainer.token_budget import TokenBudgetTrainer
+from htctune.trainer.training_arguments import training_arguments
 
 FP32 = Hardware(has_gpu=False, precision="fp32")
 
@@ -30,7 +31,7 @@ def build(folder, model, flags, trainer_class=TokenBudgetTrainer, **hooks):
     folder = Path(tempfile.mkdtemp(dir=folder))
     settings = read_settings(["run", "--model_name_or_path", str(model), *shlex.split(flags)])
     source, task = find_model(settings, {}), TASKS[settings.task]
-    encoder = Encoder(source, settings, task)
+    encoder = Tokenization(source, settings, task)
     prepare(settings, find_data(settings, {}), encoder, folder)
     data = load_data(folder, settings, encoder)
     model = load_model(source, settings, data.labels, encoder.tokenizer, FP32, task)

@@ -1,14 +1,13 @@
 """Finds the columns that a task reads in a header."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
 
 from htctune.errors import UserError
 
 Layout = dict[str, str]  # a role, such as "label", and the name of its column
-QUESTION_ROLES = ("text", "pair", "words", "prompt", "context", "messages")  # the others hold the right answer
+INPUT_ROLES = ("text", "pair", "words", "prompt", "context", "messages")  # the others hold the label
 NO_HEADER = "name all of its columns in order, such as --columns text,label."
 
 # Columns that change what a conversation means, whichever layout it has. conversations.py reads or refuses them.
@@ -43,11 +42,11 @@ class MissingColumns(UserError):
 
 
 @contextmanager
-def advice_on_columns(task: Any) -> Iterator[None]:
+def advice_on_columns(advice_for: Callable[[Sequence[str]], str]) -> Iterator[None]:
     try:
         yield
     except MissingColumns as error:
-        advice = task.advice_for(error.found)
+        advice = advice_for(error.found)
         if error.has_header is False:
             advice = f"That line looks like a row. If the file has no header, {NO_HEADER}"
         elif error.has_header is None:

@@ -33,7 +33,8 @@ def downloading(subject: str) -> Iterator[None]:
         yield
 
 
-def be_patient() -> None:
+def be_patient(max_wait: float | None = None) -> None:
+    """Makes this process's requests wait. Without `max_wait`, a limit that an earlier call has set stays."""
     from huggingface_hub import constants, set_client_factory
     from huggingface_hub.utils import _http
 
@@ -42,16 +43,18 @@ def be_patient() -> None:
     # The library makes a new client after each failed connection. Its factory may be the user's, for a proxy.
     make_client = _http._GLOBAL_CLIENT_FACTORY
     if getattr(make_client, "func", None) is not _patient_client:
-        set_client_factory(partial(_patient_client, make_client))
+        set_client_factory(partial(_patient_client, make_client, max_wait or MAX_WAIT))
+    elif max_wait and isinstance(make_client, partial):
+        set_client_factory(partial(_patient_client, make_client.args[0], max_wait))
 
 
-def _patient_client(make_client: Callable[[], Any]) -> Any:
+def _patient_client(make_client: Callable[[], Any], max_wait: float) -> Any:
     client = make_client()
-    client.send = partial(_send, client)
+    client.send = partial(_send, client, max_wait)
     return client
 
 
-def _send(client: Any, request: Any, **options: Any) -> Any:
+def _send(client: Any, max_wait: float, request: Any, **options: Any) -> Any:
     send = partial(type(client).send, client, request, **options)
     if request.method not in ("GET", "HEAD") and "/paths-info/" not in request.url.path:
         return send()  # an upload cannot simply be sent twice
@@ -64,7 +67,7 @@ def _send(client: Any, request: Any, **options: Any) -> Any:
         try:
             response = send()
         except Exception as error:
-            if "TransportError" not in kinds_of(error) or _would_pass(began, pause, MAX_CONNECTION_WAIT):
+            if "TransportError" not in kinds_of(error) or _would_pass(began, pause, min(MAX_CONNECTION_WAIT, max_wait)):
                 raise  # the library may still find the file in its cache
             _wait(pause, "cannot be reached")
             continue
@@ -73,7 +76,7 @@ def _send(client: Any, request: Any, **options: Any) -> Any:
         response.close()
         asked = _seconds_asked(response)
         pause = pause if asked is None else max(asked, 1)
-        if _would_pass(began, pause, MAX_UNANNOUNCED_WAIT if asked is None else MAX_WAIT):
+        if _would_pass(began, pause, min(MAX_UNANNOUNCED_WAIT, max_wait) if asked is None else max_wait):
             raise HubIsBusy(response.status_code)
         _wait(pause, "has reached its rate limit" if response.status_code == 429 else "is down")
 
@@ -92,7 +95,7 @@ def _seconds_asked(response: Any) -> float | None:
 
 
 def _would_pass(began: float, pause: float, bound: float) -> bool:
-    return time.monotonic() - began + pause > min(bound, MAX_WAIT)
+    return time.monotonic() - began + pause > bound
 
 
 def _wait(seconds: float, reason: str) -> None:

@@ -5,46 +5,50 @@ from collections.abc import Iterator
 from typing import Any
 
 from htctune.data.columns import NO_HEADER, SIDE_COLUMNS, advice_on_columns
-from htctune.data.examples import Example, column_place, group_in
-from htctune.data.files import read_file, table_of
-from htctune.data.hub_datasets import class_names, load_splits, read_split
+from htctune.data.examples import Example, group_in
+from htctune.data.formats.files import read_file, read_options, refuse_idle_options
+from htctune.data.formats.hub_datasets import class_names, load_splits, read_split
+from htctune.data.labels.collecting import Labels
 from htctune.data.remarks import Counts, Remarks
 from htctune.data.rows import Row
 from htctune.data.sources import DataSource
+from htctune.data.task_format import TaskFormat, parsed
 from htctune.errors import UserError
-from htctune.settings import Settings
+from htctune.storage.migrations import Rules
 
 
 class Reader:
-    def __init__(self, settings: Settings, source: DataSource, task: Any, sample: int | None = None) -> None:
+    def __init__(self, source: DataSource, task: TaskFormat, rules: Rules, sample: int | None = None) -> None:
         """With `sample`, only that many rows of a data set are downloaded."""
-        self.settings, self.files, self.task, self.sample = settings, source.files, task, sample
+        self.files, self.task, self.rules, self.sample = source.files, task, rules, sample
+        self.settings = settings = task.settings
         self.name = f"the data set {settings.dataset_name}"
         group = {"group": settings.group_column} if settings.group_column else {}
-        self.layouts = [layout | group for layout in task.layouts(settings)]
-        self.table = table_of(settings, list(itertools.chain(*source.files.values(), source.test_files)), self.layouts)
+        self.layouts = [layout | group for layout in task.columns()]
+        self.options = read_options(settings, rules)
+        refuse_idle_options(settings, list(itertools.chain(*source.files.values(), source.test_files)), self.layouts)
         self.splits = load_splits(settings, source, streaming=bool(sample)) if settings.dataset_name else {}
         self.roles = [role for role in ("train", "validation") if role in self.files or role in self.splits]
         if settings.folds and "validation" in self.roles:
             self.roles.remove("validation")
-        with advice_on_columns(task):
+        with advice_on_columns(task.advice_for):
             names = class_names(self.splits["train"], self.layouts, self.name) if self.splits else None
-        self.declared = settings.label_columns or task.label_collector.declared(names)
-        self.labels = task.label_collector(
-            dict.fromkeys(self.declared or []), as_typed=bool(self.declared) or settings.old_run is not None
-        )
+        collector = task.label_collector or Labels
+        self.declared = settings.label_columns or collector.declared(names)
+        as_typed = bool(self.declared) or not rules.merges_label_spellings
+        self.labels = collector(dict.fromkeys(self.declared or []), as_typed=as_typed)
         self.sees_all_labels = not (sample and self.splits)
         self.remarks = Remarks()
 
     def examples(self, role: str, counts: Counts) -> Iterator[Example]:
         check_label = self.labels.require if role == "validation" and self.sees_all_labels else self.labels.learn
-        with advice_on_columns(self.task):
+        with advice_on_columns(self.task.advice_for):
             for row in self._rows(role):
-                if self.settings.old_run is not None:  # it goes on with the columns that it began with
+                if not self.rules.reads_side_columns:  # it goes on with the columns that it began with
                     self._set_others_aside(row)
                 row, group = self._take_group(row) if self.settings.group_column else (row, "")
                 offered = list(row.others)
-                example = self.task.example(row, self.settings.encoding)
+                example = parsed(row, self.task.parse)
                 taken = [name for name in offered if name not in row.others]
                 self.remarks.see_columns([*row.columns.values(), *taken], row.others)
                 self.remarks.add(row.place, row.remarks)
@@ -53,18 +57,18 @@ class Reader:
                     counts.first_dropped = counts.first_dropped or row.place
                     continue
                 if self.settings.group_column and not group:
-                    raise UserError(f"{column_place(row, self.settings.group_column)}: the group is empty. Fill it in.")
+                    raise UserError(f"{row.place_of(self.settings.group_column)}: the group is empty. Fill it in.")
                 example.group = group
-                if self.task.has_classes:
+                if self.task.label_collector:
                     self._refuse_a_row_as_header(row, example)
                     check_label(example)
                 yield example
 
     def summary(self) -> dict[str, Any]:
-        if self.task.has_classes:
+        if self.task.label_collector:
             self.labels.check() if self.sees_all_labels else self.labels.refuse_other_tasks()
         summary = self.remarks.summary()
-        summary["remarks"] += self.labels.doubts
+        summary["remarks"] += self.labels.warnings
         if "validation" in self.splits and self.settings.folds:
             summary["remarks"].append("The data set's validation split is not used, since a fold takes its place.")
         return summary | {"labels": self.declared or self.labels.in_order()}
@@ -72,32 +76,28 @@ class Reader:
     def _rows(self, role: str) -> Iterator[Row]:
         if role not in self.files:
             return itertools.islice(read_split(self.splits[role], self.layouts, f"{self.name}, {role}"), self.sample)
-        return (
-            row
-            for path in self.files[role]
-            for row in read_file(path, self.layouts, self.settings.encoding, self.table)
-        )
+        return (row for path in self.files[role] for row in read_file(path, self.layouts, self.options))
 
     def _take_group(self, row: Row) -> tuple[Row, str]:
-        """The row as the task would get it without --group_column, which may name a passage that it reads too."""
+        """Separates the group from the row. The task gets the row as it would without --group_column."""
         columns = dict(row.columns)
         name = columns.pop("group")
         self.remarks.see_columns([name], [])
         plain = Row(row.place, {role: row.cells[role] for role in columns}, columns)
         plain.others.update(row.others if name in columns.values() else row.others | {name: row.cells["group"]})
         plain.remarks.extend(row.remarks)
-        return plain, group_in(row.cells["group"], column_place(row, name), self.settings.encoding)
+        return plain, group_in(row.cells["group"], row.place_of(name))
 
     def _set_others_aside(self, row: Row) -> None:
         self.remarks.see_columns([], row.others)
-        if self.task.writes_text and (column := row.find(*itertools.chain(*SIDE_COLUMNS.values()))):
+        if self.task.generates and (column := row.find(*itertools.chain(*SIDE_COLUMNS.values()))):
             row.remarks.append(f"an earlier release began this run without {column!r}. A new run would heed it.")
         row.others.clear()
 
     def _refuse_a_row_as_header(self, row: Row, example: Example) -> None:
         has_sentence = any(" " in name for role, name in row.columns.items() if role != "label")
         is_named_so = example.label is not None and example.label == row.columns.get("label")
-        if self.table.doubts and not self.table.columns and is_named_so and has_sentence:
+        if self.options.refuses_ambiguous_rows and not self.options.columns and is_named_so and has_sentence:
             raise UserError(
                 f"{row.place}: {example.label!r} is both a label and its column's name, so the line that was taken for "
                 f"the header looks like a row. If the file has no header, {NO_HEADER} Otherwise rename the column."

@@ -1,71 +1,83 @@
-"""What all readers share: a row, and text that is decoded within limits."""
+"""A row as it was read from a file, and what all readers of files share."""
 
 import io
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import IO, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import IO, Any
 
 from htctune.data.columns import Layout, fold
 from htctune.errors import UserError
 
 MAX_LINE_CHARACTERS = 16_000_000  # of a whole row, with its unused columns
-NOT_DECODED = re.compile("[\0\ud800-\udfff]")  # what undecodable bytes, or UTF-16 read as UTF-8, turn into
+NO_TEXT = re.compile("[\0\ud800-\udfff]")  # these decode without an error, but no real text has them
 
 Encoded = dict[str, Any]  # a row as tokens: its input_ids, and what the task adds
 
 
-class _Row(NamedTuple):
-    place: str  # the file and row, for messages
+@dataclass
+class Row:
+    """A role, such as "text" or "label", is what a column means to the task, whatever the file calls it."""
+
+    place: str  # the file and line, for messages
     cells: dict[str, Any]  # by role
     columns: Layout
-
-
-class Row(_Row):
-    """A row as it was read."""
+    record: dict[str, Any] = field(default_factory=dict)  # all cells, by column and in the file's order
+    others: dict[str, Any] = field(default_factory=dict)  # the cells that the task has not used, by column
+    remarks: list[str] = field(default_factory=list)  # what was skipped or changed, to be told to the user
 
     @classmethod
     def of(cls, place: str, record: Mapping[str, Any], columns: Layout) -> "Row":
-        row = cls(place, {role: record[name] for role, name in columns.items()}, columns)
-        row.record.update(record)
-        row.others.update({name: cell for name, cell in record.items() if name not in columns.values()})
-        return row
+        others = {name: cell for name, cell in record.items() if name not in columns.values()}
+        return cls(place, {role: record[name] for role, name in columns.items()}, columns, dict(record), others)
 
-    @cached_property
-    def record(self) -> dict[str, Any]:
-        """All cells, by column and in the file's order."""
-        return {}
+    def text(self, role: str) -> str:
+        """Returns that role's cell as text. An empty cell gives ""."""
+        return cell_text(self.cells[role], self.place_of(self.columns[role]))
 
-    @cached_property
-    def others(self) -> dict[str, Any]:
-        """The cells that no role asked for, by column. Those that the task leaves here are named as unused."""
-        return {}
-
-    @cached_property
-    def remarks(self) -> list[str]:
-        """What was skipped, changed or guessed, to be told to the user."""
-        return []
+    def place_of(self, column: str) -> str:
+        return f"{self.place}, column {column!r}"
 
     def find(self, *names: str) -> str | None:
-        """The first other column that has one of these names, and is not empty in this row."""
+        """Finds an unused column that has one of these names, and is not empty in this row."""
         wanted = set(map(fold, names))
         return next((name for name, cell in self.others.items() if fold(name) in wanted and has_content(cell)), None)
 
 
 @dataclass(frozen=True)
-class Table:
-    """What the user has said of a table's form. The rest is found from its header."""
+class ReadOptions:
+    """How to read a file. What is None here is found from its header."""
 
     columns: list[str] | None = None
     separator: str | None = None
     quote: str | None = None  # empty if a quote is just a character
-    doubts: bool = True  # whether a row that can be read in two ways is refused
+    encoding: str = "utf-8"
+    decoding_errors: str = "strict"
+    refuses_ambiguous_rows: bool = True
     whole: bool = False  # whether every row and cell is wanted as it stands, the empty ones too
     guesses_conll: bool = True  # whether, for a task on words, a .txt or .tsv file is CoNLL
 
 
-USUAL_TABLE = Table()
+def cell_text(cell: Any, place: str) -> str:
+    if isinstance(cell, list | dict):
+        raise UserError(f"{place}: expected a single text or label, but found a list or an object. Make it a text.")
+    if cell is None or cell != cell:  # NaN is how pandas writes an empty cell
+        return ""
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, float) and cell.is_integer():  # spreadsheets store every number as a float
+        return str(int(cell))
+    text = cell.decode() if isinstance(cell, bytes) else str(cell)
+    if NO_TEXT.search(text):
+        raise no_text(place)
+    return text.replace("\r\n", "\n")
+
+
+def no_text(place: str) -> UserError:
+    return UserError(
+        f"{place}: the cell holds characters that are no text, such as NUL. Remove them. "
+        "If the file is UTF-16, give --encoding utf-16-le."
+    )
 
 
 def lengths(row: Encoded) -> list[int]:
@@ -88,17 +100,9 @@ def without_nulls(cell: Any) -> Any:
     return cell
 
 
-def wrong_encoding(place: str, encoding: str) -> UserError:
-    return UserError(
-        f"{place}: the text is not {encoding.upper()}. Save the file as UTF-8, or name its encoding: "
-        "--encoding cp1252 for Excel's plain CSV, --encoding utf-16 for its Unicode text."
-    )
-
-
-def as_text(file: IO[bytes], encoding: str, newline: str | None = None) -> IO[str]:
-    # Bad bytes pass here, and are refused later with their row and column, if that column is used.
-    codec = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
-    return io.TextIOWrapper(file, codec, errors="surrogateescape", newline=newline)
+def as_text(file: IO[bytes], options: ReadOptions, newline: str | None = None) -> IO[str]:
+    codec = "utf-8-sig" if options.encoding.lower() in ("utf-8", "utf8") else options.encoding
+    return io.TextIOWrapper(file, codec, options.decoding_errors, newline)
 
 
 def read_lines(text: IO[str], name: str) -> Iterator[str]:

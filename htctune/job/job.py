@@ -6,30 +6,34 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from htctune.errors import UserError
-from htctune.job import ranks
-from htctune.job.checkpoints import Checkpoints, Save
+from htctune.job.checkpoints.saver import Checkpoints, Save
+from htctune.job.machine import ranks
 from htctune.job.process import Process
 from htctune.job.run import Run
 from htctune.log import log
 from htctune.secrets import load_env_file
 from htctune.settings import JobSettings
+from htctune.storage.migrations import NEW_RUN, Rules
 from htctune.storage.record import to_json
 
+S = TypeVar("S", bound=JobSettings)
 
-class Job(Process):
+
+class Job(Process, Generic[S]):
     checkpoints: Checkpoints  # from `begin` on
 
-    def __init__(self, read_settings: Callable[[list[str]], JobSettings]) -> None:
+    def __init__(self, read_settings: Callable[[list[str]], S]) -> None:
         super().__init__()
         self.scratch = Path()
         self.resume_from: Path | None = None  # the unpacked checkpoint
         self.step = 0  # how many steps the run has taken, in all its starts
         self.pause_at_step: float | None = None  # unless the run has had that pause
+        self.rules = NEW_RUN
         load_env_file()
-        self.settings: Any = read_settings(sys.argv[1:])
+        self.settings = read_settings(sys.argv[1:])
         self.run = Run(self.settings)
         self.note_arrivals()
         log.info(f"Run {self.settings.run} on {socket.gethostname()}, with checkpoints in {self.run.store.folder}.")
@@ -43,15 +47,13 @@ class Job(Process):
     def begin(self, identity: dict[str, Any]) -> None:
         """Take the run over, unless `identity`, all that shapes the result, differs from that of its checkpoints."""
 
-        def begin_on_main() -> tuple[Path | None, Path, int, Any, Any]:
+        def begin_on_main() -> tuple[Path | None, Path, int, Rules, float | None]:
             settings = asdict(self.settings)
             settings |= settings.pop("trainer", {})
             resume_from = self.run.begin(json.loads(to_json(identity)), settings)
-            return resume_from, self.run.scratch, self.run.start.from_step, self.run.old_run(), self.run.pause_at_step
+            return resume_from, self.run.scratch, self.run.start.from_step, self.run.rules(), self.run.pause_at_step
 
-        self.resume_from, self.scratch, self.step, self.settings.old_run, self.pause_at_step = ranks.on_main(
-            begin_on_main
-        )
+        self.resume_from, self.scratch, self.step, self.rules, self.pause_at_step = ranks.on_main(begin_on_main)
         self.checkpoints = Checkpoints(self, self.scratch, self.step)
         self.has_begun = True
 
@@ -79,7 +81,7 @@ class Job(Process):
         """
         self._require_begin("end_step")
         if self.pause_at_step and self.pause_at_step < 1:
-            raise UserError("Only a Trainer knows its steps in advance, which a pause at a share of the run needs.")
+            raise UserError("Only a Trainer knows its steps in advance, which a pause at a fraction of the run needs.")
         self.defers_signals = True
         self.step = self.step + 1 if step is None else step
         if ranks.is_main():

@@ -15,8 +15,9 @@ from typing import NoReturn
 
 from htctune.data import hub
 from htctune.errors import EXIT_BUG, EXIT_CHECKPOINT, explain
-from htctune.job import outputs, ranks, slot
-from htctune.job.deadline import Deadline
+from htctune.job.machine import ranks, slot
+from htctune.job.machine.deadline import Deadline
+from htctune.job.outputs import script_files
 from htctune.job.run import Run
 from htctune.log import log, log_copy
 from htctune.secrets import redact
@@ -124,7 +125,7 @@ class Process:
         """Leaves in results/RUN what HTCondor is to bring home, and no more."""
         if ranks.is_main() and not self._has_packed_up:
             self._has_packed_up = True
-            outputs.collect(self.run, self.output_folders, self._began, self.has_begun)
+            script_files.collect(self.run, self.output_folders, self._began, self.has_begun)
             if self._goes_home:
                 arrivals.sort_out(self.run.results, self._began, goes_on)
 

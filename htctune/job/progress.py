@@ -4,7 +4,7 @@ import time
 from contextlib import AbstractContextManager, ExitStack
 from typing import IO, Any
 
-from htctune.job import slot
+from htctune.job.machine import slot
 from htctune.job.run import Run
 from htctune.job.tracking import Event, Tracker
 from htctune.log import duration, log, score

@@ -12,17 +12,21 @@ from typing import Any
 import xxhash
 
 from htctune.errors import Failure
-from htctune.job import card, delivery, folders, job_log, prepared, recovery, slot, software
+from htctune.job import software
+from htctune.job.checkpoints import data_cache, recovery
+from htctune.job.machine import slot
+from htctune.job.outputs import delivery, folder_faults, log_copies, model_card
 from htctune.log import log
 from htctune.settings import JobSettings
 from htctune.settings.declarations import step_of_pause
-from htctune.storage.account import Account
 from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.claim import Claim
-from htctune.storage.member import Member
-from htctune.storage.record import FORMAT, RECORD_FILE, RULES, Record, Start, why_stuck, without_timings
+from htctune.storage.inventory import Inventory
+from htctune.storage.migrations import NEW_RUN, RULES, Rules, rename_prepared_data
+from htctune.storage.record import FORMAT, RECORD_FILE, Record, Start, why_stuck, without_timings
 from htctune.storage.replacing import REPLACED, Replacer
-from htctune.storage.store import CHECKPOINT, DAMAGED, MODEL, PREPARED, TEST_ANSWERS, Store, run_folder, study_folder
+from htctune.storage.store import CHECKPOINT, DAMAGED, MODEL, PREPARED, TEST_PROGRESS, Store, run_folder, study_folder
+from htctune.storage.sweep_membership import SweepMembership
 
 RECORD_SECONDS = 30
 STAGED_RECORD_SECONDS = 600  # staging is for few, large writes
@@ -53,32 +57,32 @@ class Run:
         self.was_finished = False
         self.pause_at_step: float | None = None  # unless the run has had that pause
         self.began = self.recorded = time.monotonic()
-        folders.require_writable(self.store.folder, self.staging)
-        self.account = Account(self.results, self.store.folder)
+        folder_faults.require_writable(self.store.folder, self.staging)
+        self.inventory = Inventory(self.results, self.store.folder)
 
     @property
     def starts_over(self) -> bool:
         """The flag stays in a job's arguments, and must not strike again after each eviction."""
-        has_struck = _new_id(self.settings.run) in self.account.all_ids() or _is_this_jobs(self.account.record)
+        has_struck = _new_id(self.settings.run) in self.inventory.all_ids() or _is_this_jobs(self.inventory.record)
         return self.settings.start_over and not has_struck
 
     def pinned(self) -> dict[str, Any]:
-        return {} if self.starts_over else self.account.pinned
+        return {} if self.starts_over else self.inventory.pinned
 
-    def old_run(self) -> dict[str, Any] | None:
-        return None if self.starts_over else self.account.old_run
+    def rules(self) -> Rules:
+        return NEW_RUN if self.starts_over else self.inventory.rules
 
     def begin(self, identity: dict[str, Any], settings: dict[str, Any]) -> Path | None:
         """Take the run over, and return the folder of the checkpoint to resume from, if there is one."""
         # Read again: another job may have saved while this one was starting.
-        self.account = Account(self.results, self.store.folder)
+        self.inventory = Inventory(self.results, self.store.folder)
         if not self.starts_over:
-            self.account.refuse_to_lose_work(identity)
+            self.inventory.refuse_to_lose_work(identity)
         self.record = record = self._record_for(identity)
         self._take_folders()
         resume_from = self.scratch / "resumed"
         step = 0 if self.starts_over else self._restore(resume_from)
-        job_log.restore(resume_from, self.results)
+        log_copies.restore(resume_from, self.results)
 
         self.was_finished = record.state == "finished" and 0 < step == record.step
         self.pause_at_step = self._pause_still_owed(step)
@@ -91,7 +95,7 @@ class Run:
         if not self.was_finished:
             self._add_start()
         # A start that would replace something leaves no trace until it has proved that it can train.
-        if not self.was_finished and not (self.starts_over and (self.account.has_work or self.account.has_model)):
+        if not self.was_finished and not (self.starts_over and (self.inventory.has_work or self.inventory.has_model)):
             self.open()
         return resume_from if step else None
 
@@ -107,16 +111,18 @@ class Run:
         self._write_record()  # first, since it says which checkpoints no longer count
         if starts_over:
             for folder in (self.store.folder, self.results):
-                Store(folder).clear(self.claim, CHECKPOINT, TEST_ANSWERS)
-        job_log.keep_for(self.results)
+                Store(folder).clear(self.claim, CHECKPOINT, TEST_PROGRESS)
+        log_copies.keep_for(self.results)
 
     def once(self, make: Callable[[Path], None], unaffected_by: Collection[str] = ()) -> Path:
         """A folder that `make` fills. If that takes long, the result is kept for later starts."""
-        archive = prepared.own_archive(self.record, self.store)
-        member = Member.read(self.results)
-        if unaffected_by and member and self.staging and not archive.exists():
-            archive = prepared.shared_archive(self.record, study_folder(member.sweep, self.staging), unaffected_by)
-        return prepared.fetch_or_make(self.scratch / "prepared", make, archive, self.store, self.claim)
+        archive = data_cache.own_archive(self.record, self.store)
+        membership = SweepMembership.read(self.results)
+        if unaffected_by and membership and self.staging and not archive.exists():
+            archive = data_cache.shared_archive(
+                self.record, study_folder(membership.sweep, self.staging), unaffected_by
+            )
+        return data_cache.fetch_or_make(self.scratch / "prepared", make, archive, self.store, self.claim)
 
     def is_superseded(self) -> bool:
         return self.has_claim and self.claim.is_lost()
@@ -126,7 +132,7 @@ class Run:
         draft = self.claim.private(self.results) / kind
         draft.mkdir()
         export(draft)
-        card.fill_in(draft, self.record, without_timings(metrics or {}))
+        model_card.fill_in(draft, self.record, without_timings(metrics or {}))
         files = files_in(draft)
         checksums, sizes = checksums_of(files), {name: path.stat().st_size for name, path in files.items()}
         if archive := self._archive_for(draft):
@@ -196,7 +202,7 @@ class Run:
     def finish(self, metrics: dict[str, Any] | None) -> None:
         if self.record.checkpoint_step == self.record.step:  # a finished run shrinks to its last checkpoint
             self.store.prune(self.claim, keep=1)
-            self.store.clear(self.claim, PREPARED, TEST_ANSWERS, DAMAGED)
+            self.store.clear(self.claim, PREPARED, TEST_PROGRESS, DAMAGED)
         self.record.metrics = without_timings(metrics or {}) | self.record.test.get("metrics", {})
         self.record.seconds_left = 0
         self.close("finished")
@@ -221,13 +227,13 @@ class Run:
                 self.claim.folders[-1].rmdir()
 
     def _record_for(self, identity: dict[str, Any]) -> Record:
-        discarded = self.account.all_ids() if self.starts_over else sorted(self.account.discarded)
-        record = self.account.record
+        discarded = self.inventory.all_ids() if self.starts_over else sorted(self.inventory.discarded)
+        record = self.inventory.record
         if self.starts_over or record is None or record.identity != identity:
             run_id = _new_id(self.settings.run)
             record = Record(self.settings.run, secrets.token_hex(4) if run_id in discarded else run_id, identity)
         record.discarded = discarded
-        record.rules = RULES if self.old_run() is None else record.rules
+        record.rules = RULES if self.rules() is NEW_RUN else record.rules
         return record
 
     def _pause_still_owed(self, step: int) -> float | None:
@@ -250,10 +256,10 @@ class Run:
 
     def _restore(self, target: Path) -> int:
         try:
-            step = recovery.restore(self.account, self.store, self.claim, self.record.id, target)
+            step = recovery.restore(self.inventory, self.store, self.claim, self.record.id, target)
         except OSError as error:
             raise self._blame(Path(error.filename or self.results), error) from None
-        prepared.migrate(self.record, self.store)
+        rename_prepared_data(self.record.format, self.record.id, data_cache.own_archive(self.record, self.store))
         return step
 
     def _add_start(self) -> None:
@@ -283,7 +289,7 @@ class Run:
             raise failures[0]
 
     def _blame(self, path: Path, error: OSError) -> Failure:
-        return folders.blame(path, error, self.store.folder, self.staging)
+        return folder_faults.blame(path, error, self.store.folder, self.staging)
 
 
 def _is_this_jobs(record: Record | None) -> bool:

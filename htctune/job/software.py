@@ -9,13 +9,13 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from htctune.settings.script import code_files
+from htctune.job.user_modules import code_files
 from htctune.storage.archive import fingerprint
 from htctune.storage.record import Start
 
 LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "peft", "tokenizers")
 PACKAGE = Path(__file__).parent.parent
-NOT_IN_A_JOB = {"access", "selftest", "kit"}
+NOT_IN_A_JOB = {"cli", "selftest", "kit"}
 
 
 @cache

@@ -14,7 +14,6 @@ TESTED_VERSIONS = "5.17 to 5.27"
 
 # The private methods that the kit overrides or calls, with their parameters.
 METHODS = {
-    "_clip_grad_norm": "model",
     "_determine_best_metric": "metrics trial",
     "_evaluate": "trial ignore_keys_for_eval skip_scheduler",
     "_get_dataloader": "dataset description batch_size sampler_fn is_training dataloader_key",
@@ -37,6 +36,8 @@ METHODS = {
 # The private names that the kit reads or assigns, by the module that has to use them.
 ATTRIBUTES = {
     "trainer": ["self._globalstep_last_logged", "self._tr_loss", "self._train_batch_size"],
+    "configuration_utils": ["self._attn_implementation"],
+    "cache_utils": ["DynamicLayer", "DynamicSlidingWindowLayer", "lazy_initialization"],
     "training_args": ["self._n_gpu"],
     "integrations.sdpa_attention": ["use_gqa_in_sdpa"],
     "masking_utils": ["_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa", "find_packed_sequence_indices"],

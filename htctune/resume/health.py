@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from htctune.errors import Failure, MachineError, UserError
-from htctune.job import ranks
-from htctune.job.device import has_bf16
+from htctune.job.machine import ranks
+from htctune.job.machine.device import has_bf16
 from htctune.log import log
 from htctune.resume.weights import are_finite
 

@@ -6,8 +6,8 @@ import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
-from htctune.job import device, ranks
 from htctune.job.job import Job
+from htctune.job.machine import device, ranks
 from htctune.job.progress import Progress
 from htctune.job.tracking import open_tensorboard, open_wandb
 from htctune.log import log

@@ -12,16 +12,18 @@ import torch
 from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 
 from htctune.errors import UserError
-from htctune.job import device, ranks, shards, slot
 from htctune.job.job import Job
+from htctune.job.machine import device, fsdp_tensors, ranks, slot
 from htctune.job.progress import list_scores, write_metrics
 from htctune.log import log
+from htctune.resume.extras import TrainerExtras
 from htctune.resume.health import Health, require_one_precision
 from htctune.resume.randomness import ReplayableSampler, reseed
 from htctune.resume.reporting import Reporter
 from htctune.resume.result import TrainResult
 from htctune.resume.saving import Saving
 from htctune.resume.weights import load_weights
+from htctune.settings import Settings
 from htctune.settings.declarations import step_of_pause
 from htctune.storage.record import metric_events, without_timings
 
@@ -57,14 +59,20 @@ class Resumable(Saving):
                 self._load_best_weights()
                 position.is_over = position.is_final = args.save_only_model = True
                 job.checkpoints.save(self.state.global_step, self.write_checkpoint, is_last=True)
-            with shards.whole_on_main(self.model):
+            with fsdp_tensors.whole_on_main(self.model):
                 seconds = ranks.on_main(lambda: self._deliver(export or self._export))
         unlogged_loss = sum(position.unlogged_loss) / len(position.unlogged_loss)
         return TrainResult(position.metrics, self.state, unlogged_loss, seconds)
 
     def _adjust_arguments(self) -> None:
         args = self.args
-        if getattr(args, "is_sharded", False) and not shards.is_sharded(self.model):
+        settings = self.job.settings
+        if (
+            isinstance(settings, Settings)
+            and settings.fsdp
+            and ranks.count() > 1
+            and not fsdp_tensors.is_sharded(self.model)
+        ):
             raise UserError("--fsdp needs the kit's TokenBudgetTrainer, which shards the model. Leave it out.")
         if not args.use_cpu:
             device.usable_gpu()
@@ -195,9 +203,10 @@ class Resumable(Saving):
         position.owes_evaluation = False
 
     def _is_only_guessing(self) -> bool:
-        """An F1 stays flat at first: at 0, or at that of giving every row the most frequent labels."""
+        """Tells whether the watched score has yet to leave 0, or what always giving the commonest labels scores."""
         name, best = str(self.args.metric_for_best_model).removeprefix("eval_"), self.state.best_metric
-        return name.endswith("f1") and best is not None and best <= getattr(self, "scores_of_guessing", {}).get(name, 0)
+        guessing = self.scores_of_guessing if isinstance(self, TrainerExtras) else {}
+        return bool(self.args.greater_is_better) and best is not None and 0 <= best <= guessing.get(name, 0)
 
     def _require_watched_metric(self, metrics: dict[str, float]) -> None:
         name = self.args.metric_for_best_model

@@ -14,10 +14,11 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from htctune.errors import UserError
-from htctune.job import device, ranks
 from htctune.job.job import Job
-from htctune.job.shards import is_sharded
-from htctune.resume import sharded
+from htctune.job.machine import device, ranks
+from htctune.job.machine.fsdp_tensors import is_sharded
+from htctune.resume import fsdp_checkpoint
+from htctune.resume.extras import TrainerExtras
 from htctune.resume.health import require_finite_weights
 from htctune.resume.weights import BestWeights, load_weights, save_weights
 from htctune.storage.archive import Writer
@@ -74,7 +75,7 @@ class Saving(Trainer):
             self.args.save_only_model or self.saves_own_optimizer or self.has_shards
         )
         if self.has_shards:  # before anything that could fail in one process alone, and leave the others waiting
-            sharded.save(self.model, None if self.args.save_only_model else self.optimizer, folder)
+            fsdp_checkpoint.save(self.model, None if self.args.save_only_model else self.optimizer, folder)
         with self._writing_to(self.job.scratch):
             self._save_checkpoint(self.model_wrapped, None)
             self.callback_handler.on_save(self.args, self.state, self.control)
@@ -109,7 +110,7 @@ class Saving(Trainer):
                 super()._save_optimizer_and_scheduler(output_dir)
             elif ranks.is_main():
                 torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
-        if hasattr(self, "device_state"):
+        if isinstance(self, TrainerExtras):
             state = [device.device_name(self.args.device), *self.device_state()]
             _device_state_file(output_dir).write_text(json.dumps(state))
 
@@ -117,13 +118,13 @@ class Saving(Trainer):
         if (path := Path(resume_from_checkpoint, WEIGHTS)).exists():
             load_weights(self.model, path)
         else:
-            sharded.load_weights(self.model, path.parent)
+            fsdp_checkpoint.load_weights(self.model, path.parent)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         settings = set(self.optimizer.param_groups[0])
         try:
             if checkpoint and self._needs_sharded_loader(Path(checkpoint)):
-                sharded.load_optimizer(self.optimizer, Path(checkpoint))
+                fsdp_checkpoint.load_optimizer(self.optimizer, Path(checkpoint))
                 self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
             else:
                 super()._load_optimizer_and_scheduler(checkpoint)
@@ -135,7 +136,7 @@ class Saving(Trainer):
                 f"The checkpoint's optimizer is not the one that the script now makes ({min(lacking)}). "
                 f"Undo the change to the code or libraries, choose a new run name, or {START_OVER}."
             )
-        if checkpoint and hasattr(self, "restore_device_state") and _device_state_file(checkpoint).exists():
+        if checkpoint and isinstance(self, TrainerExtras) and _device_state_file(checkpoint).exists():
             name, *state = json.loads(_device_state_file(checkpoint).read_text())
             if name == device.device_name(self.args.device):
                 self.restore_device_state(state)

@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from htctune.errors import UserError
-from htctune.job import ranks, shards
+from htctune.job.machine import fsdp_tensors, ranks
 from htctune.log import log
 
 
 def changing_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Tied weights appear once. An adapter's frozen base is left out, since the run pins it."""
-    shards.drop_whole_copies(model)
+    fsdp_tensors.drop_whole_copies(model)
     has_adapter = bool(getattr(model, "peft_config", None))
     tensors = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad or not has_adapter}
     persistent = model.state_dict().keys()
@@ -35,7 +35,9 @@ class BestWeights:
         """Every process must call this, since the first may need the others' shards."""
         self.unwritten = {}
         tensors = (
-            shards.joined_on_main(changing_tensors(model)) if shards.is_sharded(model) else changing_tensors(model)
+            fsdp_tensors.joined_on_main(changing_tensors(model))
+            if fsdp_tensors.is_sharded(model)
+            else changing_tensors(model)
         )
         if not ranks.is_main():
             return
@@ -68,7 +70,7 @@ def load_weights(model: torch.nn.Module, path: Path) -> None:
         saved = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         require_same_shapes(saved, tensors)
         for name, tensor in tensors.items():
-            tensor.copy_(shards.split_like(tensor, file.get_tensor(name)))
+            tensor.copy_(fsdp_tensors.split_like(tensor, file.get_tensor(name)))
 
 
 def require_same_shapes(saved: dict[str, tuple[int, ...]], tensors: dict[str, torch.Tensor]) -> None:
@@ -80,6 +82,6 @@ def require_same_shapes(saved: dict[str, tuple[int, ...]], tensors: dict[str, to
 
 
 def are_finite(model: torch.nn.Module) -> bool:
-    shards.drop_whole_copies(model)
+    fsdp_tensors.drop_whole_copies(model)
     sums = [p.detach().sum(dtype=torch.float32) for p in model.parameters() if p.requires_grad]
-    return bool(shards.joined(torch.stack(sums)).isfinite().all())
+    return bool(fsdp_tensors.joined(torch.stack(sums)).isfinite().all())

@@ -19,10 +19,10 @@ EVICTED = 143
 
 def evict_and_resume(run: str, folder: Path) -> int:
     """Returns the step at which it was evicted."""
-    from htctune.selftest import inputs
+    from htctune.selftest import made_up
 
-    model = inputs.write_model(folder / "model", "classification", inputs.TINY, dropout=0.1)
-    flags = ["--model_name_or_path", str(model), "--train_file", str(inputs.write_table(folder / "rows.csv"))]
+    model = made_up.write_model(folder / "model", "classification", made_up.TINY, dropout=0.1)
+    flags = ["--model_name_or_path", str(model), "--train_file", str(made_up.write_table(folder / "rows.csv"))]
     flags += f"--max_steps {STEPS} --logging_steps 1 --learning_rate 0.001 --deterministic".split()
     staging = os.environ.get("STAGING_DIR", "").strip()
     staging = staging and str(Path(staging).absolute())

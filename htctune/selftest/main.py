@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from htctune.errors import UserError, explain
-from htctune.job import slot
+from htctune.job.machine import slot
 from htctune.job.process import prepare_process
 from htctune.log import duration
 from htctune.secrets import load_env_file, redact

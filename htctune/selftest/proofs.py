@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from htctune.errors import EXIT_CHECKPOINT, MachineError, UserError
-from htctune.job import slot
+from htctune.job.machine import slot
 from htctune.job.run import Run
 from htctune.job.software import LIBRARIES
 from htctune.log import size
@@ -75,7 +75,7 @@ def resume(run: str, folder: Path) -> str:
 def card() -> str:
     import torch
 
-    from htctune.job.device import usable_gpu
+    from htctune.job.machine.device import usable_gpu
 
     if not usable_gpu():
         return "None is in use: this test ran on the CPU, and proves nothing about a GPU."
@@ -87,9 +87,9 @@ def card() -> str:
 def precision() -> str:
     import torch
 
-    from htctune.worker.precision import detect_hardware
+    from htctune.models.precision import detect_hardware
 
-    hardware = detect_hardware({})
+    hardware = detect_hardware({}, None)
     exact = torch.randn(512, 512, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     rounded = exact.to("cuda" if hardware.has_gpu else "cpu", hardware.dtype)
     expected, found = exact @ exact, (rounded @ rounded).cpu()
@@ -101,10 +101,10 @@ def precision() -> str:
 
 
 def step(task: str, folder: Path) -> str:
-    from htctune.selftest.steps import compare_with_trainer
-    from htctune.worker.precision import detect_hardware
+    from htctune.models.precision import detect_hardware
+    from htctune.selftest.step_comparison import compare_with_trainer
 
-    hardware = detect_hardware({})
+    hardware = detect_hardware({}, None)
     found = compare_with_trainer(task, hardware, folder / task)
     text = f"Against a plain Trainer, the loss differs by {found.loss:.2%} and the gradient by {found.gradient:.2%}."
     tolerance = STEP_TOLERANCE[hardware.precision]

@@ -48,6 +48,9 @@ REFUSED_ARGUMENTS = {
 # These change each number of a weight on its own, and so need only their shard of it.
 SHARDED_OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "sgd", "rmsprop")
 
+PLAIN_HOOKS = ["compute_loss_func", "data_collator"]  # with these, TokenBudgetTrainer trains on plain batches
+ALL_HOOKS = ["compute_metrics", *PLAIN_HOOKS]
+
 # Arguments that would do nothing: the reason, the hooks with which they do work, and their names.
 IDLE_ARGUMENTS = [
     (
@@ -57,13 +60,13 @@ IDLE_ARGUMENTS = [
     ),
     (
         "the kit's own metrics keep no predictions",
-        ["compute_metrics", "predict"],
+        ["compute_metrics"],
         "batch_eval_metrics eval_accumulation_steps eval_do_concat_batches eval_use_gather_object "
         "include_for_metrics prediction_loss_only".split(),
     ),
     (
         "micro-batches do not pass through Trainer's own data loader and step",
-        ["compute_loss", "compute_loss_func", "data_collator"],
+        PLAIN_HOOKS,
         "dataloader_pin_memory ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph "
         "include_num_input_tokens_seen label_names length_column_name torch_empty_cache_steps".split(),
     ),
@@ -104,11 +107,10 @@ def fixed_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def idle_arguments(arguments: dict[str, Any], names_in_script: Collection[str]) -> Iterator[str]:
-    """A message for each argument that would do nothing, unless the script reads it or has a hook that needs it."""
-    for reason, hooks, names in IDLE_ARGUMENTS:
+def idle_arguments(arguments: dict[str, Any], hooks: Collection[str]) -> Iterator[str]:
+    """Gives a message for each argument that would do nothing in a trainer with these hooks."""
+    for reason, needing_hooks, names in IDLE_ARGUMENTS:
         for name in sorted(arguments.keys() & names):
             is_on = arguments[name] not in (False, "no")
-            is_used = any(word in names_in_script for word in [name, *hooks])
-            if is_on != (name in ALWAYS_ON) and not is_used:
+            if is_on != (name in ALWAYS_ON) and not set(hooks) & set(needing_hooks):
                 yield f"{name} would do nothing: {reason}. Leave it out."

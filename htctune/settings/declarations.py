@@ -1,7 +1,7 @@
 """Every setting of a run, declared once. Flags, recipes, --help and docs/settings.md all follow this file."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from htctune.settings.arguments import fixed_arguments
 
@@ -10,17 +10,14 @@ SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "bar": "
 QUOTES = {"none": "", "single": "'", "double": '"'}
 
 
-def setting(default: Any, help: str, *, may_change: bool = False, minimum: float | None = None, **options: Any) -> Any:
-    """`may_change` marks a setting that can differ between the starts of one run."""
-    return field(default=default, metadata={"help": help, "may_change": may_change, "minimum": minimum}, **options)
+def setting(default: Any, help: str, *, may_change: bool = False, minimum: float | None = None) -> Any:
+    """Declares a setting. With `may_change`, it can differ between the starts of one run."""
+    return field(default=default, metadata={"help": help, "may_change": may_change, "minimum": minimum})
 
 
 @dataclass
 class JobSettings:
     """What any script that calls `htctune.start` understands."""
-
-    # No setting: if an earlier release began the run, `job.begin` puts here what that noted of the data.
-    old_run = cast(dict[str, Any] | None, None)
 
     run: str
     checkpoint_minutes: float | None = setting(
@@ -35,15 +32,14 @@ class JobSettings:
     )
     pause_at_step: float | None = setting(
         None,
-        "Save and end the job at this step, or at this share of the run. Submit again to go on.",
+        "Save and end the job at this step, or at this fraction of the run. Submit again to go on.",
         may_change=True,
         minimum=0,
-        kw_only=True,
     )
 
 
 def step_of_pause(pause_at_step: float, max_steps: int) -> int:
-    """Below 1 it is a share of the run, as Trainer's eval_steps is."""
+    """Works out the step. Below 1, the setting is a fraction of the run, as Trainer's eval_steps is."""
     return int(pause_at_step) if pause_at_step >= 1 else max(1, round(pause_at_step * max_steps))
 
 
@@ -51,74 +47,74 @@ def step_of_pause(pause_at_step: float, max_steps: int) -> int:
 class Settings(JobSettings):
     """What train.py understands. Paths may change because a run is tied to their content instead."""
 
+    # The model
     task: str = setting("classification", "What the model learns: one of the tasks below.")
     model_name_or_path: str = setting(
         "", "A Hub id or a folder. Default: a small model that suits the task.", may_change=True
     )
     model_revision: str | None = setting(None, "The model's branch, tag or commit on the Hub.")
-    max_length: int = setting(512, "Tokens kept per row; lowered to the model's own limit.", minimum=4)
+    max_length: int = setting(512, "The most tokens in a row, or the model's own limit if that is lower.", minimum=4)
+    max_target_length: int | None = setting(None, "The most tokens in a seq2seq target. Default: 512.", minimum=2)
+    system_prompt: str | None = setting(None, "The system prompt for chats that have none. The model keeps it.")
+
+    # LoRA and large models
     lora_rank: int = setting(0, "Train a LoRA adapter of this rank. 0 trains all weights.", minimum=0)
     lora_alpha: int | None = setting(None, "LoRA's scale. Default: twice the rank.", minimum=1)
-    lora_modules: list[str] | None = setting(None, "Layers that get an adapter. Default: all linear ones.")
+    lora_dropout: float | None = setting(None, "LoRA's dropout. Default: 0.", minimum=0)
+    lora_modules: list[str] | None = setting(None, "The layers that get an adapter. Default: all linear ones.")
     merge_lora: bool = setting(False, "Deliver a merged model, with the adapter in model/adapter.", may_change=True)
+    load_in_4bit: bool | None = setting(None, "Quantize the adapter's base to 4 bits (QLoRA), for a smaller GPU.")
+    fsdp: bool | None = setting(
+        None, "Shard the model, its gradients and its optimizer over the job's GPUs.", may_change=True
+    )
 
+    # Where the data is
     train_file: str | None = setting(
         None, "A data file, or a pattern such as 'data/*.csv'. Default: the bundled sample.", may_change=True
     )
-    validation_file: str | None = setting(None, "Likewise, for evaluation.", may_change=True)
-    encoding: str = setting("utf-8", "The encoding of text files, such as cp1252 or utf-16.")
+    validation_file: str | None = setting(None, "The validation data, as a file or a pattern.", may_change=True)
+    test_file: str | None = setting(None, "The test data, on which the delivered model is scored.", may_change=True)
     dataset_name: str | None = setting(None, "A Hub data set, in place of files.", may_change=True)
     dataset_config: str | None = setting(None, "The data set's configuration.")
-    train_split: str = setting("train", "The split to train on; a slice such as 'train[:5000]' works.")
-    validation_split: str | None = setting(None, "The split to evaluate on. Default: `validation`, if any.")
-    validation_share: float = setting(0.1, "The share of rows held out when there is no validation data.", minimum=0)
-    text_column: str = setting("text", "The column of the text, or of its list of words.")
-    text_pair_column: str | None = setting(None, "The column of a second text, to judge pairs.")
-    label_column: str = setting("label", "The column of the label, the number or the tags.")
-    prompt_column: str | None = setting(None, "The column of the question. Default: `prompt`.")
-    completion_column: str | None = setting(None, "The column of the answer. Default: `completion`.")
+    train_split: str = setting("train", "The split to train on. A slice such as 'train[:5000]' works.")
+    validation_split: str | None = setting(None, "The split to validate on. Default: `validation`, if it exists.")
+    test_split: str | None = setting(None, "The split to test on.", may_change=True)
 
-    batch_size: int = setting(16, "Rows per optimizer step, whatever the GPUs.", minimum=1)
+    # How it is read
+    encoding: str = setting("utf-8", "The encoding of text files, such as cp1252 or utf-16.")
+    columns: list[str] | None = setting(None, "The columns of a table that has no header, such as text,label,id.")
+    separator: str | None = setting(None, "The character between a table's cells, or tab. Default: as in the header.")
+    quote: str | None = setting(None, "The quotes around a table's cell: double, single or none. Default: double.")
+    text_column: str = setting("text", "The column of the text, or of its list of words.")
+    text_pair_column: str | None = setting(None, "The column of a second text, for pairs.")
+    label_column: str = setting("label", "The column of the label, the number or the tags.")
+    label_columns: list[str] | None = setting(None, "For multi_label: a column of 0 and 1 for each label.")
+    prompt_column: str | None = setting(None, "The column of the prompt. Default: `prompt`.")
+    completion_column: str | None = setting(None, "The column of the text to generate. Default: `completion`.")
+
+    # How the validation rows are chosen
+    validation_share: float = setting(0.1, "The fraction of rows to validate on, if none are given.", minimum=0)
+    group_column: str | None = setting(None, "Keep rows with the same value here, such as a speaker, together.")
+    folds: int | None = setting(None, "For cross-validation: the number of folds.", minimum=2)
+    fold: int | None = setting(None, "The fold to validate on, counted from 1.", minimum=1)
+
+    # Training
+    batch_size: int = setting(16, "The rows in each optimizer step, on all GPUs together.", minimum=1)
     token_budget: int | None = setting(
         None, "The most tokens in one forward pass. Default: derived from the device.", minimum=1
     )
+    class_weights: Literal["balanced", "none"] | None = setting(None, "With `balanced`, rare classes count more.")
     early_stopping_patience: int | None = setting(
         None, "Stop after this many evaluations without a gain, and keep the best model.", minimum=1
     )
-
     trainer: dict[str, Any] = field(default_factory=dict)  # passed on to TrainingArguments
 
-    columns: list[str] | None = setting(None, "The columns of a table that has no header, such as text,label,id.")
-    separator: str | None = setting(None, "What parts a table's cells: a character, or tab. Default: from the header.")
-    quote: str | None = setting(None, "What encloses a table's cell: double, single or none. Default: double.")
-    system_prompt: str | None = setting(None, "Opens each chat that has none, in training and in the delivered model.")
-    label_columns: list[str] | None = setting(
-        None, "For several labels: a column of 0 and 1 for each, such as joy,fear."
-    )
-    max_target_length: int | None = setting(None, "Tokens kept of a text-to-text answer. Default: 512.", minimum=2)
-    class_weights: Literal["balanced", "none"] | None = setting(None, "With `balanced`, rare classes count more.")
-    lora_dropout: float | None = setting(
-        None, "The share of an adapter's inputs that is dropped. Default: 0.", minimum=0
-    )
-
-    test_file: str | None = setting(None, "Data to score the delivered model on, once.", may_change=True)
-    test_split: str | None = setting(None, "Likewise, a split of the data set.", may_change=True)
+    # Testing a model that generates
     max_new_tokens: int | None = setting(
-        None, "The longest answer to write. Default: 256, or text-to-text's limit.", may_change=True, minimum=1
+        None, "The most tokens to generate. Default: 256, or --max_target_length.", may_change=True, minimum=1
     )
     answer_pattern: str | None = setting(
-        None, "A regular expression for the part of an answer that must match exactly.", may_change=True
-    )
-
-    group_column: str | None = setting(None, "Rows with the same value here, such as a speaker, stay on one side.")
-    folds: int | None = setting(None, "For cross-validation: deal the rows into this many parts.", minimum=2)
-    fold: int | None = setting(None, "The part to hold out, counted from 1.", minimum=1)
-
-    load_in_4bit: bool | None = setting(
-        None, "QLoRA: hold the adapter's base in 4 bits, so that it fits a smaller card."
-    )
-    fsdp: bool | None = setting(
-        None, "Shard the model, its gradients and its optimizer over the job's GPUs.", may_change=True
+        None, "A regular expression for the part of a text that must match exactly.", may_change=True
     )
 
     def table_characters(self) -> tuple[str | None, str | None]:

@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,28 @@ from htctune.errors import UserError
 from htctune.settings.arguments import REFUSED_ARGUMENTS, trainer_defaults
 from htctune.settings.declarations import JobSettings, Settings
 from htctune.settings.mistakes import conflicts
-from htctune.settings.script import names_in
+from htctune.settings.task_facts import Tasks
 from htctune.settings.values import convert
 from htctune.settings.yaml_file import read_yaml
 
-OWN_FIELDS = {field.name: field for field in fields(Settings) if field.metadata}
+
+def declared_in(kind: type[JobSettings]) -> dict[str, Field]:
+    return {field.name: field for field in fields(kind) if field.metadata}
+
+
+OWN_FIELDS = declared_in(Settings)
 JOB_SWITCHES = ("-w", "--use_wandb", "--start_over", "--deterministic")
 JOB_OPTIONS = ("--checkpoint_minutes", "--pause_at_step")
 
-Tasks = Mapping[str, Any]  # by name, as in htctune/tasks
 
-
-def read_settings(arguments: list[str], tasks: Tasks) -> Settings:
-    """Read `RUN [flags]` for train.py."""
+def read_settings(arguments: list[str], tasks: Tasks, kind: type[Settings] = Settings) -> Settings:
+    """Reads `RUN [flags]` for train.py. `kind` may declare further settings."""
     if {"-h", "--help"} & set(arguments):
-        print(usage(tasks))
+        print(usage(tasks, kind))
         sys.exit(0)
-    return make_settings(run_name(arguments), read_values(arguments[1:]), tasks, names_in(Path(sys.argv[0])))
+    settings, problems = valid_settings(run_name(arguments), read_values(arguments[1:]), tasks, kind)
+    raise_all(problems)
+    return settings
 
 
 def take_job_settings(arguments: list[str]) -> JobSettings:
@@ -101,21 +106,23 @@ def parse_flags(words: list[str]) -> dict[str, Any]:
     return {name: values[0] if len(values) == 1 else values for name, values in flags.items()}
 
 
-def make_settings(run: str, values: dict[str, Any], tasks: Tasks, names_in_script: Collection[str] = ()) -> Settings:
-    settings, problems = valid_settings(run, values, tasks, names_in_script)
+def make_settings(run: str, values: dict[str, Any], tasks: Tasks) -> Settings:
+    settings, problems = valid_settings(run, values, tasks)
     raise_all(problems)
     return settings
 
 
 def valid_settings(
-    run: str, values: dict[str, Any], tasks: Tasks, names_in_script: Collection[str] = ()
+    run: str, values: dict[str, Any], tasks: Tasks, kind: type[Settings] = Settings
 ) -> tuple[Settings, list[str]]:
-    """Settings from those values that are valid, and a message for each mistake."""
-    typed, problems = typed_values(values)
+    """Makes settings from the values that are valid, and a message for each mistake. The first task is the default."""
+    declared = declared_in(kind)
+    typed, problems = typed_values(values, declared)
     if "task" in typed and typed["task"] not in tasks:
         problems.append(f"task must be one of {', '.join(tasks)}, not {typed.pop('task')!r}.")
-    settings = Settings(run, **{name: typed.pop(name) for name in OWN_FIELDS if name in typed})
-    problems += conflicts(settings, typed, tasks, names_in_script)
+    typed.setdefault("task", next(iter(tasks)))
+    settings = kind(run, **{name: typed.pop(name) for name in declared if name in typed})
+    problems += conflicts(settings, typed, tasks)
 
     task = tasks[settings.task]
     settings.model_name_or_path = settings.model_name_or_path or task.default_model
@@ -132,9 +139,9 @@ def valid_settings(
     return settings, problems
 
 
-def usage(tasks: Tasks) -> str:
-    lines = ["Usage: ./run.sh RUN [--config RECIPE.yaml] [flags]", "", *map(help_for, OWN_FIELDS.values())]
-    lines += ["", *(f"  --task {name:<22}{task.summary}" for name, task in tasks.items())]
+def usage(tasks: Tasks, kind: type[Settings]) -> str:
+    lines = ["Usage: ./run.sh RUN [--config RECIPE.yaml] [flags]", "", *map(help_for, declared_in(kind).values())]
+    lines += ["", *(f"  --task {name:<22}{task.summary()}" for name, task in tasks.items())]
     return "\n".join([*lines, "", "Any name from TrainingArguments works too, such as --learning_rate."])
 
 
@@ -147,7 +154,7 @@ def typed_values(values: dict[str, Any], own: Mapping[str, Field] = OWN_FIELDS) 
     typed, problems = {}, []
     for name, text in values.items():
         try:
-            field = own.get(name) or _field(name)
+            field = own.get(name) or _field(name, own)
             if text is not None:
                 value = convert(name, text, field.type)
                 _check_minimum(name, value, field.metadata.get("minimum", 0))
@@ -157,13 +164,13 @@ def typed_values(values: dict[str, Any], own: Mapping[str, Field] = OWN_FIELDS) 
     return typed, problems
 
 
-def _field(name: str) -> Field:
+def _field(name: str, own: Mapping[str, Field]) -> Field:
     for reason, names in REFUSED_ARGUMENTS.items():
         if name in names:
             raise UserError(f"{name} cannot be set: {reason}.")
     from transformers import TrainingArguments
 
-    known = OWN_FIELDS | {field.name: field for field in fields(TrainingArguments) if field.init}
+    known = dict(own) | {field.name: field for field in fields(TrainingArguments) if field.init}
     if name in known:
         return known[name]
     nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
@@ -173,7 +180,7 @@ def _field(name: str) -> Field:
 
 def _check_minimum(name: str, value: Any, minimum: float | None) -> None:
     if name == "pause_at_step" and (value <= 0 or (value > 1 and value % 1)):
-        raise UserError(f"{name} must be a whole number from 1 on, or a share of the run below 1, not {value}.")
+        raise UserError(f"{name} must be a whole number from 1 on, or a fraction of the run below 1, not {value}.")
     is_unset = name == "max_steps" and value == -1
     if minimum is not None and isinstance(value, int | float) and value < minimum and not is_unset:
         raise UserError(f"{name} must be at least {minimum}, not {value}.")

@@ -2,17 +2,16 @@
 
 import codecs
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from htctune.settings.arguments import SHARDED_OPTIMIZERS
 from htctune.settings.declarations import QUOTES, SEPARATORS, Settings
+from htctune.settings.task_facts import TaskFacts, Tasks
 
 
-def conflicts(
-    settings: Settings, trainer: dict[str, Any], tasks: Mapping[str, Any], names_in_script: Collection[str] = ()
-) -> Iterator[str]:
-    """`trainer` holds the TrainingArguments given."""
+def conflicts(settings: Settings, trainer: dict[str, Any], tasks: Tasks) -> Iterator[str]:
+    """Gives a message for each mistake. `trainer` holds the TrainingArguments that the user gave."""
     if settings.train_file and settings.dataset_name:
         yield "Give train_file or dataset_name, not both."
     if settings.validation_file and not (settings.train_file or settings.dataset_name):
@@ -25,8 +24,8 @@ def conflicts(
         yield "validation_share must be below 1."
     if (settings.folds or settings.fold) and not 0 < (settings.fold or 0) <= (settings.folds or 0):
         yield "Give folds and fold together, as in --folds 5 --fold 1. The fold counts from 1 to the number of folds."
-    has_own_share = settings.validation_share != Settings.validation_share
-    if settings.folds and (settings.validation_file or settings.validation_split or has_own_share):
+    has_own_fraction = settings.validation_share != Settings.validation_share
+    if settings.folds and (settings.validation_file or settings.validation_split or has_own_fraction):
         yield "With folds, one of them is the validation data. Leave out validation_file, _split and _share."
     yield from mistakes_in_reading(settings)
     yield from of_other_tasks(settings, trainer, tasks)
@@ -41,16 +40,12 @@ def conflicts(
     if settings.fsdp and trainer.get("optim", "sgd") not in SHARDED_OPTIMIZERS:
         yield f"With fsdp, optim must be one of {', '.join(SHARDED_OPTIMIZERS)}."
     if settings.fsdp and trainer.get("fp16"):
-        yield "With fsdp, training is in bf16, or in fp32 on a card that lacks it. Leave fp16 out."
+        yield "With fsdp, training is in bf16, or in fp32 on a GPU that lacks it. Leave fp16 out."
 
     if set(trainer.get("report_to", [])) - {"tensorboard", "none"}:
         yield "report_to takes only tensorboard or none. For W&B, use --use_wandb."
     if trainer.get("eval_strategy") == "no" and needs_evaluations(settings, trainer):
         yield "Early stopping and the best model need evaluations: set eval_strategy to epoch or steps."
-    metric = trainer.get("metric_for_best_model", "loss").removeprefix("eval_")
-    metrics = tasks[settings.task].higher_is_better
-    if metric not in metrics and not {"compute_metrics", metric, f"eval_{metric}"} & set(names_in_script):
-        yield f"metric_for_best_model must be one of {', '.join(metrics)}."
     if trainer.get("bf16") and trainer.get("fp16"):
         yield "Set bf16 or fp16, not both."
     for name in ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"):
@@ -58,24 +53,24 @@ def conflicts(
             yield f"{name} must be above 0."
     for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
         if trainer.get(name, 0) > 1 and trainer[name] % 1:
-            yield f"{name} must be a whole number, or a share of the run below 1."
+            yield f"{name} must be a whole number, or a fraction of the run below 1."
     for name in ("adam_beta1", "adam_beta2", "label_smoothing_factor"):
         if trainer.get(name, 0) >= 1:
             yield f"{name} must be below 1."
 
 
-def of_other_tasks(settings: Settings, trainer: dict[str, Any], tasks: Mapping[str, Any]) -> Iterator[str]:
+def of_other_tasks(settings: Settings, trainer: dict[str, Any], tasks: Tasks) -> Iterator[str]:
+    """Gives a message for each setting that only other tasks read."""
     for name in sorted({name for task in tasks.values() for name in task.own_settings}):
         readers = [task for task in tasks if name in tasks[task].own_settings]
         if getattr(settings, name, trainer.get(name)) and settings.task not in readers:
             yield f"{name} needs --task {' or '.join(readers)}."
 
 
-def untested(settings: Settings, names_in_script: Collection[str]) -> Iterator[str]:
-    """An older copy of train.py would train, and pass the test data over."""
-    can_test = {"read_test", "test_file", "test_split"} & set(names_in_script)
-    if (settings.test_file or settings.test_split) and names_in_script and not can_test:
-        yield "This script would not test the model. Copy the three lines that have `test` in them from train.py."
+def unknown_metric(settings: Settings, task: type[TaskFacts]) -> Iterator[str]:
+    """Gives a message if the task does not compute the metric to watch. A script's own hooks still might."""
+    if settings.trainer.get("metric_for_best_model", "loss").removeprefix("eval_") not in task.directions():
+        yield f"metric_for_best_model must be one of {', '.join(task.directions())}, or come from compute_metrics."
 
 
 def mistakes_in_reading(settings: Settings) -> Iterator[str]:

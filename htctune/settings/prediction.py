@@ -15,12 +15,17 @@ SHARED = (
     "encoding columns separator quote token_budget use_cpu bf16 fp16 checkpoint_minutes start_over deterministic"
 ).split()
 
+INPUT_COLUMNS = ("text_column", "prompt_column")
+LABEL_COLUMNS = ("label_column", "label_columns", "completion_column")
+
 
 @dataclass
 class PredictionSettings(Settings):
+    """What predict.py understands."""
+
     model_name_or_path: str = setting("", "A model that the kit delivered, or a Hub id.", may_change=True)
     task: str = setting("", "Default: what the model was trained for.")
-    max_length: int = setting(0, "Tokens read of each row. Default: as in training.", minimum=4)
+    max_length: int = setting(0, "The most tokens to read of a row. Default: as in training.", minimum=4)
     token_budget: int | None = setting(
         None, "The most tokens in one batch. Default: derived from the device.", may_change=True, minimum=1
     )
@@ -30,11 +35,11 @@ class PredictionSettings(Settings):
         None, "The columns to copy to the output. Default: all but the text.", may_change=True
     )
     output_format: Literal["csv", "jsonl", "parquet"] = setting("csv", "csv, jsonl or parquet.", may_change=True)
-    use_cpu: bool = setting(False, "Leave the GPU alone.", may_change=True)
+    use_cpu: bool = setting(False, "Do not use the GPU.", may_change=True)
     bf16: bool | None = setting(None, "Compute in bf16. Default: as the weights were saved.")
-    fp16: bool | None = setting(None, "Likewise fp16.")
+    fp16: bool | None = setting(None, "Compute in fp16.")
     load_in_4bit: bool | None = setting(
-        None, "Hold the model in 4 bits. Default: if it is an adapter that was trained so."
+        None, "Quantize the model to 4 bits. Default: only an adapter that was trained so."
     )
 
     # No settings: which ones the user gave, and whether the model takes a text as a question in a chat.

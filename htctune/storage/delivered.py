@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from htctune.storage.archive import fingerprint, is_sound
+from htctune.storage.migrations import has_unlisted_model
 from htctune.storage.record import Record
 from htctune.storage.store import CARD, MODEL, PREDICTIONS
 
@@ -19,11 +20,11 @@ def is_intact(record: Record, results: Path) -> bool:
     files = _files(record, results)
     if record.state != "finished" or not all(path.is_file() for path in files.values()):
         return False
-    if not files:  # the first format did not list them
-        return record.format == 1 and any((results / MODEL).glob("*.safetensors"))
+    if not files:
+        return has_unlisted_model(record.format, results / MODEL)
     if record.is_delivered_elsewhere:
         return all(map(is_sound, files.values()))
-    if not record.checksums:  # the second format has only sizes
+    if not record.checksums:
         return all(path.stat().st_size == record.model_files[name] for name, path in files.items())
     return all(fingerprint([path]) == record.checksums.get(name) for name, path in files.items())
 

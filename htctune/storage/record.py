@@ -7,10 +7,9 @@ from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from htctune.errors import UserError
+from htctune.storage.migrations import upgrade_record
 
 FORMAT = 3  # the earlier ones lack only fields that have a default
-# How labels are merged, rows held out and adapters placed. A run keeps the rules that it began under.
-RULES = 2
 RECORD_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
 STUCK_STARTS = 3
@@ -61,7 +60,7 @@ class Record:
     evaluation: dict[str, Any] = field(default_factory=dict)  # the latest one
     model_files: dict[str, int] = field(default_factory=dict)  # what was delivered, with sizes
     exported_from: str | None = None  # the id of the run whose checkpoint this one only delivers
-    rules: int = 1
+    rules: int = 1  # their version: see migrations.py
     test: dict[str, Any] = field(default_factory=dict)  # the counts, scores and mistakes of a test or a prediction
     delivered_to: str | None = None  # the folder in results/, the archive on staging, or the URL
     checksums: dict[str, str] = field(default_factory=dict)  # of the files of the model, or of the predictions
@@ -88,14 +87,11 @@ class Record:
             values = json.loads(content)
             if values["format"] > FORMAT:
                 raise UserError("This run was written by a newer htctune. Update the kit to open it.")
+            upgrade_record(values)
             record = cls(**values | {"starts": [Start(**start) for start in values["starts"]]})
         except (ValueError, TypeError, KeyError, RecursionError):
             return None
-        if not all(map(_has_declared_types, [record, *record.starts])):
-            return None
-        if record.format == 1 and record.starts:
-            record.starts[-1].versions = record.versions  # it kept only those of the last start
-        return record
+        return record if all(map(_has_declared_types, [record, *record.starts])) else None
 
 
 def gpu_hours(record: Record) -> float:

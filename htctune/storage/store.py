@@ -10,9 +10,9 @@ from htctune.errors import UserError
 from htctune.log import log
 from htctune.storage.archive import Damaged, Writer, extract_archive, files_in, is_ours, peek, write_archive
 from htctune.storage.claim import Claim
-from htctune.storage.member import MEMBER_FILE
 from htctune.storage.record import METRICS_FILE, RECORD_FILE, Record
 from htctune.storage.replacing import REPLACED, Replacer
+from htctune.storage.sweep_membership import MEMBERSHIP_FILE
 
 WEIGHT_SHARDS, OPTIMIZER_SHARDS = "weight-shards", "optimizer-shards"  # folders in a checkpoint of --fsdp
 MAX_CHECKPOINTS = 3  # two, and one that is being written
@@ -29,8 +29,8 @@ CHECKPOINT = r"checkpoint-\d+\.tar"
 DAMAGED = r"checkpoint-\d+\.damaged"
 OF_ANOTHER_RUN = rf"other-\d+-{CHECKPOINT}"
 PREPARED = r"prepared-\w+\.tar"
-TEST_ANSWERS = r"test-\w+\.tar"
-ARCHIVES = (CHECKPOINT, DAMAGED, OF_ANOTHER_RUN, PREPARED, TEST_ANSWERS)
+TEST_PROGRESS = r"test-\w+\.tar"
+ARCHIVES = (CHECKPOINT, DAMAGED, OF_ANOTHER_RUN, PREPARED, TEST_PROGRESS)
 
 
 def run_folder(run: str, staging: str | Path | None = None) -> Path:
@@ -51,7 +51,7 @@ def is_bookkeeping(folder: Path, name: str) -> bool:
     if re.fullmatch("|".join(ARCHIVES), name):
         return is_ours(folder / name)
     is_log = re.fullmatch(rf"{LOGS}/\d+-\d+-\d+\.txt", name)
-    return name in (RECORD_FILE, METRICS_FILE, MEMBER_FILE) or name.startswith(".") or bool(is_log)
+    return name in (RECORD_FILE, METRICS_FILE, MEMBERSHIP_FILE) or name.startswith(".") or bool(is_log)
 
 
 def changes_between(before: dict[str, Any], now: dict[str, Any]) -> str:
@@ -86,10 +86,6 @@ class Store:
             return record
         copies = (Record.from_json(peek(archive, RECORD_FILE)) for archive in self.checkpoints())
         return next(filter(None, copies), None)
-
-    def has_work(self, record: Record | None) -> bool:
-        """Whether starting from step 0 would lose anything."""
-        return bool(self.checkpoints() or (record and record.checkpoint_step))
 
     def refuse_changes(self, record: Record, identity: dict[str, Any]) -> None:
         if changes := changes_between(record.identity, identity):

@@ -1,21 +1,25 @@
-"""A number for each text, or pair of texts, on any scale."""
+"""--task regression. The numbers can be on any scale."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from htctune.data.columns import Layout
-from htctune.data.examples import Example, column_place, text_of, text_to_judge
-from htctune.data.labels import MISSING, NUMBER
-from htctune.data.model_facts import has_model
+from htctune.data.examples import Example, text_example
+from htctune.data.labels.collecting import MISSING, NUMBER
+from htctune.data.labels.outliers import outliers
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
-from htctune.scores.numbers import Numbers, errors_and_correlations, outliers
-from htctune.settings import Settings
-from htctune.tasks.task import Task, Tensor, column, example_input, head_of, named_outputs, texts_layout
+from htctune.models.facts import has_model
+from htctune.models.heads import NumberHead
+from htctune.tasks.metrics.numbers import Numbers
+from htctune.tasks.task import Task, column
+from htctune.trainer.task_loss import Prediction
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LARGEST = 1e18  # its square still fits fp32
 # How many standard deviations the mean may lie from 0: fp32 has seven digits, and a decoder's head has no bias.
@@ -25,40 +29,24 @@ THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # or a fraction
 
 
 class Regression(Task):
-    summary = "A number for each text."
-    default_model = "sentence-transformers/all-MiniLM-L6-v2"
+    """A number for each text."""
+
+    name = "regression"
     sample = "data/minutes.csv"
     own_settings = ("text_pair_column",)
-    column_advice = "Name yours with --text_column and --label_column."
-
-    model_class = "AutoModelForSequenceClassification"
-    lora_type = "SEQ_CLS"
-    always_merges = True
+    head = NumberHead()
+    metrics = Numbers
     packs_rows = runs_flat = True
-    merged_dtype = "float32"  # bf16 cannot tell 2001 from 2003
-    higher_is_better: ClassVar = {"loss": False, "mse": False, "mae": False, "pearson": True, "spearman": True}
-    main_metric = "mse"
-    metric_modules = ("sklearn", "scipy")
-    scoring = Numbers
-    answer_types: ClassVar = {"prediction": "double"}
 
-    @staticmethod
-    def layouts(settings: Settings) -> list[Layout]:
-        return [texts_layout(settings) | {"label": settings.label_column}]
+    spread = 1.0  # the standard deviation of the training labels
 
-    @staticmethod
-    def example(row: Row, encoding: str) -> Example | None:
-        example = text_to_judge(row, encoding)
-        example.label = _number_of(row, encoding)
+    def parse(self, row: Row) -> Example | None:
+        """Keeps the number as text, so that `check_rows` can see how it was typed."""
+        example = text_example(row)
+        example.label = _number_of(row)
         return example if example.text.strip() and example.label else None
 
-    @staticmethod
-    def encode(examples: list[Example], encoder: Any) -> list[tuple[Encoded, bool]]:
-        encodings = zip(examples, encoder.tokenize_texts(examples), strict=True)
-        return [(row | {"label": example.label}, is_truncated) for example, (row, is_truncated) in encodings]
-
-    @staticmethod
-    def check_rows(rows: Any, config: Any) -> list[str]:
+    def check_rows(self, rows: Any, config: Any) -> list[str]:
         numbers = _unambiguous(column(rows, "label"))
         if numbers.min() == numbers.max():
             raise UserError(f"Every training row has the number {numbers[0]:g}. Is --label_column the right column?")
@@ -78,65 +66,40 @@ class Regression(Task):
             )
         return remarks
 
-    @staticmethod
-    def check_labels(labels: Iterable[str], role: str) -> list[str]:
+    def check_labels(self, labels: Iterable[str], role: str) -> list[str]:
         return outliers(_unambiguous(labels), f"{role} numbers")
 
-    @staticmethod
-    def show(row: Encoded, tokenizer: Any) -> str:
+    def show(self, row: Encoded, tokenizer: Any) -> str:
         return f"{tokenizer.decode(row['input_ids'])!r}\nnumber: {row['label']}"
 
-    @staticmethod
-    def truth(example: Example) -> float:
-        return float(str(example.label))
+    def true_label(self, example: Example) -> float:
+        return float(example.label)
 
-    @staticmethod
-    def was_learnt_by(config: dict[str, Any]) -> bool:
-        return head_of(config)[0] == 1
-
-    @staticmethod
-    def model_options(labels: list[str]) -> dict[str, Any]:
-        return named_outputs(["number"]) | {"problem_type": "regression"}
-
-    @classmethod
-    def usage(cls, tokenizer: Any) -> str:
-        return (
-            "from transformers import pipeline\n\n"
-            'rate = pipeline("text-classification", model=folder)\n'
-            f'print(rate([{example_input(tokenizer)}], truncation=True)[0]["score"])  # in the units of your data'
-        )
-
-    def __init__(self, *args: Any) -> None:
-        from htctune.worker.units import Units
-
-        super().__init__(*args)
-        self.units = getattr(self.model, "units", Units())
-
-    def fit(self, rows: Any, balances_classes: bool) -> None:
-        from htctune.worker.units import answer_in
-
-        numbers = np.fromiter(map(float, column(rows, "label")), float)
-        self.units = answer_in(self.model, float(numbers.mean()), float(numbers.std()) or 1.0)
-
-    def labels(self, row: Encoded) -> Any:
+    def label_in(self, row: Encoded) -> float:
         return float(row["label"])
 
-    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """In standard deviations, so that one learning rate suits any scale."""
-        return ((logits[:, 0].float() - labels) / self.units.step).square().sum()
+    def fit(self, rows: Any) -> None:
+        from htctune.models.units import scale_output
 
-    def outcomes_of(self, micro_batch: list[Encoded], logits: Tensor) -> list[Any]:
-        return list(zip(map(self.labels, micro_batch), logits[:, 0].tolist(), strict=True))
+        numbers = np.fromiter(map(float, column(rows, "label")), float)
+        self.spread = scale_output(self.model, float(numbers.mean()), float(numbers.std()) or 1.0).step
 
-    def metrics(self, loss: float) -> dict[str, float]:
-        return {"loss": loss} | errors_and_correlations(*np.array(self.outcomes).T)
+    def target(self, row: Encoded) -> float:
+        return float(row["label"])
 
-    def predict(self, rows: list[Encoded], tokenizer: Any) -> list[dict[str, Any]]:
-        return [{"prediction": number} for number in self.logits(rows)[:, 0].tolist()]
+    def summed_loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+        """Sums the squared errors in standard deviations, so that one learning rate suits any scale."""
+        return ((logits[:, 0].float() - targets) / self.spread).square().sum()
+
+    def decode(self, logits: "Tensor", rows: list[Encoded]) -> list[Prediction]:
+        return [{"prediction": number} for number in logits[:, 0].tolist()]
+
+    def prediction_types(self) -> dict[str, str]:
+        return {"prediction": "double"}
 
 
 def _unambiguous(labels: Iterable[str]) -> np.ndarray:
-    """Their numbers, unless the points may mark thousands, as in 950 beside 1.200."""
+    """Converts the labels, unless the points may mark thousands, as in 950 beside 1.200."""
     cells = Counter(labels)
     with_point = {cell for cell in cells if "." in cell}
     has_hundreds = any(100 <= abs(float(cell)) < 1000 for cell in cells.keys() - with_point)
@@ -148,14 +111,14 @@ def _unambiguous(labels: Iterable[str]) -> np.ndarray:
     return np.fromiter(map(float, cells.elements()), float)
 
 
-def _number_of(row: Row, encoding: str) -> str | None:
-    """In the form that `float` reads."""
-    place = column_place(row, row.columns["label"])
+def _number_of(row: Row) -> str | None:
+    """Checks the label, and returns it in the form that `float` reads."""
+    place = row.place_of(row.columns["label"])
     if isinstance(row.cells["label"], list):
         raise UserError(
             f"{place}: expected one number, but found a list. For lists of labels, give --task multi_label."
         )
-    text = text_of(row, "label", encoding).strip().replace("\N{MINUS SIGN}", "-")
+    text = row.text("label").strip().replace("\N{MINUS SIGN}", "-")
     if not text or text.casefold() in MISSING:
         return None
     if not NUMBER.fullmatch(text) or abs(float(text.replace(",", "."))) > LARGEST:
@@ -166,5 +129,5 @@ def _number_of(row: Row, encoding: str) -> str | None:
     if "," in text and THOUSANDS.fullmatch(text):
         raise UserError(f"{place}: {text!r} may be thousands or a fraction. Remove the comma, or make it a point.")
     if "," in text:
-        row.remarks.append("a comma is read as a decimal point. If it parts two labels, give --task multi_label.")
+        row.remarks.append("a comma is read as a decimal point. If it separates two labels, give --task multi_label.")
     return text.replace(",", ".")

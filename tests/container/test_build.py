@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from htctune.access.registry import visibility
+from htctune.cli.pool.registry import visibility
 from tests.image_kit import ROOT, Kit
 
 # What a slot leaves of the environment, at worst.

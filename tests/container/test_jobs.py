@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.access.test_command import MAIN
+from tests.cli.test_command import MAIN
 from tests.harness import outcome, read_record
 from tests.pool import running_pool
 

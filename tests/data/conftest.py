@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from htctune.data.encoder import Encoder
-from htctune.data.prepare import load_data, prepare
-from htctune.data.sources import find_data, find_model
+from htctune.data.preparation import load_data, prepare
+from htctune.data.sources import find_data
+from htctune.data.tokenization import Tokenization
+from htctune.models.source import find_model
 from htctune.tasks import TASKS, read_settings
 
 
@@ -19,7 +20,7 @@ def load(tmp_path):
             flags = f"--train_file {tmp_path}/rows.jsonl --validation_share 0 {flags}"
         settings = read_settings(["run", "--model_name_or_path", str(model), *shlex.split(flags)])
         settings.old_run, folder = old_run, Path(tempfile.mkdtemp(dir=tmp_path))
-        encoder = Encoder(find_model(settings, {}), settings, TASKS[settings.task])
+        encoder = Tokenization(find_model(settings, {}), settings, TASKS[settings.task])
         prepare(settings, find_data(settings, {}), encoder, folder)
         return load_data(folder, settings, encoder), encoder.tokenizer
 

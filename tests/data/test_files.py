@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from htctune.data.columns import advice_on_columns
-from htctune.data.files import read_file, table_of
+from htctune.data.formats.files import read_file, read_options
 from htctune.data.rows import MAX_LINE_CHARACTERS
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -61,7 +61,7 @@ def read(folder, name, content, **settings):
     settings = Settings("run", **settings)
     task = TASKS[settings.task]
     layouts = task.layouts(settings)
-    rows = read_file(folder / name, layouts, settings.encoding, table_of(settings, [folder / name], layouts))
+    rows = read_file(folder / name, layouts, settings.encoding, read_options(settings, [folder / name], layouts))
     with advice_on_columns(task):
         return [task.example(row, settings.encoding) for row in rows]
 
@@ -147,7 +147,7 @@ def test_a_huge_cell_is_refused_by_its_stated_size(tmp_path, monkeypatch):
     monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", None)
     with pytest.raises(UserError, match="rows 1 to 1, column 'text': a text is over the limit"):
         read(tmp_path, "a.parquet", output.getvalue())
-    monkeypatch.setattr("htctune.data.workbooks.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("htctune.data.formats.workbooks.MAX_UNPACKED_BYTES", 1000)
     monkeypatch.setattr(openpyxl, "load_workbook", None)
     with pytest.raises(UserError, match="over the limit of 1 GB unpacked"):
         read(tmp_path, "a.xlsx", workbook())

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from htctune.data.folds import deal
+from htctune.data.splits.folds import deal
 from htctune.errors import UserError
-from tests.access.test_command import htctune
+from tests.cli.test_command import htctune
 from tests.harness import Job
 
 

@@ -11,7 +11,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from htctune.data.chat import ChatRenderer
+from htctune.data.chats.renderer import ChatRenderer
 from htctune.errors import UserError
 from tests import tiny
 from tests.data.test_files import FORMS, read

@@ -10,8 +10,8 @@ import huggingface_hub
 import pytest
 
 from htctune.data import hub as patience
-from htctune.data.sources import find_model
 from htctune.errors import MachineError, UserError, explain, fetching
+from htctune.models.source import find_model
 from htctune.settings import Settings
 from tests.harness import KIT, Job
 

@@ -8,7 +8,7 @@ import datasets
 import pytest
 
 from htctune.errors import UserError
-from tests.access.test_command import htctune
+from tests.cli.test_command import htctune
 from tests.harness import Job
 from tests.tiny import CASES
 

@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 from transformers.utils.chat_template_utils import render_jinja_template
 from trl.chat_template_utils import get_training_chat_template
 
-from htctune.data.chat import ChatRenderer
+from htctune.data.chats.renderer import ChatRenderer
 from htctune.data.examples import Example
 from htctune.errors import UserError
 from tests import tiny

@@ -12,7 +12,7 @@ from tests.simulated_gpu import driver
 driver.install(["8.0"], total_memory=10**10)
 sys.modules |= dict.fromkeys(["seqscore", "sacrebleu", "trl", "wandb", "htcondor2", "tensorboard"])
 import tests.preload
-assert not torch.cuda.is_initialized() and "htctune.worker.token_budget" in sys.modules
+assert not torch.cuda.is_initialized() and "htctune.trainer.token_budget" in sys.modules
 torch._C._cuda_getCurrentRawStream = None  # which a build for the CPU lacks
 import bitsandbytes
 assert torch.cuda.is_initialized(), "the simulation would not have noticed"

@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from htctune import sizes
-from htctune.access.check.findings import Findings
-from htctune.access.check.prediction import check_prediction
-from htctune.access.request import parse_request
+from htctune.cli.check.findings import Findings
+from htctune.cli.check.prediction_run import check_prediction
+from htctune.cli.submit.request import parse_request
 from tests.harness import KIT, At, Job
-from tests.prediction.rows import BATCH, ROWS, predictions, read_table, write_jsonl
+from tests.predict.rows import BATCH, ROWS, predictions, read_table, write_jsonl
 from tests.simulated_gpu import SimulatedGPU
 
 OLD, RECENT = SimulatedGPU("7.5"), SimulatedGPU("8.0")
@@ -126,7 +126,9 @@ def _forget_the_precision(_, folder, *__):
 
 def test_answers_that_do_not_name_their_precision_are_kept_with_a_warning(job_for):
     job = job_for("float32")
-    job.start("", OLD, At(BATCH, 2), At("htctune.job.publisher:Publisher.publish", 1, _forget_the_precision)).wait(143)
+    job.start(
+        "", OLD, At(BATCH, 2), At("htctune.job.checkpoints.publisher:Publisher.publish", 1, _forget_the_precision)
+    ).wait(143)
     output = job.finish("", OLD).output
     assert "Resuming from row" in output and "do not name their precision. The rest are in fp32" in output
 
@@ -163,9 +165,9 @@ def test_a_model_that_overflows_in_fp16_looks_for_a_gpu_with_bf16(job_for, tmp_p
 def test_check_counts_what_the_job_will_load(kit, request, monkeypatch, model, dtype, flags, bytes_each):
     kind = transformers.AutoModelForSeq2SeqLM if model == "t5" else transformers.AutoModelForCausalLM
     save_in(dtype, request.getfixturevalue(model), kit / "data/large", kind)
-    monkeypatch.setattr("htctune.access.check.preview.model_facts", lambda _: (3_000_000_000, False))
+    monkeypatch.setattr("htctune.cli.check.preview.model_facts", lambda _: (3_000_000_000, False))
     monkeypatch.chdir(kit)
     words = ["script=predict.py", "--model_name_or_path=data/large", "--input_file=data/sample.csv", *flags.split()]
     check_prediction(parse_request(words), findings := Findings(), {"GPUsMinMemory": 1000}, on_a_pool=False)
-    needed = sizes.card_for(sizes.prediction_bytes(3e9 * bytes_each))
+    needed = sizes.gpu_gigabytes_for(sizes.prediction_bytes(3e9 * bytes_each))
     assert f"needs about gpu_memory={needed}GB" in " ".join(finding.text for finding in findings)

@@ -7,7 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.harness import KIT, STEP, At, Job, events
-from tests.prediction.rows import ROWS, read_table, write_jsonl
+from tests.predict.rows import ROWS, read_table, write_jsonl
 from tests.simulated_gpu import SimulatedGPU, memory
 
 
@@ -131,7 +131,7 @@ class Room:
         self.size = size
 
     def install(self):
-        At("htctune.worker.token_budget:TokenBudgetTrainer.training_step", 1, self.take_the_rest).install()
+        At("htctune.trainer.token_budget:TokenBudgetTrainer.training_step", 1, self.take_the_rest).install()
 
     def take_the_rest(self, trainer, *_):
         trained = sum(weight.nbytes for weight in trainer.model.parameters())
@@ -155,7 +155,7 @@ def _show_budget(trainer, *_):
 
 
 def budget_of(job, flags, gpu):
-    show = At("htctune.worker.token_budget:TokenBudgetTrainer.training_step", 1, _show_budget)
+    show = At("htctune.trainer.token_budget:TokenBudgetTrainer.training_step", 1, _show_budget)
     return int(re.search(r"Budget: (\d+)", job.start(flags, gpu, show, At(STEP, 1)).wait(143).output)[1])
 
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from htctune.job.deadline import Deadline
+from htctune.job.machine.deadline import Deadline
 from tests.harness import EVALUATION, STEP, At, Job
 
 
@@ -44,7 +44,7 @@ def test_a_slot_that_is_late_from_the_start_gains_a_step_and_its_restart_only_wa
 def test_all_processes_leave_when_one_sees_the_deadline(tmp_path, classify):
     job = Job(tmp_path, classify, staging=False)
     first, _ = job.run_ranks(
-        2, "", At("htctune.job.checkpoints:Checkpoints.poll", 3, time_is_up), only_in=1, expected=85
+        2, "", At("htctune.job.checkpoints.saver:Checkpoints.poll", 3, time_is_up), only_in=1, expected=85
     )
     assert (first.record["starts"][0]["reason"], first.record["checkpoint_step"]) == ("time limit", 3)
 

@@ -6,20 +6,20 @@ from pathlib import Path
 
 import pytest
 
-from htctune.access.check.preview import model_facts
-from htctune.access.clean import find_usage
-from htctune.access.predict import Prediction, request_to_predict
-from htctune.data.sources import find_model
+from htctune.cli.check.preview import model_facts
+from htctune.cli.runs.clean import find_usage
+from htctune.cli.spread.shard_requests import ShardedPrediction, request_to_predict
 from htctune.errors import UserError
+from htctune.models.source import find_model
 from htctune.settings import Settings
-from htctune.storage.account import Account
+from htctune.storage.inventory import Inventory
 from tests.harness import KIT, At, Job, outcome
 from tests.pool import copy_kit
-from tests.prediction.rows import predictions, read_table
+from tests.predict.rows import predictions, read_table
 
 
 def _lower_the_limit(*_):
-    sys.modules["htctune.job.delivery"].LARGE_FILE_BYTES = 1000
+    sys.modules["htctune.job.outputs.delivery"].LARGE_FILE_BYTES = 1000
 
 
 LARGE = At("htctune.job.run:Run.deliver", 1, _lower_the_limit)
@@ -69,7 +69,7 @@ def test_the_command_finds_it_without_unpacking_its_weights(staged, unbroken, tm
     (kit / "results").mkdir(exist_ok=True)
     (kit / "results/run").symlink_to(staged.results)
     monkeypatch.chdir(kit)
-    source = Prediction("run", "data/sample.csv", request_to_predict([])).source
+    source = ShardedPrediction("run", "data/sample.csv", request_to_predict([])).source
     assert source.archive == archive and not list(source.folder.glob("*.safetensors"))
     assert model_facts(source) == model_facts(source_of(unbroken.results / "model"))
     with pytest.raises(UserError, match=f"is in {archive}"):
@@ -84,7 +84,7 @@ def test_the_command_finds_it_without_unpacking_its_weights(staged, unbroken, tm
     earlier.replace(archive)
     assert usage == dict.fromkeys([archive, earlier, archive.with_name("checkpoint-21.tar")], False)
     with pytest.raises(UserError, match=f"It has delivered {archive}"):
-        Account(staged.results).require_checkpoint(0)
+        Inventory(staged.results).require_checkpoint(0)
 
 
 @together

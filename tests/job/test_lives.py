@@ -11,15 +11,15 @@ from functools import cache
 
 import pytest
 
-from htctune.access import stop
-from htctune.access.clean import find_usage
-from htctune.access.export import OF_TRAINING, request_for_export
-from htctune.access.recall import recall
+from htctune.cli.runs import stop
+from htctune.cli.runs.checkpoint_export import OF_TRAINING, request_for_export
+from htctune.cli.runs.clean import find_usage
+from htctune.cli.submit.recall import recall
 from htctune.errors import UserError
 from tests.harness import KIT, STEP, At, Job, read_record
 from tests.lives import AccessPoint, Queue
-from tests.prediction.rows import BATCH, corpus, predictions, write_csv
-from tests.prediction.test_spread import same_rows
+from tests.predict.rows import BATCH, corpus, predictions, write_csv
+from tests.predict.test_spread import same_rows
 
 STEPS = 12
 # Each delivers other files, or other bytes in the same files.
@@ -129,12 +129,12 @@ class Life:
 
     def export(self):
         source = recall(["run", "pool=local"], leave_out=OF_TRAINING)
-        steps = [checkpoint.step for checkpoint in source.account().checkpoints]
+        steps = [checkpoint.step for checkpoint in source.inventory().checkpoints]
         if self.saved_step == STEPS and STEPS not in steps:  # finished and cleaned, though older ones may lie around
             with pytest.raises(UserError, match="has finished"):
-                request_for_export(source, source.account(), best=None)
+                request_for_export(source, source.inventory(), best=None)
         elif steps and not list(self.point.home.glob("results/run-step-*")):
-            request, step = request_for_export(source, source.account(), best=None)
+            request, step = request_for_export(source, source.inventory(), best=None)
             words = " ".join(f"--{name}={value}" for name, value in request.values.items())
             job = Job(self.point.root / "export", words, staging=False, run=request.run)
             shutil.copytree(request.store().folder, job.store)

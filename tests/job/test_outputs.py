@@ -5,14 +5,14 @@ import signal
 
 import pytest
 
-from htctune.access import stop
-from htctune.access.runs import view_of
+from htctune.cli.runs import stop
+from htctune.cli.runs.views import view_of
 from htctune.storage.delivered import is_intact
 from htctune.storage.store import Store
-from tests.access.test_command import htctune
+from tests.cli.test_command import htctune
 from tests.harness import KIT, STEP, At, Job, read_record
 from tests.lives import AccessPoint, start_in_slot
-from tests.prediction.rows import corpus, write_csv
+from tests.predict.rows import corpus, write_csv
 
 # The pattern of Hugging Face's run_glue.py, with the three lines.
 GLUE = """
@@ -172,7 +172,7 @@ def test_a_job_that_ends_while_it_is_being_stopped_has_finished_only_with_its_mo
     monkeypatch.chdir(point.home)
     point.submit(classify, staging)
     point.home, home = point.spool.with_name("held"), point.home  # a held job's files go to the spool, whatever its end
-    assert point.start(At("htctune.job.card:fill_in", 1)).code == 0
+    assert point.start(At("htctune.job.outputs.model_card:fill_in", 1)).code == 0
     assert view_of("run", None, None).state == ("undelivered" if staging else "unknown")
     stop._bring_home(point.home, "run")
     assert view_of("run", None, None).state == "finished"
@@ -200,7 +200,7 @@ def test_stop_during_the_export_brings_the_model_home_from_the_real_spool(desk):
 
 def test_a_signal_during_the_bootstrap_saves_the_answers_at_once(job):
     flags = f"--test_file {KIT}/data/sample.csv"
-    resample = "htctune.scores.classes:OneLabel.metrics"
+    resample = "htctune.tasks.metrics.classes:OneLabel.metrics"
     hooks = [At(resample, 5), At(resample, 7, signal.SIGKILL)]
     assert "Saved the answers to 120 rows" in job.start(flags, *hooks).wait(143).output
     assert "Resuming from row 120 of 120" in job.finish(flags).output

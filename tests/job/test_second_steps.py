@@ -9,7 +9,7 @@ import signal
 
 import pytest
 
-from tests.access.test_command import htctune
+from tests.cli.test_command import htctune
 from tests.harness import EVALUATION, KIT, STEP, At, Job
 from tests.resume.test_resume import job_ad, keep_prepared_data, snapshot
 

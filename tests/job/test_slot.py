@@ -14,9 +14,9 @@ import torch
 import transformers
 
 from htctune.errors import MachineError, explain
-from htctune.job import ranks, slot
+from htctune.job.machine import ranks, slot
+from htctune.models.precision import detect_hardware
 from htctune.resume import health
-from htctune.worker.precision import detect_hardware
 from tests import tiny
 from tests.harness import KIT, STEP, At, Job, read_record
 
@@ -91,7 +91,7 @@ def tiny_shared_memory(*_):
 @pytest.mark.skipif(sys.platform != "linux", reason="/dev/shm is Linux's")
 def test_workers_give_way_when_shared_memory_is_tiny(job, unbroken):
     process = job.finish(
-        "--dataloader_num_workers 2", At("htctune.job.slot:lacks_shared_memory", 1, tiny_shared_memory)
+        "--dataloader_num_workers 2", At("htctune.job.machine.slot:lacks_shared_memory", 1, tiny_shared_memory)
     )
     assert "/dev/shm is too small" in process.output and process.outcome == unbroken.outcome
 
@@ -133,7 +133,7 @@ def card(monkeypatch):
 )
 def test_precision_follows_a_simulated_card(card, capability, arguments, precision, tf32):
     card(capability)
-    hardware = detect_hardware(arguments)
+    hardware = detect_hardware(arguments, None)
     assert (hardware.has_gpu, hardware.precision, hardware.tf32) == (True, precision, tf32)
 
 
@@ -144,7 +144,7 @@ def test_a_machine_with_several_consumer_cards_and_an_old_driver_is_usable(card,
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr("accelerate.utils.environment._nvidia_smi", lambda: str(tmp_path / "nvidia-smi"))
     card((8, 9))
-    detect_hardware({})
+    detect_hardware({}, None)
     assert os.environ["NCCL_P2P_DISABLE"] == os.environ["NCCL_IB_DISABLE"] == "1"  # as accelerate demands
 
 
@@ -155,7 +155,7 @@ def test_ranks_talk_on_the_device_that_they_train_on(card, monkeypatch, argument
     monkeypatch.setattr(os, "environ", os.environ | {"WORLD_SIZE": "2"})
     monkeypatch.setattr(torch.distributed, "init_process_group", backends.append)
     monkeypatch.setattr(torch.distributed, "new_group", lambda **_: None)
-    detect_hardware(arguments)
+    detect_hardware(arguments, None)
     ranks._control_group.__wrapped__()
     assert backends == [backend]
 
@@ -191,7 +191,7 @@ def test_a_model_that_cannot_run_in_half_precision_is_told_the_flags():
 def test_a_cpu_uses_bf16_only_where_it_is_native(monkeypatch, is_native, precision):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    assert detect_hardware({"use_cpu": True, "bf16": True}).precision == precision
+    assert detect_hardware({"use_cpu": True, "bf16": True}, None).precision == precision
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_a_cpu_uses_bf16_only_where_it_is_native(monkeypatch, is_native, precisi
 def test_a_simulated_card_that_is_unsupported_or_broken(card, capability, fault, message):
     card(capability, fault=fault)
     with pytest.raises(MachineError, match=message):
-        detect_hardware({})
+        detect_hardware({}, None)
 
 
 def test_a_run_keeps_its_revision_and_its_adapter_names_it(tmp_path, hub, decoder):

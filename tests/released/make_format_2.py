@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests import tiny
-from tests.prediction.rows import corpus, write_csv
+from tests.predict.rows import corpus, write_csv
 from tests.released.make import FLAGS
 
 RELEASE = "5f62277"

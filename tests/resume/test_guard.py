@@ -15,7 +15,7 @@ from htctune.errors import UserError
 from htctune.resume import guard
 from htctune.resume.resumable import Resumable
 from htctune.resume.saving import Saving
-from htctune.worker.token_budget import TokenBudgetTrainer
+from htctune.trainer.token_budget import TokenBudgetTrainer
 from tests.harness import KIT, At, Job
 
 

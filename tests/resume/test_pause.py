@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.access.test_command import htctune
+from tests.cli.test_command import htctune
 from tests.harness import EVALUATION, TWO, At, Job, events
 from tests.resume.test_resume import FULL_DISK, WRITE, job_ad
 

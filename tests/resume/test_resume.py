@@ -217,7 +217,7 @@ def test_a_quota_that_ends_inside_the_optimizer_is_named_and_keeps_the_last_chec
 
 
 def give_up_at_once(*_):
-    from htctune.job import publisher
+    from htctune.job.checkpoints import publisher
 
     publisher.GIVE_UP_SECONDS = 0
 
@@ -337,14 +337,14 @@ def test_a_diverged_run_stops_with_advice_and_keeps_good_checkpoints(job, unbrok
 
 
 def keep_prepared_data(*_):
-    from htctune.job import prepared
+    from htctune.job.checkpoints import data_cache
 
-    prepared.WORTH_KEEPING_SECONDS = 0
+    data_cache.WORTH_KEEPING_SECONDS = 0
 
 
 def test_slow_preparation_is_done_once(job, unbroken):
     job.start("", At("htctune.job.run:Run.once", 1, keep_prepared_data), At(STEP, 3)).wait(143)
-    last = job.finish("", At("htctune.data.encoder:Encoder.encode", 1, RuntimeError("tokenized again")))
+    last = job.finish("", At("htctune.data.tokenization:Tokenization.encode", 1, RuntimeError("tokenized again")))
     assert "Using the prepared data" in last.output and last.outcome == unbroken.outcome
     assert job.items() == ["checkpoint-21.tar", "run.json"]
 

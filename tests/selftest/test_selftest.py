@@ -1,13 +1,13 @@
 """The self-test passes where a job would work, and names the cause where it would not."""
 
 import pytest
+from htctune.worker import precision as hardware
+from tests.access.test_command import MAIN, on_pool
 
 from htctune.errors import MachineError, UserError
 from htctune.selftest import eviction, inputs, main, proofs
 from htctune.tasks.causal import Causal
 from htctune.tasks.classification import Classification
-from htctune.worker import precision as hardware
-from tests.access.test_command import MAIN, on_pool
 from tests.pool import copy_kit
 
 TOKEN = "hf_" + "s3cret" * 6

@@ -9,17 +9,17 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from htctune.access.clean import find_usage
-from htctune.access.request import parse_request
-from htctune.access.shares import Plan
-from htctune.access.study import stages, steps
-from htctune.access.study.plan import Outcome, Study
-from htctune.access.study.start import study_of
-from htctune.access.sweep import read_sweep
+from htctune.cli.runs.clean import find_usage
+from htctune.cli.spread.shard_plan import ShardPlan
+from htctune.cli.study import dag_scripts, stages
+from htctune.cli.study.study_plan import Outcome, Study
+from htctune.cli.study.submit_study import study_of
+from htctune.cli.study.sweep_file import read_sweep
+from htctune.cli.submit.request import parse_request
 from htctune.errors import UserError
 from htctune.settings.flags import as_flags
 from htctune.storage.record import Record
-from tests.access.test_command import htctune
+from tests.cli.test_command import htctune
 from tests.harness import KIT, At, Job, read_record
 from tests.resume.test_resume import keep_prepared_data
 
@@ -86,7 +86,7 @@ def test_a_plan_that_cannot_be_read_hides_no_other_but_stops_a_clean_up(name, tm
     (path := tmp_path / "results" / name).parent.mkdir(exist_ok=True)
     for content, message in [('{"name": "s', "is damaged"), ('{"format": 99}', "of a newer htctune")]:
         path.write_text(content)
-        assert (Study.all_here(), Plan.all_here()) == ([sound], []) and message in capsys.readouterr().err
+        assert (Study.all_here(), ShardPlan.all_here()) == ([sound], []) and message in capsys.readouterr().err
         with pytest.raises(UserError, match=message):
             find_usage(None)
 
@@ -139,7 +139,7 @@ def test_a_run_that_had_no_job_is_not_taken_for_a_failure(kit):
     with pytest.raises(UserError, match="has had no job"):
         stages.conclude(study, study.stages[0])
     with pytest.raises(UserError, match="was removed"):
-        steps.after(study, study.stages[0], "-1002")
+        dag_scripts.after(study, study.stages[0], "-1002")
     assert not study.outcomes
 
 

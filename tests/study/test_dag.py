@@ -5,9 +5,9 @@ import re
 
 import yaml
 
-from tests.access.test_command import MAIN, on_pool
+from tests.cli.test_command import MAIN, on_pool
 from tests.harness import Job, outcome, read_record, wait_until
-from tests.prediction.rows import predictions
+from tests.predict.rows import predictions
 
 # It needs no torch, so its jobs take a moment. While data/hold is there, --x 3 waits to be stopped.
 OWN_SCRIPT = """

@@ -10,11 +10,11 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from htctune.errors import UserError
-from htctune.worker.plain import PlainRows
-from htctune.worker.pretrained import output_layer
+from htctune.models.pretrained import output_layer
+from htctune.trainer.plain import PlainRows
 from tests.harness import EVALUATION, STEP, At, Job
+from tests.models.test_delivered import make
 from tests.trainers import assert_is_the_plain_batch, build, take_gradients
-from tests.worker.test_delivered import make
 
 MODELS = {"multi_label": "bert", "regression": "bert", "token_classification": "bert", "seq2seq": "t5"}
 OTHER_MODELS = dict.fromkeys(MODELS, "decoder") | {"seq2seq": "bart"}
@@ -38,7 +38,7 @@ def assert_is_the_models_own_loss(trainer, task, rows):
 @pytest.mark.parametrize("flags", ["--token_budget 1", "--token_budget 150 --lora_rank 2", ""])
 @pytest.mark.parametrize(("task", "model"), [*MODELS.items(), *OTHER_MODELS.items()])
 def test_loss_and_gradient_are_those_of_the_plain_batch(tmp_path, request, monkeypatch, task, model, flags):
-    monkeypatch.setattr("htctune.worker.output_head.LOGITS_PER_CHUNK", {"cpu": 700 * 30})
+    monkeypatch.setattr("htctune.trainer.output_head.LOGITS_PER_CHUNK", {"cpu": 700 * 30})
     trainer, rows = build(tmp_path, request.getfixturevalue(model), f"--task {task} {flags}")
     assert_is_the_models_own_loss(trainer, task, rows)
 

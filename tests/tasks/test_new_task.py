@@ -4,8 +4,8 @@ import csv
 
 import pytest
 
-from tests.access.test_command import htctune
 from tests.changes import NEW_TASK, TASK_FILE, changed
+from tests.cli.test_command import htctune
 from tests.harness import KIT, Job, ask_pipeline, events
 
 with (KIT / "data/sample.csv").open() as file:

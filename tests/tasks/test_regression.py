@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
+from htctune.data.labels.outliers import outliers
 from htctune.errors import UserError
-from htctune.scores.numbers import outliers
 from tests.harness import KIT, Job, ask_pipeline
 from tests.trainers import build
 

@@ -7,10 +7,10 @@ import sys
 import pytest
 import transformers
 
-from htctune.data.sources import ModelSource
 from htctune.errors import UserError
-from htctune.worker import precision
-from htctune.worker.micro_batches import Budget, split_into_micro_batches
+from htctune.models import precision
+from htctune.models.source import ModelSource
+from htctune.trainer.micro_batches import Budget, split_into_micro_batches
 from tests import tiny
 from tests.harness import Job
 

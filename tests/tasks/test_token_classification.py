@@ -10,7 +10,7 @@ import transformers
 from datasets import ClassLabel, Dataset, Features, List, Value
 
 from benchmarks import task_scores
-from htctune.data.tags import entities_in
+from htctune.data.labels.tags import entities_in
 from htctune.errors import UserError
 from tests.harness import KIT, Job
 

@@ -1,0 +1,79 @@
+"""The steps of train.py: the data, the arguments, the model, and the export."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+
+from htctune.data.corpus.test_set import read_test_set
+from htctune.data.preparation import prepare
+from htctune.data.reader import Reader
+from htctune.data.sources import DataSource
+from htctune.job.job import Job
+from htctune.log import log
+from htctune.models.export.exporting import export_model
+from htctune.models.loading import load_for_training
+from htctune.models.precision import detect_hardware
+from htctune.models.source import ModelSource
+from htctune.predict.testing import run_test
+from htctune.storage.migrations import Rules
+from htctune.tasks import Task
+from htctune.tasks.model_tokenization import ModelTokenization
+from htctune.trainer.token_budget import TokenBudgetTrainer
+from htctune.trainer.training_arguments import arguments_for
+
+
+@dataclass
+class TrainingData:
+    train: Dataset
+    validation: Dataset | None
+    test: Callable[[Job], None] | None  # scores the delivered model; for `job.train`
+    labels: list[str]  # the classes, if the task has any
+    tokenizer: PreTrainedTokenizerBase
+    rules: Rules
+
+
+def load_data(job: Job[Any], files: DataSource, base: ModelSource, task: Task) -> TrainingData:
+    """Reads, checks and tokenizes the data into files on disk. If that is slow, later starts and a sweep reuse them."""
+    settings, tokenization = task.settings, ModelTokenization(base, task, job.rules)
+    folder = job.once(
+        lambda folder: prepare(Reader(files, task, job.rules), tokenization, folder), settings.of_training()
+    )
+    data = tokenization.open_data(folder)
+    data.log_summary(settings)
+    job.note(data=data.summary)
+
+    test = None
+    if files.test_pin is not None:  # it is read now, so that a mistake in it shows before the training
+        test_set = read_test_set(files, task, tokenization, data)
+        log.info(f"Test data: {test_set.survey.describe()}.")
+        for remark in test_set.survey.remarks:
+            log.warning(remark)
+        test = partial(run_test, test=test_set, trained=tokenization)
+    if test or not task.generates:
+        task.metrics.require_libraries()
+    return TrainingData(data.train, data.validation, test, data.labels, tokenization.tokenizer, job.rules)
+
+
+def training_arguments(base: ModelSource, task: Task, data: TrainingData) -> TrainingArguments:
+    """Makes TrainingArguments from the flags, in the precision that suits this device and this model."""
+    return arguments_for(task, detect_hardware(task.settings.trainer, base), data.validation is not None)
+
+
+def load_model(base: ModelSource, task: Task, data: TrainingData, args: TrainingArguments) -> PreTrainedModel:
+    """Loads the model with a head for the data's labels and, with --lora_rank, an adapter."""
+    precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    return load_for_training(base, task.settings, task.head, data.labels, data.tokenizer, precision, data.rules)
+
+
+def exporter(trainer: TokenBudgetTrainer, base: ModelSource, data: TrainingData) -> Callable[[Path], None]:
+    """Returns the function that saves the model as `pipeline` loads it, and compares it with the trained one."""
+    task = trainer.task
+    return lambda folder: export_model(
+        folder, trainer.model, base, task.settings, data.labels, data.tokenizer, task.head, data.train
+    )

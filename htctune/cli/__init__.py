@@ -1,0 +1,1 @@
+"""The `htctune` command, which runs on the access point. Nothing here imports torch."""

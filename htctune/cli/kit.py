@@ -1,0 +1,147 @@
+"""Writes a copy of the kit that runs by itself, and brings one up to date."""
+
+import difflib
+import json
+import shutil
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xxhash
+
+from htctune.cli.check.imports import ADVICE, broken_imports
+from htctune.errors import NO_ROOM, UserError
+from htctune.storage.replacing import REPLACED, Replacer, drafting, write_whole
+
+PACKAGE = Path(__file__).parent.parent
+# A wheel carries the kit inside the package. In a clone, the package lies inside the kit.
+KIT = PACKAGE / "kit" if (PACKAGE / "kit").is_dir() else PACKAGE.parent
+# The checksum of each file as it was written, by which an upgrade tells the user's edits from its own.
+AS_WRITTEN = ".kit.json"
+
+
+@dataclass
+class Upgrade:
+    updated: list[Path] = field(default_factory=list)
+    removed: list[Path] = field(default_factory=list)
+    edited: list[Path] = field(default_factory=list)  # by the user alone
+    unused: list[Path] = field(default_factory=list)  # edited by the user, and no longer part of the kit
+    conflicts: dict[Path, str] = field(default_factory=dict)  # changed by both, with the difference
+    broken: list[str] = field(default_factory=list)  # imports in the user's scripts
+
+    def describe(self) -> str:
+        lines = [*self.conflicts.values(), f"Updated {len(self.updated)} file(s) and removed {len(self.removed)}."]
+        lines += [f"Kept your edits to {path}. This version does not change that file." for path in self.edited]
+        for path in self.unused:
+            lines.append(
+                f"Your edits to {path} NO LONGER APPLY, since this version has no such file. "
+                "docs/architecture.md says where its code is now. Make your changes there, and delete it."
+            )
+        for path in self.conflicts:
+            lines.append(f"Kept your {path}, which this version changes too, as shown above. Merge {path}.new into it.")
+        return "\n".join([*lines, *self.broken, *[ADVICE] * bool(self.broken)])
+
+
+def version() -> str:
+    return tomllib.loads((KIT / "pyproject.toml").read_text())["project"]["version"]
+
+
+def write_kit(folder: Path) -> list[Path]:
+    """Returns the files that were there already, and so were left alone."""
+    kept, as_written = [], _as_written(folder)
+    with _writing():
+        for name, source in kit_files().items():
+            target = folder / name
+            if target.exists() or target.is_symlink():
+                kept.append(target)
+            else:
+                _copy(source, target)
+            if _checksum(target) == _checksum(source):
+                as_written[name] = _checksum(source)
+        _remember(folder, as_written)
+    return kept
+
+
+def upgrade_kit(folder: Path) -> Upgrade:
+    """Replace what the user has not changed. Beside each file that both have changed, write FILE.new."""
+    if not (folder / "train.sub").is_file():
+        raise UserError(f"There is no kit in {folder} to upgrade. Make one: htctune init DIR")
+    if folder.resolve() == KIT.resolve():
+        raise UserError("This command runs from that very kit. Update it with git pull, or install a newer command.")
+    upgrade, files, as_written = Upgrade(), kit_files(), _as_written(folder)
+    with _writing():
+        for name in sorted(files.keys() | as_written.keys()):
+            source, target = files.get(name), folder / name
+            old, new, theirs = as_written.get(name), _checksum(source), _checksum(target)
+            if theirs == new:
+                pass
+            elif theirs in (old, None) and source:
+                _copy(source, target)
+                upgrade.updated.append(target)
+            elif theirs == old:
+                target.unlink()
+                upgrade.removed.append(target)
+            elif not source:
+                upgrade.unused.append(target)
+            elif new != old:
+                beside = target.with_name(f"{target.name}.new")
+                if _checksum(beside) not in (old, new):
+                    Replacer(folder, folder / REPLACED).make_room(beside)
+                _copy(source, beside)
+                upgrade.conflicts[target] = _difference(target, source)
+            else:
+                upgrade.edited.append(target)
+        _remember(folder, {name: _checksum(source) for name, source in files.items()})
+    upgrade.broken = [message for script in sorted(folder.glob("*.py")) for message in broken_imports(script, folder)]
+    return upgrade
+
+
+def kit_files() -> dict[str, Path]:
+    project = tomllib.loads((KIT / "pyproject.toml").read_text())
+    names = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    files = {path.relative_to(KIT): path for name in names for path in source_files(KIT / name)}
+    files |= {path.relative_to(PACKAGE.parent): path for path in source_files(PACKAGE, leave_out=("kit",))}
+    return {name.as_posix(): path for name, path in files.items()}
+
+
+def source_files(path: Path, leave_out: tuple[str, ...] = ()) -> Iterator[Path]:
+    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        if file.is_file() and not {"__pycache__", *leave_out} & set(file.relative_to(path).parts):
+            yield file
+
+
+def _as_written(folder: Path) -> dict[str, str | None]:
+    with suppress(FileNotFoundError, ValueError):
+        return dict(json.loads((folder / AS_WRITTEN).read_bytes()))
+    return {}
+
+
+def _remember(folder: Path, as_written: dict[str, str | None]) -> None:
+    write_whole(folder / AS_WRITTEN, json.dumps(as_written, indent=0, sort_keys=True) + "\n")
+
+
+def _checksum(path: Path | None) -> str | None:
+    return xxhash.xxh64_hexdigest(path.read_bytes()) if path and path.is_file() else None
+
+
+def _copy(source: Path, target: Path) -> None:
+    with drafting(target) as draft:
+        shutil.copyfile(source, draft)
+        if source.read_bytes().startswith(b"#!"):
+            draft.chmod(0o755)
+
+
+def _difference(theirs: Path, new: Path) -> str:
+    lines = [path.read_text(errors="replace").splitlines() for path in (theirs, new)]
+    return "\n".join(difflib.unified_diff(lines[0], lines[1], str(theirs), f"{theirs}.new", lineterm=""))
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "Make room, and give the same command again" if error.errno in NO_ROOM else "Choose another folder"
+        raise UserError(f"Cannot write {error.filename}: {error.strerror}. {advice}.") from None

@@ -1,0 +1,1 @@
+"""Talks to HTCondor and to the image registry, and reads train.sub."""

@@ -1,0 +1,1 @@
+"""Ranks the runs, and writes their table and their page."""

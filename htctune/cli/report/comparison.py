@@ -1,0 +1,52 @@
+"""Puts the report together: the ranked table, in any of its formats, and the page."""
+
+from htctune.cli.report.markup import as_latex, as_markdown
+from htctune.cli.report.page import render_page
+from htctune.cli.report.ranking import as_csv, by_setting, cell, ranking, with_intervals
+from htctune.cli.report.repeats import Line
+from htctune.cli.runs.views import RunView
+from htctune.cli.study.study_plan import OF_THE_TEST, Study
+from htctune.storage.record import to_json
+
+
+class Comparison:
+    def __init__(
+        self, runs: list[RunView], sort_by: str | None = None, by_run: bool = False, studies: list[Study] | None = None
+    ) -> None:
+        names = {run.name for run in runs}
+        self.runs, self.studies = runs, [study for study in studies or [] if names & study.values.keys()]
+        each_run = ranking(runs, sort_by)
+        judged = {run for study in self.studies for run in study.values}
+        settings, self.members = (each_run, {}) if by_run else by_setting(each_run, runs, sort_by, judged)
+        self.each_run, self.settings = (self._judged(rows, keeps_order=bool(sort_by)) for rows in (each_run, settings))
+        self.shown = with_intervals(self.settings)
+
+    def texts(self) -> list[list[str]]:
+        return [list(self.shown[0]), *([cell(name, value) for name, value in row.items()] for row in self.shown)]
+
+    def as_text(self, format: str, by_setting: bool = False) -> str:
+        """What is for programs has a row for each run, unless asked."""
+        if format in ("markdown", "latex"):
+            return as_markdown(self.texts()) if format == "markdown" else as_latex(self.texts())
+        rows = self.settings if by_setting else self.each_run
+        return as_csv(rows) if format == "csv" else to_json(rows, indent=2)
+
+    def as_page(self) -> str:
+        return render_page(self.shown, self.runs, self.members, self.studies)
+
+    def _judged(self, rows: list[Line], keeps_order: bool) -> list[Line]:
+        """With what a study has made of each. A score at an early rung says little beside one at the end."""
+        verdicts = {
+            run: verdict
+            for study in self.studies
+            for setting, verdict in study.verdicts().items()
+            for run in study.settings[setting]
+        }
+        if not verdicts:
+            return rows
+        first_runs = {row["run"]: self.members.get(row["run"], [row["run"]])[0] for row in rows}
+        if len(self.studies) == 1 and verdicts.keys() >= set(first_runs.values()):
+            rows = [{name: value for name, value in row.items() if name not in OF_THE_TEST} for row in rows]
+            places = {run: place for place, run in enumerate(verdicts)}
+            rows.sort(key=lambda row: 0 if keeps_order else places[first_runs[row["run"]]])
+        return [{"run": row["run"], "outcome": verdicts.get(first_runs[row["run"]])} | row for row in rows]

@@ -1,0 +1,1 @@
+"""Shows, stops, exports and cleans up the runs of this folder."""

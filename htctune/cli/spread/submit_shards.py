@@ -1,0 +1,53 @@
+"""Queues a prediction: a job for each share that is neither home nor in the queue."""
+
+from htctune.cli.libraries import import_without_torch, use_one_thread
+from htctune.cli.lock import alone
+from htctune.cli.runs.names import run_named
+from htctune.cli.runs.status import describe_whole
+from htctune.cli.spread.shard_plan import ShardPlan
+from htctune.cli.spread.shard_requests import ShardedPrediction, request_to_predict
+from htctune.cli.submit.frozen import run_here
+from htctune.cli.submit.recall import note_of, recall
+from htctune.cli.submit.request import Request
+from htctune.cli.submit.sending import queue_for, run_checks, send
+from htctune.errors import UserError
+
+
+def predict(model: str, pattern: str, words: list[str], jobs: int, dry_run: bool, local: bool, no_check: bool) -> None:
+    _spread(run_named(model), pattern, request_to_predict(words), jobs, dry_run, local, no_check)
+
+
+def go_on(plan: ShardPlan, words: list[str], dry_run: bool, local: bool, no_check: bool) -> None:
+    """For `htctune submit PREDICTION`."""
+    if local:
+        raise UserError(f"{plan.name} is cut into shares for a pool. Leave --local out, or predict under a new name.")
+    if not note_of(plan.name).exists():
+        raise UserError(f"How {plan.name} was submitted is not noted in logs/. Give the same `htctune predict` again.")
+    request = recall(words)
+    model, pattern = request.values["model_name_or_path"], request.values["input_file"]
+    _spread(model, pattern, request, len(plan.rows), dry_run, local, no_check)
+
+
+def _spread(model: str, pattern: str, request: Request, jobs: int, dry_run: bool, local: bool, no_check: bool) -> None:
+    if not local:
+        use_one_thread()
+    import_without_torch()
+    with alone(not dry_run):
+        prediction = ShardedPrediction(model, pattern, request)
+        if prediction.plan and (prediction.plan.is_whole() if dry_run else prediction.plan.gather(mends=True)):
+            print(describe_whole(prediction.plan))
+            return
+        if local and prediction.plan:
+            raise UserError(f"{request.run} is cut into shares for a pool. Leave --local out, or give run= a new name.")
+        if not no_check:
+            run_checks([prediction.request] * jobs, on_a_pool=not local)
+        if local and not dry_run:
+            del request.macros["sends_data"]  # a later job of this run would have no share
+            run_here(prediction.request)
+        waiting = prediction.requests(jobs, set(queue_for(dry_run)), look_only=dry_run)
+        if not (dry_run or waiting) and prediction.plan and prediction.plan.gather(mends=True):
+            print(describe_whole(prediction.plan))
+            return
+        print(prediction.describe(len(waiting)))
+        if waiting:
+            send(waiting, dry_run)

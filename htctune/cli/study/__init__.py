@@ -1,0 +1,1 @@
+"""Runs a sweep: a grid as one cluster, or a study in stages under DAGMan."""

@@ -1,0 +1,180 @@
+"""What the user asks for: a run's name, train.sub's macros, and flags, in the words that they know already."""
+
+import itertools
+import random
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from htctune.cli.pool import defaults
+from htctune.cli.pool.submit_lines import submit_line
+from htctune.cli.runs.views import inventory_of
+from htctune.cli.submit.declaration import Kind, kind_of
+from htctune.errors import UserError
+from htctune.settings import Settings
+from htctune.settings.flags import OWN_FIELDS, as_flags, make_settings, read_values, run_name
+from htctune.settings.prediction import PredictionSettings, make_prediction_settings
+from htctune.settings.values import convert
+from htctune.storage.inventory import Inventory
+from htctune.storage.store import Store, run_folder
+from htctune.tasks import TASKS
+
+MACROS = ["run", "recipe", "args", "script", "pool", "staging", "image", "python", "secrets", "wandb", "inputs"]
+MACROS += ["gpus", "gpu_memory", "cpus", "memory", "disk", "length", "model_to", "selftest", "sends_data"]
+MACROS += ["time_limit", "variables"]
+APPEND = ("-append", "--append")
+ADJECTIVES = "amber brisk calm eager fond glad hardy jolly keen lucky merry nimble proud quiet rosy sunny".split()
+ANIMALS = "badger crane eagle ferret gecko heron ibis koala lynx marten newt otter puffin robin seal wren".split()
+
+
+@dataclass
+class Request:
+    run: str
+    macros: dict[str, str] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)  # train.py's settings, as typed
+    script_flags: list[str] = field(default_factory=list)  # those of a script that reads its own
+
+    @property
+    def pool(self) -> str:
+        return self.macros["pool"]
+
+    @property
+    def script(self) -> Path:
+        return Path(self.macros.get("script", "train.py"))
+
+    @property
+    def kind(self) -> Kind:
+        """Tells which flags the script takes. Outside a kit, those of train.py can still be checked."""
+        return kind_of(self.script) if "script" in self.macros or self.script.exists() else "training"
+
+    @property
+    def uses_settings(self) -> bool:
+        """Whether the job is train.py, or a copy that takes the same settings."""
+        return not self.script_flags and self.kind == "training"
+
+    @property
+    def predicts(self) -> bool:
+        """Whether it is predict.py, or such a copy."""
+        return self.kind == "prediction"
+
+    @property
+    def takes_a_recipe(self) -> bool:
+        return self.uses_settings or self.predicts
+
+    @property
+    def test(self) -> str | None:
+        """The file or the split that the kit is to score the model on."""
+        test = self.values.get("test_file") or self.values.get("test_split")
+        return test if test and self.uses_settings else None
+
+    @property
+    def staging(self) -> str:
+        return defaults.staging(self.macros)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name.strip() for name in self.macros.get("inputs", "").split(",") if name.strip()]
+
+    @property
+    def sent(self) -> list[str]:
+        """The user's files and folders that travel with the job."""
+        return self.inputs if self.macros.get("sends_data") == "false" else ["data", *self.inputs]
+
+    def __post_init__(self) -> None:
+        # However W&B is asked for, its key has to travel.
+        if self.is_on("use_wandb") or "-w" in self.script_flags:
+            self.macros["wandb"] = "true"
+        # The command reads a recipe for the kit's own scripts. Any other script has to get the file.
+        for flag, value in itertools.pairwise(word for each in self.script_flags for word in each.split("=", 1)):
+            if flag == "--config" and Path(value).is_file() and not any(map(Path(value).is_relative_to, self.sent)):
+                self.macros["inputs"] = ",".join([*self.inputs, value])
+
+    def with_values(self, run: str, values: dict[str, Any]) -> "Request":
+        """Another run with these macros. A script that reads its own flags gets the values after those that it has."""
+        flags = [] if self.uses_settings else [*self.script_flags, *as_flags(values)]
+        return Request(run, self.macros, values, flags)
+
+    @property
+    def sends_model_to_url(self) -> bool:
+        return self.macros.get("model_to", "home") != "home"
+
+    def is_set(self, macro: str) -> bool:
+        return self.macros.get(macro, "").lower() == "true"
+
+    def is_on(self, switch: str) -> bool:
+        value = self.values.get(switch)
+        return f"--{switch}" in self.script_flags or (value is not None and convert(switch, value, bool))
+
+    def inventory(self) -> Inventory:
+        return inventory_of(self.run, self.staging)
+
+    def settings(self) -> Settings:
+        return make_settings(self.run, self.values, TASKS)
+
+    def prediction_settings(self) -> PredictionSettings:
+        return make_prediction_settings(self.run, self.values)
+
+    def store(self) -> Store:
+        return Store(run_folder(self.run, self.staging))
+
+    def is_finished(self) -> bool:
+        """Whether its results have come home."""
+        record = Store(run_folder(self.run)).read_record()
+        return record is not None and record.state == "finished"
+
+
+def parse_request(words: list[str]) -> Request:
+    """Read `[RUN] [name=value ...] [flags]`."""
+    return make_request(*read_words(words))
+
+
+def read_words(words: list[str], pool: str | None = None) -> tuple[str | None, dict[str, str], list[str]]:
+    """The run's name, the macros, and the flags, which recipe= and args= have joined."""
+    macros, flags = split_macros(words, pool)
+    run = flags.pop(0) if flags and not flags[0].startswith("-") else macros.get("run")
+    macros.pop("run", None)
+    if recipe := macros.pop("recipe", None):
+        flags = ["--config", recipe, *flags]
+    try:
+        flags += shlex.split(macros.pop("args", ""))
+    except ValueError as error:
+        raise UserError(f"args=: {error}.") from None
+    return run_name([run]) if run else None, macros, flags
+
+
+def make_request(run: str | None, macros: dict[str, str], flags: list[str]) -> Request:
+    run, macros = run or _memorable_name(), defaults.completed(macros)
+    if not Request(run, macros).takes_a_recipe:
+        return Request(run, macros, script_flags=flags)
+    return Request(run, macros, read_values(flags))
+
+
+def split_macros(words: list[str], pool: str | None = None) -> tuple[dict[str, str], list[str]]:
+    switches = {"-w", *(f"--{name}" for name, setting in OWN_FIELDS.items() if setting.type is bool)}
+    macros: dict[str, str] = {}
+    rest = []
+    pool = defaults.pool({"pool": pool or ""} | dict(word.split("=", 1) for word in words if word.startswith("pool=")))
+    for previous, word in zip(["", *words], words, strict=False):
+        name, is_pair, value = word.partition("=")
+        is_a_flags_value = previous.startswith("--") and "=" not in previous and previous not in switches
+        if previous in APPEND:
+            macros.update([submit_line(name.strip(), value.strip(), MACROS, pool, is_meant=True)])
+        elif word in APPEND:
+            continue
+        elif not is_pair or word.startswith("-") or is_a_flags_value:
+            rest.append(word)
+        elif name in MACROS:
+            macros[name] = value
+        else:
+            macros.update([submit_line(name, value, MACROS, pool)])
+    for name in macros.keys() & {"selftest", "sends_data", "want_ospool", "want_campus_pools"}:
+        macros[name] = str(convert(name, macros[name], bool)).lower()  # HTCondor and the command must read it alike
+    return macros, rest
+
+
+def _memorable_name() -> str:
+    while True:
+        name = f"{random.choice(ADJECTIVES)}-{random.choice(ANIMALS)}-{random.randrange(10, 100)}"
+        if not run_folder(name).exists() and not Path("logs", f"{name}.log").exists():
+            return name

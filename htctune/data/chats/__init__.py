@@ -1,0 +1,1 @@
+"""Reads conversations, and renders them with a model's chat template."""

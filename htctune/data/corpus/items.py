@@ -1,0 +1,116 @@
+"""Reads the rows to predict or to test on. Unlike training, it keeps every row and all of its cells."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from htctune.data.columns import INPUT_ROLES, Layout, MissingColumns, advice_on_columns, missing_columns
+from htctune.data.examples import Example
+from htctune.data.formats.files import read_file, read_options, refuse_idle_options
+from htctune.data.labels.collecting import Labels
+from htctune.data.rows import Row
+from htctune.data.task_format import TaskFormat, parsed
+from htctune.errors import UserError
+from htctune.settings import Settings
+from htctune.settings.prediction import INPUT_COLUMNS, LABEL_COLUMNS, PredictionSettings
+
+ROWS_TO_FIND_A_TEXT = 10_000  # a file of JSON is refused if none of its first rows has the text's field
+
+
+@dataclass
+class Item:
+    row: Row
+    example: Example | None  # None if the row has no text
+    label: Any = None  # the true one, if the row has it
+
+
+@dataclass
+class Corpus:
+    name: str  # for messages
+    task: TaskFormat
+    files: list[Path] = field(default_factory=list)
+    labels: Labels | None = None  # the model's, if it has classes
+    split: Any = None  # of a data set, in place of files
+    reads_labels: bool = True
+
+    @property
+    def settings(self) -> Settings:
+        return self.task.settings
+
+    def __iter__(self) -> Iterator[Item]:
+        for row in self._rows():
+            example = parsed(row, self.task.parse_input) if row.cells else None
+            if not (example and example.is_labelled and self.reads_labels):
+                yield Item(row, example)
+                continue
+            if self.labels:
+                self.labels.require(example)
+            yield Item(row, example, self.task.true_label(example))
+
+    def layouts(self) -> list[Layout]:
+        """A corpus may name its columns as the training data did, or in the usual way."""
+        layouts = []
+        for settings in self._or_usual(self.settings, INPUT_COLUMNS):
+            variants = [type(self.task)(each) for each in self._or_usual(settings, LABEL_COLUMNS)]
+            labelled = [layout for task in variants for layout in task.columns() if self.reads_labels]
+            bare = [layout for task in variants for layout in task.input_columns()]
+            layouts += sorted([*labelled, *bare], key=lambda layout: layout.keys() == {"text"})
+        return [layout for index, layout in enumerate(layouts) if layout not in layouts[:index]]
+
+    def _or_usual(self, settings: Settings, names: tuple[str, ...]) -> list[Settings]:
+        if not isinstance(settings, PredictionSettings) or set(names) & set(settings.given):
+            return [settings]
+        return [settings, replace(settings, **{name: getattr(Settings, name) for name in names})]
+
+    def _rows(self) -> Iterator[Row]:
+        layouts = self.layouts()
+        options = replace(read_options(self.settings), whole=True)
+        if isinstance(self.settings, PredictionSettings):  # whose input is far more often plain text
+            options = replace(options, guesses_conll="tokens" in (options.columns or []))
+        with advice_on_columns(self.task.advice_for), self._advice_on_pairs():
+            if self.split is not None:
+                from htctune.data.formats.hub_datasets import read_split
+
+                yield from read_split(self.split, layouts, self.name, whole=True)
+            for path in self.files:
+                yield from _with_a_text(read_file(path, layouts, options), layouts)
+
+    @contextmanager
+    def _advice_on_pairs(self) -> Iterator[None]:
+        try:
+            yield
+        except MissingColumns as error:
+            if not self.settings.text_pair_column:
+                raise
+            raise UserError(f"{error} The model judges pairs: give --text_column and --text_pair_column.") from None
+
+
+def input_corpus(task: TaskFormat, files: list[Path], classes: list[str]) -> Corpus:
+    """Describes the input of predict.py. `classes` are those that the model knows."""
+    assert isinstance(task.settings, PredictionSettings)
+    corpus = Corpus(task.settings.input_file, task, files)
+    refuse_idle_options(task.settings, files, corpus.layouts())
+    if task.label_collector:
+        corpus.labels = task.label_collector.known(classes, "input")
+    return corpus
+
+
+def text_columns(row: Row) -> list[str]:
+    return [name for role, name in row.columns.items() if role in INPUT_ROLES]
+
+
+def _with_a_text(rows: Iterator[Row], layouts: list[Layout]) -> Iterator[Row]:
+    """Any one row of JSON may lack the text, but not all."""
+    error: MissingColumns | None = None
+    for number, row in enumerate(rows, 1):
+        if row.cells:
+            error = None
+        elif number == 1:
+            error = missing_columns(row.place, list(row.record), layouts)
+        if error and number == ROWS_TO_FIND_A_TEXT:
+            break
+        yield row
+    if error:
+        raise error

@@ -1,0 +1,126 @@
+"""Reads a corpus once before any work is spent on it, to find its bad rows, its size and its columns."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from htctune.data.columns import fold
+from htctune.data.corpus.items import Corpus, Item, text_columns
+from htctune.data.formats.writers import as_cell
+from htctune.data.remarks import Remarks
+from htctune.data.rows import no_text
+from htctune.data.tokenization import Tokenization
+from htctune.errors import UserError
+from htctune.settings.prediction import LABEL_COLUMNS, PredictionSettings
+
+MAX_COLUMNS = 10_000
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can hold one, but no file can be written with it
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    without_text: int = 0
+    labelled: int = 0
+    characters: int = 0
+    columns: list[str] = field(default_factory=list)  # in the order in which they first appear
+    questions: list[list[str]] = field(default_factory=list)  # each set of columns that a text was read from
+    used: list[str] = field(default_factory=list)  # those, and all others that the task has read
+    remarks: list[str] = field(default_factory=list)
+
+    def describe(self) -> str:
+        texts = "; ".join(" and ".join(map(repr, names)) for names in self.questions)
+        parts = [f"{self.rows:,} rows, with their text in {texts}"]
+        parts += [f"{self.without_text:,} without a text"] if self.without_text else []
+        parts += [f"{self.labelled:,} with a label to score"] if self.labelled else []
+        return "; ".join(parts)
+
+    def kept_columns(self, wanted: list[str] | None) -> list[str]:
+        if wanted is None:
+            return [name for name in self.columns if not any(name in names for names in self.questions)]
+        known = {fold(name): name for name in self.columns}
+        if missing := [name for name in wanted if fold(name) not in known]:
+            found = ", ".join(repr(name[:40]) for name in self.columns[:20])
+            raise UserError(f"--keep_columns names {missing[0]!r}, but the input's columns are {found}.")
+        return list(dict.fromkeys(name if name in self.columns else known[fold(name)] for name in wanted))
+
+
+def survey_input(
+    corpus: Corpus, tokenization: Tokenization, sample: Callable[[Corpus], Iterable[Item]] = iter
+) -> Survey:
+    """Surveys the input of predict.py. Labels that cannot be scored stop nothing, unless the user named them."""
+    given = corpus.settings.given if isinstance(corpus.settings, PredictionSettings) else ()
+    if {*LABEL_COLUMNS, "answer_pattern"} & set(given):
+        survey = survey_of(corpus, tokenization, sample(corpus))
+        require_labels(corpus, survey)
+        return survey
+    try:
+        return survey_of(corpus, tokenization, sample(corpus))
+    except UserError as error:
+        corpus.reads_labels = False
+        survey = survey_of(corpus, tokenization, sample(corpus))
+        survey.remarks.append(f"The input's own labels are not scored. {error}")
+        return survey
+
+
+def require_labels(corpus: Corpus, survey: Survey) -> None:
+    if not survey.labelled:
+        layouts = [layout for layout in corpus.task.columns() if layout.keys() != {"text"}]
+        wanted = (
+            "; or ".join(" and ".join(map(repr, layout.values())) for layout in layouts) or "a prompt and a completion"
+        )
+        found = ", ".join(repr(name[:40]) for name in survey.columns[:20])
+        raise UserError(f"{corpus.name} has no labels to score. Expected them in {wanted}. Its columns are {found}.")
+
+
+def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item]) -> Survey:
+    """Checks and counts `items`, which are the corpus's rows or the first of them."""
+    survey, remarks = Survey(), Remarks()
+    columns: dict[str, None] = {}
+    labels: Counter[str] = Counter()
+    has_a_label, pattern, matched = False, corpus.settings.answer_pattern, 0
+    for item in items:
+        row, example = item.row, item.example
+        survey.rows += 1
+        columns |= dict.fromkeys(row.record)
+        _check_cells(item, len(columns))
+        if row.cells and (names := text_columns(row)) not in survey.questions:
+            survey.questions.append(names)
+        remarks.see_columns([name for name in row.record if name not in row.others], [])
+        if example:
+            corpus.task.check_input(example, tokenization)
+            survey.characters += example.characters()
+        if example and example.label and item.label is not None:
+            labels[example.label] += 1
+        survey.without_text += example is None
+        survey.labelled += item.label is not None
+        has_a_label |= item.label not in (None, [])
+        if pattern and item.label is not None:
+            matched += (is_found := bool(re.search(pattern, item.label)))
+            if not is_found:
+                row.remarks.append("--answer_pattern finds nothing in the true completion, so the row counts as wrong.")
+        remarks.add(row.place, [*row.remarks, *(example.remarks if example else [])])
+    if survey.rows == survey.without_text:
+        raise UserError(f"{corpus.name} has no row with a text.")
+    if pattern and survey.labelled and not matched:
+        raise UserError(
+            f"--answer_pattern {pattern!r} finds nothing in any true completion of {corpus.name}. Correct it."
+        )
+    survey.labelled *= has_a_label  # a column that is all empty is yet to be filled in
+    survey.columns = list(columns)
+    survey.used, survey.remarks = list(remarks.columns), remarks.summary()["remarks"]
+    survey.remarks += corpus.task.check_labels(labels.elements(), "true")
+    spellings: dict[str, str] = {}
+    for name in survey.columns:
+        if (first := spellings.setdefault(fold(name), name)) != name:
+            survey.remarks.append(f"The columns {first!r} and {name!r} stay two. If they are one, spell them alike.")
+    return survey
+
+
+def _check_cells(item: Item, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise UserError(f"{item.row.place}: the rows have over {MAX_COLUMNS:,} different columns. Remove some.")
+    for name, cell in item.row.record.items():
+        if HALF_CHARACTER.search(name + as_cell(cell)):
+            raise no_text(item.row.place_of(name))

@@ -1,0 +1,160 @@
+"""Reads CSV and TSV, as people and their spreadsheets save them."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from htctune.data.columns import Layout, match_header, missing_columns
+from htctune.data.formats.tables import HEADER_SEARCH_LINES, Records, above_header, table_rows, wrong_width
+from htctune.data.rows import MAX_LINE_CHARACTERS, ReadOptions, Row, as_text, read_lines
+from htctune.errors import UserError
+
+Parsed = Iterator[tuple[str, list[str], list[str]]]  # each row's place and cells, and the lines it was made from
+
+
+class _BrokenQuote(UserError):
+    pass
+
+
+def read_delimited(file: IO[bytes], name: str, layouts: list[Layout], options: ReadOptions) -> Iterator[Row]:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    text = as_text(file, options, newline="" if options.whole else None)  # "" leaves a cell's line breaks as they are
+    top = list(itertools.islice(read_lines(text, name), HEADER_SEARCH_LINES))
+    separators = options.separator or ("\t,;|" if ".tsv" in name.lower() else ",\t;|")
+    quote = '"' if options.quote is None else options.quote
+
+    if options.columns:
+        separator = _separator_for(len(options.columns), top, separators, quote, name)
+        header, start, remarks, is_spaced = options.columns, 0, [], False
+    else:
+        number, separator = _find_header(top, separators, quote, layouts, name)
+        header, start = _split(top[number], separator, quote), number + 1
+        with suppress(_BrokenQuote):  # a column's name may have line breaks, as a form's questions do
+            _, cells, lines = next(_records(text, name, number, skipinitialspace=True, **_dialect(separator, quote)))
+            header, start = cells, number + len(lines)
+        remarks = above_header(sum(1 for line in top[:number] if line.strip() and not line.startswith("sep=")))
+        is_spaced = f"{separator} " in top[number] and not top[number].startswith(" ")
+
+    def records(quote: str) -> Parsed:
+        return _records(text, name, start, skipinitialspace=is_spaced, **_dialect(separator, quote))
+
+    # Many programs write TSV with no quoting at all, so that a quote is just a character.
+    if options.quote is None and separator == "\t" and not _succeeds(records(quote)):
+        remarks.append("the file's quotes do not pair up, so all are read as part of the text.")
+        quote = ""
+    positions = match_header(header, layouts, name) or {}
+    rows = _with_sound_quotes(records(quote), separator, len(header), options, remarks)
+    may_end_empty = options.refuses_ambiguous_rows and len(header) - 1 not in positions.values()
+    checked = _of_even_width(rows, header, may_end_empty, keeps_empty=options.whole)
+    yield from table_rows(checked, header, layouts, name, remarks, options.whole)
+
+
+def _find_header(top: list[str], separators: str, quote: str, layouts: list[Layout], name: str) -> tuple[int, str]:
+    """The first line in which some separator reveals the columns; a title may precede it."""
+    for number, line in enumerate(top):
+        for separator in sorted(separators, key=line.count, reverse=True):
+            if match_header(_split(line, separator, quote), layouts, name):
+                return number, separator
+
+    def evenness(separator: str) -> tuple[int, int]:
+        widths = [len(_split(line, separator, quote)) for line in top]
+        return (widths.count(widths[0]), widths[0]) if widths and widths[0] > 1 else (0, 0)
+
+    separator = max(separators, key=evenness)
+    first, *rest = [_split(line, separator, quote) for line in top] or [[]]
+    error = missing_columns(name, first, layouts)
+    # No column is named as one of its own cells is.
+    is_row = any(cell.strip() and cell == own for row in rest for cell, own in zip(first, row, strict=False))
+    error.has_header = False if is_row else None
+    raise error
+
+
+def _separator_for(width: int, top: list[str], separators: str, quote: str, name: str) -> str:
+    """The one that gives most of the first lines that many cells."""
+    fitting = {each: sum(len(_split(line, each, quote)) == width for line in top) for each in separators}
+    best = max(separators, key=fitting.__getitem__)
+    if top and not fitting[best]:
+        raise UserError(
+            f"{name}, line 1: --columns names {width} column(s), but no line has that many cells. "
+            "Name all of the file's columns, in order, and give --separator if it is an unusual one."
+        )
+    return best
+
+
+def _records(text: IO[str], name: str, start: int, **dialect: Any) -> Parsed:
+    lines: list[str] = []
+
+    def remembered() -> Iterator[str]:
+        for line in itertools.islice(read_lines(text, name), start, None):
+            lines.append(line)
+            yield line
+
+    reader = csv.reader(remembered(), strict=True, **dialect)
+    place = f"{name}, line {start + 1}"
+    try:
+        for cells in reader:
+            yield place, cells, lines
+            lines.clear()
+            place = f"{name}, line {start + reader.line_num + 1}"
+    except csv.Error as error:
+        raise _BrokenQuote(
+            f"{place}: a quoted cell does not end properly ({error}). Put the whole cell in quotes, and write each "
+            'quote inside it twice (""). If quotes are just characters in this file, give --quote none.'
+        ) from None
+
+
+def _with_sound_quotes(
+    records: Parsed, separator: str, width: int, options: ReadOptions, remarks: list[str]
+) -> Records:
+    """A quote that was meant as a character swallows the rows up to the next one."""
+    for place, cells, lines in records:
+        if len(lines) > 1 and options.quote is None:
+            if options.refuses_ambiguous_rows and _are_whole_rows(lines, separator, width):
+                raise UserError(
+                    f"{place}: a quote here joins {len(lines)} lines into one cell, but each of them looks like a row. "
+                    "If they are rows, give --quote none. If they are one cell, give --quote double."
+                )
+            remarks.append("quotes join several lines into one row. If the lines are rows, give --quote none.")
+        yield place, cells
+
+
+def _of_even_width(records: Records, header: list[str], may_end_empty: bool, keeps_empty: bool) -> Records:
+    first = None  # spare separators are harmless if every row has them
+    for place, cells in records:
+        if not "".join(cells).strip():
+            if keeps_empty and (len(cells) > 1 or len(header) == 1):  # among several columns, a blank line is no row
+                yield place, [*cells, *[""] * (len(header) - len(cells))]
+            continue
+        beyond = cells[len(header) :]
+        if "".join(beyond).strip():
+            raise wrong_width(place, cells, header)
+        # A separator inside a text pushes an empty last cell beyond the header, and all others one column along.
+        first = first or (place, cells)
+        if may_end_empty and len(beyond) != len(first[1][len(header) :]):
+            raise wrong_width(*max(first, (place, cells), key=lambda row: len(row[1])), header)
+        yield place, cells
+
+
+def _are_whole_rows(lines: list[str], separator: str, width: int) -> bool:
+    rows = [line for line in lines if line.strip()]
+    is_prose = separator != "\t" and any(f"{separator} " in line for line in rows)
+    if is_prose or any('""' in line for line in rows):  # only a program that quotes would double a quote
+        return False
+    return len(rows) > 1 and width > 1 and all(line.count(separator) == width - 1 for line in rows)
+
+
+def _succeeds(records: Iterator[Any]) -> bool:
+    try:
+        return all(records)
+    except _BrokenQuote:
+        return False
+
+
+def _split(line: str, separator: str, quote: str) -> list[str]:
+    return next(csv.reader([line], skipinitialspace=True, **_dialect(separator, quote)), [])
+
+
+def _dialect(separator: str, quote: str) -> dict[str, Any]:
+    return {"delimiter": separator} | ({"quotechar": quote} if quote else {"quoting": csv.QUOTE_NONE})

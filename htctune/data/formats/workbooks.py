@@ -1,0 +1,70 @@
+"""Reads Excel's workbooks."""
+
+import itertools
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from htctune.data.columns import Layout, match_header, missing_columns
+from htctune.data.formats.tables import HEADER_SEARCH_LINES, Records, above_header, table_rows
+from htctune.data.rows import ReadOptions, Row, has_content
+from htctune.errors import UserError
+
+MAX_UNPACKED_BYTES = 1_000_000_000  # openpyxl holds all of a workbook's texts in memory
+CONTROL_CHARACTER = re.compile("_x(00[01][0-9A-Fa-f])_")  # as Excel stores a line break
+
+
+def read_workbook(file: IO[bytes], name: str, layouts: list[Layout], options: ReadOptions) -> Iterator[Row]:
+    if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_UNPACKED_BYTES:
+        raise UserError(f"{name} is over the limit of 1 GB unpacked. Save it as CSV.")
+    try:
+        yield from _first_fitting_sheet(file, name, layouts, options)
+    except (LookupError, SyntaxError, TypeError, AttributeError) as error:  # openpyxl has no error of its own for these
+        raise UserError(f"Cannot read {name} as a workbook ({error}). Open it, and save it again as .xlsx.") from None
+
+
+def _first_fitting_sheet(file: IO[bytes], name: str, layouts: list[Layout], options: ReadOptions) -> Iterator[Row]:
+    import openpyxl
+
+    sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+    widest: list[str] = []
+    for sheet in sheets:
+        remarks = [f"the sheet {other.title!r} is not read." for other in sheets if other is not sheet]
+        records = _records(sheet, name)
+        if options.columns:
+            yield from table_rows(
+                _padded(records, options.columns), options.columns, layouts, name, remarks, options.whole
+            )
+            return
+        skipped = 0
+        for _, cells in itertools.islice(records, HEADER_SEARCH_LINES):
+            header = ["" if cell is None else str(cell) for cell in cells]
+            if match_header(header, layouts, name):
+                remarks += above_header(skipped)
+                yield from table_rows(_padded(records, header), header, layouts, name, remarks, options.whole)
+                return
+            skipped += any(header)
+            widest = max(widest, header, key=len)
+    error = missing_columns(name, widest, layouts)
+    error.has_header = None
+    raise error
+
+
+def _records(sheet: Any, name: str) -> Records:
+    sheet.reset_dimensions()  # some programs store a wrong size, which would cut rows off
+    place, last = f"{name}, sheet {sheet.title}, row", 0
+    for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+        if any(map(has_content, cells)):  # below its last row, a sheet may have thousands that are only formatted
+            yield from ((f"{place} {empty}", []) for empty in range(last + 1, number))
+            yield f"{place} {number}", [_as_typed(cell) for cell in cells]
+            last = number
+
+
+def _padded(records: Records, header: list[str]) -> Records:
+    """A sheet does not store the empty cells that end a row."""
+    return ((place, [*cells, *[None] * (len(header) - len(cells))]) for place, cells in records)
+
+
+def _as_typed(cell: Any) -> Any:
+    return CONTROL_CHARACTER.sub(lambda code: chr(int(code[1], 16)), cell) if isinstance(cell, str) else cell

@@ -1,0 +1,164 @@
+"""Collects and checks the labels of a task that has classes."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Self
+
+from htctune.data.examples import Example
+from htctune.data.formats.list_cells import BRACKETED
+from htctune.data.rows import Row, cell_text
+from htctune.errors import UserError
+
+MAX_LABELS = 10_000
+MAX_LABEL_CHARACTERS = 200
+MAX_SCORES = 10  # as many as half stars have; more fractions than that are no classes
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", ".")  # as R, Excel, pandas and Stata write an empty cell
+SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?)")
+SEVERAL = (
+    "Give --task multi_label for several labels on one text, or --task token_classification for one on each word. "
+    "Classification would make each combination a class."
+)
+SCORES = (
+    "Give --task regression, since with classes the model would not know that 3.4 is near 3.5. "
+    "If they are codes, put a letter before each."
+)
+
+
+def label_of(row: Row) -> str:
+    cell, place = row.cells["label"], row.place_of(row.columns["label"])
+    if (column := row.find("answer")) and row.others[column] in ("reject", "ignore"):  # as Prodigy writes it
+        raise UserError(
+            f"{place}: the column {column!r} says that this label was not accepted. Remove such rows, "
+            "or give --label_column answer if that is what the model is to learn."
+        )
+    if isinstance(cell, list):  # as labelling tools such as doccano write it
+        if len(cell) > 1:
+            raise UserError(f"{place}: the row has {len(cell)} labels. {SEVERAL}")
+        cell = cell[0] if cell else None
+    return cell_text(cell, place).strip()
+
+
+@dataclass
+class Labels:
+    """Collects the labels of the training data, and holds the validation data to them."""
+
+    seen: dict[str, str | None] = field(default_factory=dict)  # with the place of a label that has only one row
+    as_typed: bool = False  # whether each spelling is a class, and any label will do
+    spellings: dict[str, str] = field(default_factory=dict)  # the first of each label
+    places: dict[str, str] = field(default_factory=dict)  # where each was first seen
+    warnings: list[str] = field(default_factory=list)  # what `check` has found odd
+    held: str = "validation"  # the kind of data that `require` sees
+
+    @classmethod
+    def known(cls, labels: list[str], held: str) -> Self:
+        """Those of a model, to hold other data to."""
+        return cls(dict.fromkeys(labels), spellings={_plain(label): label for label in labels}, held=held)
+
+    def learn(self, example: Example) -> None:
+        if example.label is None:
+            return
+        self._respell(example)
+        self.seen[example.label] = None if example.label in self.seen else example.place
+        if example.label not in self.places:
+            self.places[example.label] = example.place
+            self.spellings.setdefault(_plain(example.label), example.label)
+        if len(self.seen) > MAX_LABELS or len(example.label) > MAX_LABEL_CHARACTERS:
+            self.refuse_other_tasks()
+            raise UserError(
+                f"{example.place}: the limit is {MAX_LABELS:,} labels of up to {MAX_LABEL_CHARACTERS} "
+                "characters. Is --label_column the right column? To learn to write it, give --task seq2seq."
+            )
+
+    def require(self, example: Example) -> None:
+        self._respell(example)
+        if example.label is not None and example.label not in self.seen:
+            self.refuse_other_tasks()
+            raise UserError(
+                f"{example.place}: the label {example.label!r} is in the {self.held} data but not in the "
+                "training data. Correct it, or add training rows for it."
+            )
+
+    @staticmethod
+    def declared(names: list[str] | None) -> list[str] | None:
+        """The labels, if a data set declares these names for its column."""
+        return names
+
+    def check(self) -> None:
+        if len(self.seen) < 2:
+            raise UserError(f"Every row has the label {next(iter(self.seen))!r}. Is --label_column the right column?")
+        self.refuse_other_tasks()
+        self.warnings = list(self._warnings())
+
+    def refuse_other_tasks(self) -> None:
+        if not self.as_typed:
+            self._refuse_scores()
+            self._refuse_lists()
+
+    def _refuse_scores(self) -> None:
+        fractions = self._fractions()
+        if fractions and len(self.places) > MAX_SCORES:
+            raise UserError(f"{self.places[fractions[0]]}: labels such as {fractions[0]!r} look like scores. {SCORES}")
+
+    def _refuse_lists(self) -> None:
+        has_intervals = any(label.startswith("(") or label.endswith(")") for label in self.places)
+        known = {_plain(part) for label in self.places if len(parts := _parts(label)) == 1 for part in parts}
+        for label, place in self.places.items():
+            parts = _parts(label)
+            may_be_interval = has_intervals and len(parts) == 2 and not re.search("['\"{]", label)
+            is_bracketed = BRACKETED.fullmatch(label) and not may_be_interval
+            if len(parts) > 1 and (is_bracketed or known >= set(map(_plain, parts))):
+                raise UserError(f"{place}: the label {label!r} looks like a list. {SEVERAL}")
+
+    def in_order(self) -> list[str]:
+        are_numbers = all(re.fullmatch(r"[-+]?\d+", label) for label in self.seen)
+        return sorted(self.seen, key=lambda label: (int(label) if are_numbers else 0, label))
+
+    def _respell(self, example: Example) -> None:
+        if self.as_typed or example.label is None or example.label in self.seen:
+            return
+        if first := self.spellings.get(_plain(example.label)):
+            example.remarks.append(f"the label {example.label!r} is read as {first!r}.")
+            example.label = first
+
+    def _fractions(self) -> list[str]:
+        """The labels that are no whole numbers, if nearly all are numbers."""
+        numbers = [
+            label
+            for label in self.places
+            if NUMBER.fullmatch(label) and not set(_parts(label)[1:]) & self.places.keys()
+        ]
+        fractions = [label for label in numbers if not _plain(label).lstrip("-").isdigit()]
+        return fractions if len(numbers) >= 0.9 * len(self.places) else []
+
+    def _warnings(self) -> Iterator[str]:
+        if lone := [(label, place) for label, place in self.seen.items() if place]:
+            yield f"{len(lone)} label(s) have a single row, such as {lone[0][0]!r} ({lone[0][1]}). Is that data?"
+        are_numbers = all(map(NUMBER.fullmatch, self.seen))
+        if self._fractions() or (are_numbers and len(lone) > max(MAX_SCORES, len(self.seen) / 4)):
+            yield "The labels look like scores, which call for --task regression. Here they are just classes."
+        alike: dict[str, str] = {}
+        for label, place in self.places.items():
+            key = (
+                str(float(label.replace(",", ".")))
+                if NUMBER.fullmatch(label)
+                else re.sub(r"[\s_.'\"-]", "", _plain(label))
+            )
+            if key and (first := alike.setdefault(key, label)) != label:
+                yield f"{place}: the labels {first!r} and {label!r} look alike, but count as two classes."
+            if SPREADSHEET_ERROR.fullmatch(label):
+                yield f"{place}: the label {label!r} is a spreadsheet's error, and counts as a class."
+
+
+def _plain(label: str) -> str:
+    """The same for labels that differ only in how they were typed."""
+    visible = "".join(letter for letter in label if unicodedata.category(letter) != "Cf")
+    plain = " ".join(unicodedata.normalize("NFKC", visible).casefold().split()).replace("\u2019", "'")
+    plain = re.sub(r"""^\[(["'])([^"']*)\1\]$""", r"\2", plain)  # a list of one, in a table's cell
+    return re.sub(r"^\+?(-?\d+)(\.0+)?$", r"\1", plain)
+
+
+def _parts(label: str) -> list[str]:
+    return [part.strip(" '\"") for part in re.split("[,;|]", label.strip("[]"))]

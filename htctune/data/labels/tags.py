@@ -1,0 +1,65 @@
+"""Finds the entities in a sentence's tags, whether they follow BIO or one of its relatives."""
+
+import re
+
+from htctune.data.labels.collecting import NUMBER
+from htctune.errors import UserError
+
+OUTSIDE = "O"
+# A tag's letter says where its word stands: Beginning, Inside or Middle, End or Last, and Single or Unit.
+OPENING, CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
+FORMS = [
+    re.compile(r"(?P<letter>[BIMELSU])[-_:](?P<kind>.+)", re.IGNORECASE),
+    re.compile(r"(?P<kind>.+)-(?P<letter>[BIMELSU])"),
+    re.compile(r"(?P<letter>[BIES])(?P<kind>)"),
+]
+
+
+def entities_in(tags: list[str], place: str, remarks: list[str]) -> tuple[list[range], list[str]]:
+    """The words that each entity covers, and its kind."""
+    parts = {tag: _parts(tag, place) for tag in tags if tag.upper() != OUTSIDE}
+    if bare := [tag for tag, (letter, _) in parts.items() if not letter]:
+        if len(bare) < len(parts):
+            raise UserError(f"{place}: the tag {bare[0]!r} has no B- or I-, but others have. Correct or remove it.")
+        remarks.append("the tags have no B- or I-, so neighbours with the same tag are one entity.")
+
+    entities: list[range] = []
+    kinds: list[str] = []
+    open_kind = None
+    for index, tag in enumerate(tags):
+        if tag not in parts:
+            open_kind = None
+            continue
+        letter, kind = parts[tag]
+        if kind.casefold() == open_kind and letter not in OPENING:
+            entities[-1] = range(entities[-1].start, index + 1)
+        else:
+            entities.append(range(index, index + 1))
+            kinds.append(kind)
+        open_kind = None if letter in CLOSING else kind.casefold()
+    if not bare and [tag[0].upper() for tag in tags] != [tag[0] for tag in as_bio(len(tags), entities, kinds)]:
+        remarks.append("the tags are rewritten as BIO: B- for an entity's first word, and I- for its others.")
+    return entities, kinds
+
+
+def as_bio(words: int, entities: list[range], kinds: list[str]) -> list[str]:
+    tags = [OUTSIDE] * words
+    for entity, kind in zip(entities, kinds, strict=True):
+        for index in entity:
+            tags[index] = f"B-{kind}" if index == entity.start else f"I-{kind}"
+    return tags
+
+
+def _parts(tag: str, place: str) -> tuple[str, str]:
+    """The letter, which may be missing, and the kind of entity."""
+    if NUMBER.fullmatch(tag):
+        raise UserError(
+            f"{place}: the tag {tag!r} is a number, which does not say where an entity begins. Write the tags' names, "
+            "such as O and B-person. A data set given with --dataset_name brings its names along."
+        )
+    if not any(map(str.isalpha, tag)) or re.fullmatch(r"[BIMELSU][-_:]|O[-_:].*", tag):
+        raise UserError(f"{place}: {tag!r} is no tag. Give O to a word outside any entity, and else B-kind or I-kind.")
+    for form in FORMS:
+        if found := form.fullmatch(tag):
+            return found["letter"].upper(), found["kind"].strip() or "entity"
+    return "", tag

@@ -1,0 +1,1 @@
+"""Saves a job's progress to the store, and fetches it again."""

@@ -1,0 +1,1 @@
+"""Fills results/RUN: the model, its model card, the logs, and the files that a script has written."""

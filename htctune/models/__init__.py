@@ -1,0 +1,1 @@
+"""Finds, loads, adapts and quantizes a model."""

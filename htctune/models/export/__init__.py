@@ -1,0 +1,1 @@
+"""Saves the trained model for its user, and verifies what was saved."""

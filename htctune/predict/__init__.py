@@ -1,0 +1,1 @@
+"""Runs a delivered model over a test set or a corpus."""

@@ -1,0 +1,86 @@
+"""Writes each row with its prediction, scores those that came with a label, and says what came of it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from htctune.data.corpus.items import Corpus, Item
+from htctune.data.corpus.survey import Survey
+from htctune.data.formats.writers import Record, arrow_schema, column_types, write_records
+from htctune.errors import UserError
+from htctune.log import log, score
+from htctune.tasks.task import Task
+from htctune.trainer.task_loss import Prediction
+
+
+class Output:
+    def __init__(self, task: Task, corpus: Corpus, survey: Survey, kept: list[str]) -> None:
+        self.corpus, self.survey, self.added = corpus, survey, task.prediction_types()
+        self.names = {name: _free_name(name, self.added, kept) for name in kept}  # in the input, and in the output
+        for name, new_name in self.names.items():
+            if name != new_name:
+                log.warning(f"The input has a column {name!r} of its own, which comes out as {new_name!r}.")
+        labels = list(corpus.labels.seen) if corpus.labels else []
+        self.metrics = task.metrics(labels, corpus.settings) if survey.labelled else None
+        self.counts: Counter[str] = Counter()
+
+    def write(self, path: Path, predicted: Iterable[tuple[Item, Prediction]]) -> None:
+        schema = self._schema() if path.suffix == ".parquet" else None
+        write_records(path, self._records(predicted), [*self.names.values(), *self.added], schema)
+        if self.counts["rows"] != self.survey.rows:
+            raise UserError(f"{self.corpus.name} has changed while it was being read. Put it back as it was.")
+
+    def summary(
+        self, max_length: int, new_tokens: int, heed_signal: Callable[[], None] = lambda: None
+    ) -> dict[str, Any]:
+        """Logs the scores, and returns them for run.json."""
+        survey, cut, unfinished = self.survey, self.counts["is_cut"], self.counts["is_unfinished"]
+        tell = log.warning if cut else log.info
+        tell(f"{cut:,} of {survey.rows:,} rows were cut short to fit {max_length} tokens.")
+        if unfinished:
+            log.warning(f"{unfinished:,} answer(s) had not ended after {new_tokens} tokens. See --max_new_tokens.")
+        summary = {"rows": survey.rows, "without_text": survey.without_text, "scored": survey.labelled}
+        summary |= {"truncated": cut, "unfinished": unfinished}
+        scores = self.metrics.summary(heed_signal) if self.metrics else {}
+        for line in _describe(scores):
+            log.info(line)
+        warnings = list(_warnings(scores.get("metrics", {})))
+        for warning in warnings:
+            log.warning(warning)
+        return summary | {"remarks": survey.remarks + warnings} | scores
+
+    def _records(self, predicted: Iterable[tuple[Item, Prediction]]) -> Iterator[Record]:
+        for item, prediction in predicted:
+            self.counts.update(["rows", *prediction.keys() & {"is_cut", "is_unfinished"}])
+            if self.metrics and item.example and item.label is not None:
+                self.metrics.add(item.label, prediction, item.row.place, item.example.as_text())
+            kept = {new_name: item.row.record.get(name) for name, new_name in self.names.items()}
+            yield kept | {name: prediction.get(name) for name in self.added}
+
+    def _schema(self) -> Any:
+        import pyarrow as pa
+
+        types = column_types(self.corpus.files, (item.row.record for item in self.corpus), list(self.names))
+        return pa.schema([*((self.names[name], kind) for name, kind in types.items()), *arrow_schema(self.added)])
+
+
+def _free_name(name: str, added: Iterable[str], kept: list[str]) -> str:
+    new_name = name
+    while new_name in added or (new_name != name and new_name in kept):
+        new_name = f"input_{new_name}"
+    return new_name
+
+
+def _warnings(metrics: dict[str, float]) -> Iterator[str]:
+    if names := [name for name in metrics if metrics.get(f"{name}_low", 0) == metrics.get(f"{name}_high")]:
+        yield f"The interval of {' and '.join(names)} has no width. That shows too few rows, and not certainty."
+
+
+def _describe(scores: dict[str, Any]) -> Iterator[str]:
+    metrics, baseline = scores.get("metrics", {}), scores.get("baseline", {})
+    for name in (name for name in metrics if f"{name}_low" in metrics):
+        value, low, high = (score(metrics[name + ending]) for ending in ("", "_low", "_high"))
+        always = baseline.get(name.removeprefix("test_"))
+        comparison = "" if always is None else f". Always predicting {baseline['always']!r} gives {score(always)}"
+        yield f"{name} {value} (95% interval: {low} to {high}){comparison}."

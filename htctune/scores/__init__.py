@@ -1,1 +1,0 @@
-"""Scores predictions against the right answers, each metric with an interval."""

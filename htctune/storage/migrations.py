@@ -1,0 +1,71 @@
+"""Opens what earlier releases have stored. The rest of the package sees only today's forms, and a run's `Rules`."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+RULES = 2  # the version of the rules that a new run gets
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a run reads its data, splits it and adapts its model. A run keeps the rules that it began under."""
+
+    refuses_ambiguous_rows: bool = True
+    merges_label_spellings: bool = True
+    reads_side_columns: bool = True  # such as a chat's system prompt
+    keeps_equal_texts_together: bool = True  # on one side of the validation split
+    refuses_lost_output_layer: bool = True
+    chooses_adapter_layers: bool = True  # or else leaves that to peft
+    decoding_errors: str = "strict"
+    earlier_data: dict[str, Any] = field(default_factory=dict)  # as the run's last start has described it
+
+
+NEW_RUN = Rules()
+
+
+def rules_of_begun_run(version: int, data: dict[str, Any]) -> Rules:
+    is_current = version >= RULES
+    return Rules(
+        refuses_ambiguous_rows=is_current,
+        merges_label_spellings=is_current,
+        reads_side_columns=is_current,
+        keeps_equal_texts_together=is_current,
+        refuses_lost_output_layer=is_current,
+        chooses_adapter_layers=is_current,
+        decoding_errors="replace",  # up to 0.2.0, a column that was not used could hold any bytes
+        earlier_data=data,
+    )
+
+
+def upgrade_record(values: dict[str, Any]) -> None:
+    """Completes the content of a run.json. Format 1 kept the libraries' versions only for the last start."""
+    if values["format"] == 1 and values["starts"]:
+        values["starts"][-1]["versions"] = values.get("versions", {})
+
+
+def discards_all_earlier_runs(record_format: int, settings: dict[str, Any]) -> bool:
+    """Tells a --start_over of format 1, which did not list the runs that it discarded."""
+    return record_format == 1 and bool(settings.get("start_over"))
+
+
+def has_unlisted_model(record_format: int, model: Path) -> bool:
+    """Tells whether a run of format 1, which did not list its model's files, has its weights."""
+    return record_format == 1 and any(model.glob("*.safetensors"))
+
+
+def rename_prepared_data(record_format: int, run_id: str, archive: Path) -> None:
+    """Gives prepared data the name `archive`. Format 1 named it after the run."""
+    if record_format == 1:
+        with suppress(FileNotFoundError):
+            archive.with_name(f"prepared-{run_id}.tar").replace(archive)
+
+
+def training_settings_beside(model: Path) -> dict[str, Any]:
+    """Reads the settings from the run.json beside a model. Format 1 noted none of them in the model itself."""
+    record = model.with_name("run.json") if model.name == "model" else None
+    with suppress(OSError, ValueError):
+        return json.loads(record.read_bytes()).get("settings", {}) if record else {}
+    return {}

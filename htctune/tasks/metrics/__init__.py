@@ -1,0 +1,1 @@
+"""Compares predictions with the true labels, for validation and for the test alike."""

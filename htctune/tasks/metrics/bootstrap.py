@@ -1,0 +1,124 @@
+"""What all metrics share: counting rows, the bootstrap, the confusion matrix, and the worst mistakes."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Hashable
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import numpy as np
+
+from htctune.errors import UserError
+from htctune.settings import Settings
+from htctune.trainer.task_loss import Prediction
+
+SEED, RESAMPLES = 0, 1000
+MISTAKES, SHOWN_CHARACTERS = 10, 300
+MAX_CELLS = 2500  # of a confusion matrix that goes into run.json
+
+
+class Metrics:
+    """Scores predictions, for validation and for the test alike. A subclass defines `higher_is_better` and `compute`.
+
+    It keeps no text. Rows with the same outcome are only counted, and the bootstrap draws new counts.
+    """
+
+    higher_is_better: ClassVar[dict[str, bool]] = {}  # for each metric. The first is the task's main one.
+    modules: ClassVar[tuple[str, ...]] = ()  # of the libraries that it needs
+
+    def __init__(self, classes: list[str], settings: Settings) -> None:
+        self.require_libraries()
+        self.classes = classes
+        self.outcomes: Counter[Any] = Counter()
+        self.confusion: Counter[tuple[str, str]] = Counter()  # by label and prediction
+        self.mistakes: list[tuple[float, int, dict[str, Any]]] = []  # a heap
+        self.rows = 0
+
+    @classmethod
+    def require_libraries(cls) -> None:
+        if missing := [name for name in cls.modules if not find_spec(name)]:
+            raise UserError(f"This task's metrics need {missing[0]}. Build the image again, or run `make install`.")
+
+    def compute(self, labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
+        """Computes the metrics from the rows' true labels and their predictions."""
+        raise NotImplementedError
+
+    # The kit's own metrics override these, to be quicker and to say more.
+
+    def outcome(self, label: Any, prediction: Prediction) -> Hashable:
+        """Reduces a row to what the metrics need to know of it."""
+        return label, prediction["prediction"]
+
+    def table(self) -> Any:
+        """Arranges the different outcomes for `weighted`."""
+        return np.array(list(self.outcomes))
+
+    def weighted(self, table: Any, counts: np.ndarray) -> dict[str, float]:
+        """Computes the metrics as if each outcome had come that many times."""
+        return self.compute(*np.repeat(table, counts, axis=0).T)
+
+    def severity(self, label: Any, prediction: Prediction, outcome: Any) -> float | None:
+        """Says how bad a mistake is. A right prediction gives None."""
+        if label == prediction["prediction"]:
+            return None
+        return prediction.get("score", 0.0) if isinstance(label, str) else abs(label - prediction["prediction"])
+
+    def shown(self, label: Any, prediction: Prediction) -> dict[str, Any]:
+        """Describes a mistake for the report."""
+        return {"truth": label} | {name: prediction[name] for name in ("prediction", "score") if name in prediction}
+
+    def details(self, table: Any, counts: np.ndarray) -> dict[str, Any]:
+        """Adds tables for run.json and the report."""
+        return {}
+
+    # What validation and the test call
+
+    def count(self, label: Any, prediction: Prediction) -> Hashable:
+        self.rows += 1
+        outcome = self.outcome(label, prediction)
+        self.outcomes[outcome] += 1
+        return outcome
+
+    def add(self, label: Any, prediction: Prediction, place: str, text: str) -> None:
+        """Counts a row, and keeps it if it is among the worst mistakes."""
+        if (severity := self.severity(label, prediction, self.count(label, prediction))) is not None:
+            mistake = {"place": place, "text": text[:SHOWN_CHARACTERS]} | self.shown(label, prediction)
+            keep = heapq.heappush if len(self.mistakes) < MISTAKES else heapq.heappushpop
+            keep(self.mistakes, (severity, -self.rows, mistake))
+
+    def scores(self) -> dict[str, float]:
+        scores = self.weighted(self.table(), np.array(list(self.outcomes.values())))
+        return {name: float(score) for name, score in scores.items()}
+
+    def summary(self, heed_signal: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        """Gives the test's scores with their 95% intervals, and its details."""
+        table, counts = self.table(), np.array(list(self.outcomes.values()))
+        generator = np.random.default_rng(SEED)
+        resamples = []
+        for _ in range(RESAMPLES):
+            heed_signal()  # with many rows, these take longer than an eviction allows
+            resamples.append(self.weighted(table, generator.multinomial(self.rows, counts / self.rows)))
+        metrics: dict[str, float] = {}
+        for name, value in self.scores().items():
+            values = [each[name] for each in resamples if not np.isnan(each[name])] or [np.nan]
+            low, high = np.percentile(values, [2.5, 97.5])
+            metrics |= {f"test_{name}": value, f"test_{name}_low": float(low), f"test_{name}_high": float(high)}
+        details = self.details(table, counts)
+        return {"metrics": metrics} | details | {"confusion": self._cells(), "mistakes": self._worst()}
+
+    def _cells(self) -> list[list[Any]]:
+        largest = dict(self.confusion.most_common(MAX_CELLS))
+        return [[*pair, count] for pair, count in self.confusion.items() if pair in largest]
+
+    def _worst(self) -> list[dict[str, Any]]:
+        return [mistake for _, _, mistake in sorted(self.mistakes, reverse=True)]
+
+
+def class_scores(label: str, right: int, rows: int, predicted: int) -> dict[str, Any]:
+    """Makes a line of the table of classes. What would divide by zero counts as 0, as in scikit-learn."""
+    scores = {
+        "precision": right / (predicted or 1),
+        "recall": right / (rows or 1),
+        "f1": 2 * right / (rows + predicted or 1),
+    }
+    return {"label": label} | scores | {"true": rows, "predicted": predicted}

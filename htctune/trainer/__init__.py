@@ -1,0 +1,1 @@
+"""TokenBudgetTrainer: it splits each step into micro-batches that fit the device."""

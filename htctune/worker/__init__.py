@@ -1,1 +1,0 @@
-"""The kit's own training: the model, micro-batches and devices."""

@@ -1,0 +1,81 @@
+"""Scores and their intervals, against the libraries and against values that are known."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+from sklearn.metrics import confusion_matrix, f1_score, precision_recall_fscore_support
+
+from htctune.tasks.metrics.classes import LabelSets, OneLabel
+from htctune.tasks.metrics.entities import Entities
+from htctune.tasks.metrics.numbers import Numbers
+from htctune.tasks.metrics.texts import Texts, part_that_counts
+
+
+def summary_of(kind, truths, answers, labels=(), pattern=None):
+    scoring = kind(list(labels), SimpleNamespace(answer_pattern=pattern))
+    for number, (truth, answer) in enumerate(zip(truths, answers, strict=True)):
+        scoring.add(truth, answer, f"line {number}", "text")
+    return scoring.summary()
+
+
+def test_classes_have_scikit_learns_scores_and_the_binomial_interval():
+    generator, labels = random.Random(0), list("abcde")
+    truths = generator.choices("abcd", [1, 5, 3, 1], k=2000)
+    guesses = [truth if generator.random() < 0.7 else generator.choice("abc") for truth in truths]
+    answers = [{"prediction": guess, "score": generator.random()} for guess in guesses]
+    summary = summary_of(OneLabel, truths, answers, labels)
+    assert summary == summary_of(OneLabel, truths, answers, labels), "the bootstrap is seeded"
+
+    expected = precision_recall_fscore_support(truths, guesses, labels=labels, zero_division=0)
+    found = [[line[name] for line in summary["classes"]] for name in ("precision", "recall", "f1", "true")]
+    np.testing.assert_allclose(found, expected)
+    matrix = confusion_matrix(truths, guesses, labels=labels)
+    assert all(matrix[labels.index(a), labels.index(b)] == count for a, b, count in summary["confusion"])
+    always = f1_score(truths, ["b"] * 2000, average="macro")
+    assert summary["baseline"] == {"always": "b", "accuracy": truths.count("b") / 2000, "macro_f1": always}
+
+    interval = binomtest(int(matrix.trace()), 2000).proportion_ci()
+    assert [summary["metrics"][f"test_accuracy_{end}"] for end in ("low", "high")] == pytest.approx(interval, abs=0.003)
+    wrong = [answer["score"] for answer, truth in zip(answers, truths, strict=True) if answer["prediction"] != truth]
+    assert [mistake["score"] for mistake in summary["mistakes"]] == sorted(wrong, reverse=True)[:10]
+
+
+def test_label_sets_pair_what_was_missed_with_what_was_added():
+    truths, guesses = [["a", "b"], ["a"], []], [["a", "c"], [], ["b"]]
+    answers = [{"prediction": guess, "score": [0.9] * len(guess)} for guess in guesses]
+    summary = summary_of(LabelSets, truths, answers, "abc")
+    assert summary["confusion"] == [["a", "a", 1], ["b", "c", 1], ["a", "(none)", 1], ["(none)", "b", 1]]
+    assert summary["metrics"]["test_micro_f1"] == pytest.approx(1 / 3)
+    assert summary["baseline"] == pytest.approx({"always": "a", "micro_f1": 2 / 3, "macro_f1": 0.8 / 3})
+
+
+def test_an_entity_counts_only_with_its_kind_and_both_ends():
+    truth, guess = "B-x I-x O B-y O B-y".split(), "B-x O O B-x O B-y".split()
+    summary = summary_of(Entities, [truth], [{"prediction": guess, "words": list("uvwxyz")}], "xy")
+    assert [(line["true"], line["predicted"], line["f1"]) for line in summary["classes"]] == [(1, 2, 0), (2, 1, 2 / 3)]
+    assert summary["metrics"]["test_f1"] == pytest.approx(1 / 3)
+    assert summary["mistakes"][0]["truth"] == ["x: u v", "y: x", "y: z"]
+
+
+def test_equal_numbers_have_no_correlation(monkeypatch):
+    monkeypatch.setattr("htctune.tasks.metrics.bootstrap.RESAMPLES", 20)
+    summary = summary_of(Numbers, [1.0, 2.0, 6.0], [{"prediction": 2.0}] * 3)
+    assert summary["metrics"]["test_mae"] == pytest.approx(5 / 3) and np.isnan(summary["metrics"]["test_pearson_low"])
+    assert summary["baseline"] == pytest.approx({"always": "3", "mse": 14 / 3, "mae": 2})
+
+
+@pytest.mark.parametrize(
+    ("text", "pattern", "part"),
+    [(" 18\n", None, "18"), ("9 + 9\n#### 18 ", "#### (.*)", "18"), ("B, not C", "[A-D]", "B"), ("18", "#(.*)", None)],
+)
+def test_the_pattern_picks_out_the_answer(text, pattern, part):
+    assert part_that_counts(text, pattern) == part
+
+
+def test_an_answer_that_lacks_the_pattern_is_wrong():
+    answers = [{"prediction": text} for text in ("so #### 1", "2", "#### 4")]
+    summary = summary_of(Texts, ["#### 1", "#### 2", "#### 3"], answers, pattern="#### (.*)")
+    assert summary["metrics"]["test_exact_match"] == pytest.approx(1 / 3)
