@@ -43,7 +43,7 @@ for name in XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME TMP
   fi
 done
 
-# torch would compile some GPU operators with Triton, which the oldest cards of the pools cannot run.
+# torch would compile some GPU operators with Triton, which the oldest GPUs of the pools cannot run.
 export TORCH_DISABLE_NATIVE_JIT=${TORCH_DISABLE_NATIVE_JIT:-1}
 
 # A job runs only what it brought along. On a GPU, transformers would fetch kernels from the Hub and run them.

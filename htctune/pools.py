@@ -31,6 +31,6 @@ def too_long_for_ospool(seconds_left: float, starts_used: int = 0) -> str | None
     return (
         f"This run needs about {duration(seconds_left)} more, but OSPool may hold a job after {OSPOOL_STARTS} starts, "
         f"and the {starts_left} that are left give about {duration(seconds_allowed)}. Lower --num_train_epochs or "
-        "--max_length, use fewer rows or a smaller model, or ask for a faster card with gpu_memory=40GB. "
+        "--max_length, use fewer rows or a smaller model, or ask for a faster GPU with gpu_memory=40GB. "
         "OSPool's staff can also make an exception."
     )

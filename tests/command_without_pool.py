@@ -13,8 +13,8 @@ from htctune.cli.pool import condor
 
 libraries.import_without_torch = lambda: None  # the fork server has imported it
 
-from htctune.cli import main
-from htctune.cli.study import dag, dag_scripts
+from htctune.cli import main  # noqa: E402
+from htctune.cli.study import dag, dag_scripts  # noqa: E402
 from htctune.cli.submit.frozen import Frozen  # noqa: E402
 
 

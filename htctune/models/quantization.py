@@ -99,7 +99,7 @@ def usage(model: Any) -> str:
     arguments = "".join(f"    {name}={value!r},\n" for name, value in options.items())
     return (
         "from transformers import BitsAndBytesConfig, pipeline\n\n"
-        "# The adapter was trained on its base in 4 bits. Without this, it gives other answers and other scores.\n"
+        "# The adapter was trained on its base in 4 bits. Without this, it gives other predictions and other scores.\n"
         f"in_4_bits = BitsAndBytesConfig(\n{arguments})\n"
         'write = pipeline("text-generation", folder, tokenizer=folder, model_kwargs={"quantization_config": in_4_bits})'
     )

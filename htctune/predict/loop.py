@@ -26,7 +26,7 @@ class PredictionLoop:
         self.began = self.logged = time.monotonic()
 
     def predicted(self, corpus: Corpus) -> Iterator[tuple[Item, Prediction]]:
-        """Gives every row with its prediction, also those from earlier starts. A row without a text has an empty one."""
+        """Gives every row with its prediction, also from earlier starts. A row without a text has an empty one."""
         log.info(f"{'Resuming' if self.first_row else 'Starting'} from row {self.first_row:,} of {self.total:,}.")
         items = iter(corpus)
         for predictions in self.saved.windows():

@@ -39,7 +39,9 @@ class Output:
         tell = log.warning if cut else log.info
         tell(f"{cut:,} of {survey.rows:,} rows were cut short to fit {max_length} tokens.")
         if unfinished:
-            log.warning(f"{unfinished:,} answer(s) had not ended after {new_tokens} tokens. See --max_new_tokens.")
+            log.warning(
+                f"{unfinished:,} generated text(s) had not ended after {new_tokens} tokens. See --max_new_tokens."
+            )
         summary = {"rows": survey.rows, "without_text": survey.without_text, "scored": survey.labelled}
         summary |= {"truncated": cut, "unfinished": unfinished}
         scores = self.metrics.summary(heed_signal) if self.metrics else {}

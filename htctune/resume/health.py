@@ -69,7 +69,7 @@ def _overflowed(step: int) -> Failure:
         )
     return MachineError(
         f"This model overflows in fp16, which this GPU needs, too often to learn (at step {step}). "
-        "The job looks for a card with bf16. To stay on older cards, start over with --fp16 false."
+        "The job looks for a GPU with bf16. To stay on older GPUs, start over with --fp16 false."
     )
 
 

@@ -110,7 +110,7 @@ def why_stuck(record: Record) -> str | None:
     if last.reason == "failed":
         cause = f"The last one failed: {last.error}"
     elif last.activity == "evaluating":
-        cause = "Its slots end before one evaluation does. Use fewer validation rows, or ask for a faster card."
+        cause = "Its slots end before one evaluation does. Use fewer validation rows, or ask for a faster GPU."
     elif last.activity == "preparing":
         cause = "Its slots end while it downloads and prepares. A pack, or less data, would shorten that."
     else:

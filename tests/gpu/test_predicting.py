@@ -109,7 +109,7 @@ def test_a_prediction_keeps_its_precision_on_a_better_gpu(job_for, dtype, first,
 def test_a_prediction_in_bf16_leaves_a_gpu_without_it_and_loses_nothing(job_for):
     job = job_for("bfloat16")
     saved = job.start("", RECENT, At(BATCH, 2)).wait(143).record["checkpoint_step"]
-    assert "The answers so far are in bf16, which this GPU lacks" in job.start("", OLD).wait(75).output
+    assert "The predictions so far are in bf16, which this GPU lacks" in job.start("", OLD).wait(75).output
     on_cpu = job.finish("--use_cpu")
     assert f"Resuming from row {saved} " in on_cpu.output and precision_of(on_cpu) == "bf16"
 
@@ -117,7 +117,7 @@ def test_a_prediction_in_bf16_leaves_a_gpu_without_it_and_loses_nothing(job_for)
 def test_a_prediction_in_tf32_says_that_it_goes_on_in_fp32(job_for):
     job = job_for("float32")
     job.start("", RECENT, At(BATCH, 2)).wait(143)
-    assert "The answers so far are in tf32" in job.finish("", OLD).output
+    assert "The predictions so far are in tf32" in job.finish("", OLD).output
 
 
 def _forget_the_precision(_, folder, *__):

@@ -202,5 +202,5 @@ def test_a_signal_during_the_bootstrap_saves_the_answers_at_once(job):
     flags = f"--test_file {KIT}/data/sample.csv"
     resample = "htctune.tasks.metrics.classes:OneLabel.metrics"
     hooks = [At(resample, 5), At(resample, 7, signal.SIGKILL)]
-    assert "Saved the answers to 120 rows" in job.start(flags, *hooks).wait(143).output
+    assert "Saved the predictions to 120 rows" in job.start(flags, *hooks).wait(143).output
     assert "Resuming from row 120 of 120" in job.finish(flags).output

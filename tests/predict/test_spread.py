@@ -49,7 +49,7 @@ def test_twenty_files_are_labelled_by_four_jobs_through_an_eviction_and_a_kill(d
     script.write_text(script.read_text().replace("\n    # All of the input", f"{PATIENT}\n    # All of the input"))
     words = ["predict", "topics", "data/corpus/*.csv", "--jobs", "4", "run=all", "--token_budget", "300"]
     words += [f"staging={desk.pool.staging}", "--checkpoint_minutes", "0"]
-    assert "1,000 rows in 4 share(s), of which 0 are" in on_pool(desk, *words)
+    assert "1,000 rows in 4 shard(s), of which 0 are" in on_pool(desk, *words)
 
     def waiting(run):
         paths = (desk.pool.folder / "execute").glob(f"dir_*/scratch/results/{run}/waits")

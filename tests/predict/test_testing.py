@@ -100,7 +100,7 @@ def test_an_evicted_test_goes_on_and_the_model_is_that_of_an_untested_run(job, u
     job.flags += f" --test_file {test}"
     small = At("htctune.predict.predictor:Predictor._tokens_that_fit", 1, _in_small_batches)
     first = job.start("", small, At(BATCH, 3)).wait(143)
-    (saved,) = map(int, re.findall(r"Saved the answers to (\d+) rows", first.output))
+    (saved,) = map(int, re.findall(r"Saved the predictions to (\d+) rows", first.output))
     assert 0 < saved < 120 and not (first.results / "test_predictions.csv").exists()
     second = job.start("--checkpoint_minutes 0", small, At(BATCH, 3, signal.SIGKILL)).wait(-9)
     assert f"Resuming from row {saved} of 120" in second.output

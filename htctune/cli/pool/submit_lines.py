@@ -14,7 +14,7 @@ COMMON += ["concurrency_limits", "hold", "job_max_vacate_time", "max_idle", "max
 COMMON += ["notification", "notify_user", "periodic_remove", "priority", "rank", "use_oauth_services"]
 REFUSED = {
     "getenv": "anyone can read a job's environment, and yours may hold secrets",
-    "require_gpus": "it would lift the image's limits on cards. Use gpu_memory=, or requirements=",
+    "require_gpus": "it would lift the image's limits on GPUs. Use gpu_memory=, or requirements=",
     **dict.fromkeys(["queue", "include", "use", "if", "else", "elif", "endif", "warning"], "it is no submit line"),
 }
 

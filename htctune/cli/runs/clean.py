@@ -149,7 +149,9 @@ def _of_prepared_data(runs: list[RunView], studies: list[Study]) -> Iterator[Usa
     busy = {_sweep_of(run) for run in runs if run.state in ("idle", "running", "held")}
     busy |= {study.name for study in studies if dag.is_queued(study)}
     places = {
-        (run.member.sweep, run.record.staging) for run in runs if run.member and run.record and run.record.staging
+        (run.membership.sweep, run.record.staging)
+        for run in runs
+        if run.membership and run.record and run.record.staging
     }
     for sweep, staging in sorted(places):
         archives = sorted(Store(folder := study_folder(sweep, staging)).archives(PREPARED))
@@ -158,7 +160,7 @@ def _of_prepared_data(runs: list[RunView], studies: list[Study]) -> Iterator[Usa
 
 
 def _sweep_of(run: RunView) -> str | None:
-    return run.member.sweep if run.member else None
+    return run.membership.sweep if run.membership else None
 
 
 def _of_other_folders(own_names: set[str], staging: str | None) -> list[Usage]:

@@ -41,10 +41,10 @@ def render(runs: list[RunView], queue: dict[str, QueuedJob], studies: Collection
 def _notes(runs: list[RunView], queue: dict[str, QueuedJob], studies: Collection[Study]) -> Iterator[str | None]:
     study_of = {run.name: study for run in runs for study in studies if study.has_run(run.name)}
     # A sweep's runs all ask for the same, so one explanation of their wait does.
-    first_idle = {run.member.sweep: run for run in reversed(runs) if run.member and run.state == "idle"}
+    first_idle = {run.membership.sweep: run for run in reversed(runs) if run.membership and run.state == "idle"}
     for run in runs:
         job, study = queue.get(run.name), study_of.get(run.name)
-        if not (run.member and run.state == "idle") or run is first_idle[run.member.sweep]:
+        if not (run.membership and run.state == "idle") or run is first_idle[run.membership.sweep]:
             yield _in_study(run, job, study) if study else _next_step(run, job)
         yield _warning(run, job)
     yield from _of_predictions([run for run in runs if run.name not in study_of], queue)

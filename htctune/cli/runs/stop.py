@@ -45,7 +45,7 @@ def stop(run: RunView) -> None:
         return
 
     inventory = inventory_of(run.name)
-    study = Study.read(run.member.sweep) if run.member else None
+    study = Study.read(run.membership.sweep) if run.membership else None
     if view_of(run.name, None, None).state == "finished":
         print(f"{run.name} has finished, and is out of the queue.")
     elif study and watch.is_at_work(study):

@@ -72,7 +72,7 @@ class ShardedPrediction:
                 f"{request.run} was begun with another model, input or settings:\n{changes}\nGive run= a new name."
             )
         if self.plan and settings.start_over and any(map(self.plan.result_of, self.plan.rows)):
-            raise UserError(f"Shares of {request.run} have finished, and stay. To start over, give run= a new name.")
+            raise UserError(f"Shards of {request.run} have finished, and stay. To start over, give run= a new name.")
 
     def requests(self, jobs: int, busy: set[str], look_only: bool) -> list[Request]:
         """For the shares that are neither home nor `busy`. Reads the input, and writes the missing shares."""
@@ -146,7 +146,7 @@ class ShardedPrediction:
     def describe(self, waiting: int) -> str:
         rows = self.plan.rows if self.plan else {}
         return (
-            f"{sum(rows.values()):,} rows in {len(rows)} share(s), of which {len(rows) - waiting} are finished or in "
+            f"{sum(rows.values()):,} rows in {len(rows)} shard(s), of which {len(rows) - waiting} are finished or in "
             f"the queue. Once all have finished, `htctune status` puts them in results/{self.request.run}/predictions."
         )
 
@@ -169,7 +169,7 @@ class ShardedPrediction:
         largest = max((path.stat().st_size for path in shards), default=0)
         if largest > LARGE_FILE_BYTES and self.request.pool in PLACES and not self.request.staging:
             raise UserError(
-                f"A share has {size(largest)}, and files over 1 GB must not travel from the access point. "
+                f"A shard has {size(largest)}, and files over 1 GB must not travel from the access point. "
                 f"Give staging=, or delete results/{self.request.run} and give more --jobs."
             )
 

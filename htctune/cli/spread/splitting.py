@@ -19,11 +19,11 @@ def rows_of_shards(corpus: Corpus, survey: Survey, jobs: int) -> list[int]:
     rows, characters, last_border = [0], 0, 0
     for item in corpus:
         border = characters * jobs // survey.characters
-        if item.question and border > last_border:
+        if item.example and border > last_border:
             rows.append(0)
             last_border = border
         rows[-1] += 1
-        characters += item.question.characters() if item.question else 0
+        characters += item.example.characters() if item.example else 0
     return rows
 
 

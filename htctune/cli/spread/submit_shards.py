@@ -20,7 +20,7 @@ def predict(model: str, pattern: str, words: list[str], jobs: int, dry_run: bool
 def go_on(plan: ShardPlan, words: list[str], dry_run: bool, local: bool, no_check: bool) -> None:
     """For `htctune submit PREDICTION`."""
     if local:
-        raise UserError(f"{plan.name} is cut into shares for a pool. Leave --local out, or predict under a new name.")
+        raise UserError(f"{plan.name} is cut into shards for a pool. Leave --local out, or predict under a new name.")
     if not note_of(plan.name).exists():
         raise UserError(f"How {plan.name} was submitted is not noted in logs/. Give the same `htctune predict` again.")
     request = recall(words)
@@ -38,7 +38,7 @@ def _spread(model: str, pattern: str, request: Request, jobs: int, dry_run: bool
             print(describe_whole(prediction.plan))
             return
         if local and prediction.plan:
-            raise UserError(f"{request.run} is cut into shares for a pool. Leave --local out, or give run= a new name.")
+            raise UserError(f"{request.run} is cut into shards for a pool. Leave --local out, or give run= a new name.")
         if not no_check:
             run_checks([prediction.request] * jobs, on_a_pool=not local)
         if local and not dry_run:

@@ -20,7 +20,7 @@ def kind_of(script: Path) -> Kind:
 
 
 def trainer_hooks(script: Path) -> list[str] | None:
-    """Names the arguments of the script's TokenBudgetTrainer. It gives None if they cannot be seen, as for a subclass."""
+    """Names the arguments of the script's TokenBudgetTrainer. None means that they cannot be seen."""
     if not script.is_file():
         return []
     names = [keyword.arg for call in _calls(script, "TokenBudgetTrainer") for keyword in call.keywords]

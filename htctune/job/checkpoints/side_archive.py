@@ -56,5 +56,5 @@ class SideArchive:
             return False
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        log.info(f"Saved the answers to {rows:,} rows in {self.archive}.")
+        log.info(f"Saved the predictions to {rows:,} rows in {self.archive}.")
         return True

@@ -34,7 +34,7 @@ def usable_gpu() -> bool:
     if found < slot.assigned_gpus() and slot.must_use_gpu():
         raise MachineError(
             f"The slot has {slot.assigned_gpus()} GPU(s) assigned, but torch {torch.__version__} can use "
-            f"{found}. The driver or the card is broken, or this torch was built without CUDA."
+            f"{found}. The driver or the GPU is broken, or this torch was built without CUDA."
         )
     if not found:
         keep_ranks_on_the_cpu()

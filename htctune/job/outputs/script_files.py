@@ -16,7 +16,7 @@ from htctune.pools import LARGE_FILE_BYTES
 from htctune.storage.archive import checksums_of
 from htctune.storage.record import RECORD_FILE
 from htctune.storage.store import MODEL, PREDICTIONS, TEST_PREDICTIONS, is_bookkeeping, study_folder
-from htctune.storage.sweep_membership import MEMBER_FILE
+from htctune.storage.sweep_membership import MEMBERSHIP_FILE
 
 # What Python, HTCondor and the libraries leave in a slot, which is also their folder for temporary files.
 NO_RESULTS = (".*", "__pycache__")
@@ -81,7 +81,7 @@ def _new_files(folder: Path, since: float, run: Run) -> Iterator[Path]:
 
 def _is_the_kits(path: Path, run: Run, ignored: tuple[str, ...]) -> bool:
     own = (run.results, run.home / study_folder(""), *[run.home / "logs"] * (not slot.is_sandbox()))
-    is_a_run = path.parent.name == "results" and any((path / name).is_file() for name in (RECORD_FILE, MEMBER_FILE))
+    is_a_run = path.parent.name == "results" and any((path / name).is_file() for name in (RECORD_FILE, MEMBERSHIP_FILE))
     return path in own or is_a_run or any(fnmatch(path.name, pattern) for pattern in ignored)
 
 
