@@ -44,7 +44,7 @@ bytes and {MAX_NESTING} levels of nesting, and no aliases.
 
 ## Tasks
 
-| `--task` | What is learnt | Default model | Metrics |
+| `--task` | What the model learns | Default model | Metrics |
 |---|---|---|---|
 {tasks}
 
@@ -82,8 +82,8 @@ These are refused:
 {refused}
 
 These would do nothing, so a new run is refused if you turn them on, or turn off one of
-{", ".join(f"`{name}`" for name in ALWAYS_ON)}. They are accepted if your copy of `train.py` reads them, or has
-one of the [hooks](changing.md) in the last column.
+{", ".join(f"`{name}`" for name in ALWAYS_ON)}. They are accepted if your trainer has one of the
+[hooks](changing.md) in the last column, or if you [declare the flag](changing.md#add-a-flag) yourself.
 
 | Names | Why | Hooks |
 |---|---|---|

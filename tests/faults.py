@@ -19,7 +19,7 @@ COMMON = " --num_train_epochs 4 --logging_steps 3 --learning_rate 0.01"
 OFTEN = "--checkpoint_minutes 0.001"
 # Where a fault can strike, and within how many calls.
 MOMENTS = {
-    "preparing": ("htctune.data.tokenization:Tokenization.encode", 1),
+    "preparing": ("htctune.data.tokenization:Tokenization.tokenize", 1),
     "restoring": ("htctune.storage.archive:_unpack", 1),
     "training": (STEP, 15),
     "evaluating": (EVALUATION, 2),

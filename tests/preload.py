@@ -20,9 +20,7 @@ import htctune.data.preparation
 import htctune.models.export.exporting
 import htctune.models.loading
 import htctune.predict.testing
-import htctune.resume.resumable
-import htctune.tasks
-import htctune.trainer.token_budget  # noqa: F401
+import htctune.resume.resumable  # noqa: F401
 
 optional = ["sacrebleu", "seqscore.scoring", "sklearn.metrics"]
 if not torch.cuda.is_available():  # importing it asks the GPU for its capability

@@ -98,7 +98,7 @@ def test_the_tutorial(desk, hub, bert, decoder):
         f'python() {{ {python} "$@"; }}; htctune() {{ python -c \'from htctune.cli.main import *; main()\' "$@"; }}'
     )
     blocks = re.findall(r"```sh\n(.*?)```", (KIT / "docs/tutorial.md").read_text(), re.DOTALL)
-    desk.linger(only_if='settings.run == "demo"')
+    desk.linger(only_if='job.settings.run == "demo"')
     for block in blocks:
         if "†" not in block and "make " not in block:
             if "condor_vacate_job" in block:

@@ -43,7 +43,9 @@ def assert_is_like_the_finished_run(results, finished):
 def test_an_unfinished_run_goes_on(old, tmp_path, run, staging, script):
     before = read_record(old / staging / "results" / run)
     job = Job(tmp_path, FLAGS, False, run, (old if script == "its own" else KIT) / "train.py", STAGING_DIR=staging)
-    hooks = [At("htctune.data.tokenization:Tokenization.encode", 1, RuntimeError("tokenized again"))] if staging else []
+    hooks = (
+        [At("htctune.data.tokenization:Tokenization.tokenize", 1, RuntimeError("tokenized again"))] if staging else []
+    )
     process = job.finish("", *hooks, At("htctune.data.splits.hold_out:hold_out", 1, RuntimeError("split anew")))
     assert process.record["rules"] == 1
     first, second = process.record["starts"]

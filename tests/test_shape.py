@@ -6,25 +6,18 @@ import re
 import subprocess
 import sys
 
+import htctune
 from htctune.tasks import TASKS
 from tests.harness import KIT
 
 # Each may import those after it. The modules at the package's top, such as errors.py, come last.
-ORDER = [
-    "selftest",
-    "access",
-    "prediction",
-    "tasks",
-    "scores",
-    "worker",
-    "resume",
-    "job",
-    "data",
-    "storage",
-    "settings",
-    None,
-]
-WITHOUT_TORCH = ["access", "tasks", "scores", "data", "storage", "settings"]
+ORDER = [*"selftest cli api predict tasks trainer models resume job data storage settings".split(), None]
+WITHOUT_TORCH = ["cli", "data", "storage", "settings"]
+PUBLIC = """
+    Example Head Job Metrics PredictionSettings Settings TASKS Task TokenBudgetTrainer UserError exporter
+    find_model_and_data find_model_and_input fingerprint load_data load_model load_predictor read_input setting start
+    task_of training_arguments write_predictions
+""".split()
 MODULES = {
     ".".join(path.relative_to(KIT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in (KIT / "htctune").rglob("*.py")
@@ -62,14 +55,26 @@ def test_the_kit_uses_no_old_import_path():
     assert set().union(*OWN_IMPORTS.values()) <= MODULES.keys()
 
 
+def test_the_public_names_are_pinned_and_on_one_page():
+    assert sorted(htctune.__all__) == sorted(PUBLIC) and all(getattr(htctune, name) for name in PUBLIC)
+    assert set(re.findall(r"`htctune\.(\w+)", (KIT / "docs/api.md").read_text())) == set(PUBLIC)
+
+
+def test_scripts_import_only_the_front_and_only_at_the_top():
+    for script in [KIT / "train.py", KIT / "predict.py", *KIT.glob("examples/*.py")]:
+        tree = ast.parse(script.read_text())
+        assert all(node in tree.body for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+        assert set(re.findall(r"\bhtctune\.(\w+)", script.read_text())) <= set(PUBLIC), script
+
+
 def test_the_job_knows_nothing_of_trainer():
     libraries = {name.partition(".")[0] for module in IMPORTS if room_of(module) == "job" for name in IMPORTS[module]}
     assert "torch" in libraries and not libraries & {"transformers", "peft"}
 
 
-def test_the_worker_knows_nothing_of_checkpoints():
-    used = {name for module in OWN_IMPORTS if room_of(module) == "worker" for name in OWN_IMPORTS[module]}
-    assert not {name for name in used if room_of(name) == "resume" or "checkpoint" in name}
+def test_the_trainer_knows_nothing_of_checkpoints():
+    used = {name for module in OWN_IMPORTS if room_of(module) in ("trainer", "models") for name in OWN_IMPORTS[module]}
+    assert not {name for name in used if room_of(name) == "resume" or "checkpoint" in name} - {"htctune.resume.extras"}
 
 
 def test_only_a_task_knows_which_task_it_is():
@@ -80,25 +85,25 @@ def test_only_a_task_knows_which_task_it_is():
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and node.value in TASKS and room_of(module) not in ("tasks", "selftest")
     }
-    assert knowing == {"htctune.settings.declarations", "htctune.old_names"}
+    assert knowing == {"htctune.settings.declarations"}
 
 
 def test_the_record_has_one_writer():
     assignment = re.compile(r"\b(record|start)\.\w+(, [\w.]+)* [-+|]?= ")
-    rooms = ("job", "resume", "worker", "tasks", "data", "prediction")
-    files = [path for room in rooms for path in (KIT / "htctune" / room).glob("*.py")]
+    rooms = ("job", "resume", "trainer", "models", "tasks", "data", "predict", "api")
+    files = [path for room in rooms for path in (KIT / "htctune" / room).rglob("*.py")]
     assert [path.name for path in files if assignment.search(path.read_text())] == ["run.py"]
 
 
 def test_the_command_imports_no_torch():
     """Not even inside a function. The tests of each command also watch that it stays unloaded."""
-    command = [module for module in IMPORTS if room_of(module) == "access"]
+    command = [module for module in IMPORTS if room_of(module) == "cli"]
     used = {room_of(name) for module in command for name in OWN_IMPORTS[module]}
-    assert used <= {*WITHOUT_TORCH, None}
-    below = [module for module in IMPORTS if room_of(module) in {*WITHOUT_TORCH, None} - {"tasks"}]
+    assert used <= {*WITHOUT_TORCH, "tasks", "models", "job", None}
+    below = [module for module in IMPORTS if room_of(module) in {*WITHOUT_TORCH, None}]
     assert [module for module in below if "torch" in {name.partition(".")[0] for name in IMPORTS[module]}] == []
 
-    modules = ", ".join(module for module in IMPORTS if room_of(module) in WITHOUT_TORCH)
+    modules = ", ".join(module for module in IMPORTS if room_of(module) in [*WITHOUT_TORCH, "tasks"])
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['torch'] = None; import {modules}"], check=True)
     loaded = "import sys, htctune.cli.main, htctune.tasks; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", loaded], check=True)

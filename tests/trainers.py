@@ -6,15 +6,18 @@ from pathlib import Path
 
 import torch
 
-from htctune.data.preparation import load_data, prepare
+from htctune.data.preparation import prepare
+from htctune.data.reader import Reader
 from htctune.data.sources import find_data
-from htctune.data.tokenization import Tokenization
-from htctune.models.loading import load_model
+from htctune.models.loading import load_for_training
 from htctune.models.precision import Hardware
 from htctune.models.source import find_model
-from htctune.tasks import TASKS, read_settings
+from htctune.storage.migrations import NEW_RUN
+from htctune.tasks import TASKS
+from htctune.tasks.model_tokenization import ModelTokenization
 from htctune.trainer.token_budget import TokenBudgetTrainer
-from htctune.trainer.training_arguments import training_arguments
+from htctune.trainer.training_arguments import arguments_for
+from tests.flags import read_settings
 
 FP32 = Hardware(has_gpu=False, precision="fp32")
 
@@ -30,18 +33,18 @@ def build(folder, model, flags, trainer_class=TokenBudgetTrainer, **hooks):
     """The trainer that train.py builds, without dropout, and the rows of one step."""
     folder = Path(tempfile.mkdtemp(dir=folder))
     settings = read_settings(["run", "--model_name_or_path", str(model), *shlex.split(flags)])
-    source, task = find_model(settings, {}), TASKS[settings.task]
-    encoder = Tokenization(source, settings, task)
-    prepare(settings, find_data(settings, {}), encoder, folder)
-    data = load_data(folder, settings, encoder)
-    model = load_model(source, settings, data.labels, encoder.tokenizer, FP32, task)
+    source, task = find_model(settings, {}), TASKS[settings.task](settings)
+    tokenization = ModelTokenization(source, task)
+    prepare(Reader(find_data(settings, {}), task, NEW_RUN), tokenization, folder)
+    data = tokenization.open_data(folder)
+    model = load_for_training(source, settings, task.head, data.labels, tokenization.tokenizer, FP32.dtype, NEW_RUN)
     for module in model.modules():
         for name in ("p", "dropout", "attention_dropout"):
             if isinstance(getattr(module, name, None), float):
                 setattr(module, name, 0.0)
-    args = training_arguments(settings, FP32, has_validation=True, task=task)
+    args = arguments_for(task, FP32, has_validation=True)
     args.output_dir = str(folder)
-    options = {"processing_class": encoder.tokenizer, "task": task, "token_budget": settings.token_budget}
+    options = {"processing_class": tokenization.tokenizer, "task": task}
     datasets = {"train_dataset": data.train, "eval_dataset": data.train}
     return trainer_class(model=model, args=args, **datasets, **options, **hooks), list(data.train)[:24]
 
@@ -49,7 +52,7 @@ def build(folder, model, flags, trainer_class=TokenBudgetTrainer, **hooks):
 def plain_batch(trainer, rows):
     """One padded batch through the model's own loss."""
     batch = trainer.processing_class.pad([{"input_ids": row["input_ids"]} for row in rows], return_tensors="pt")
-    if rows[0]["label"] is not None:
+    if rows[0].get("label") is not None:
         return trainer.model(**batch, labels=torch.tensor([trainer.model.config.label2id[r["label"]] for r in rows]))
     trained = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["trained"]) for row in rows], batch_first=True)
     return trainer.model(**batch, labels=batch["input_ids"].masked_fill(~trained, -100))

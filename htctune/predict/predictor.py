@@ -20,7 +20,7 @@ from htctune.models.pretrained import output_layer
 from htctune.predict.prediction_precision import choose_precision
 from htctune.tasks.model_tokenization import ModelTokenization
 from htctune.trainer.micro_batches import MAX_GPU_TOKENS
-from htctune.trainer.speed import cpu, gpu
+from htctune.trainer.speed import cpu, gpu, packing
 from htctune.trainer.task_loss import Prediction
 
 CPU_TOKENS = 2048
@@ -81,6 +81,7 @@ class Predictor:
                     capability = torch.cuda.get_device_capability(model.device)
                     changes.enter_context(gpu.quick_attention(capability, model.dtype != torch.float32))
                     changes.enter_context(gpu.multiplying_in_tf32(self.precision == "tf32"))
+                changes.enter_context(packing.first_tokens_alone(model))
                 return self.task.predict(rows)
         except RuntimeError as error:
             if not is_out_of_gpu_memory(error):

@@ -38,6 +38,7 @@ ATTRIBUTES = {
     "trainer": ["self._globalstep_last_logged", "self._tr_loss", "self._train_batch_size"],
     "configuration_utils": ["self._attn_implementation"],
     "cache_utils": ["DynamicLayer", "DynamicSlidingWindowLayer", "lazy_initialization"],
+    "models.bert.modeling_bert": ["self.LayerNorm", "self.encoder", "self.attention", "self.output"],
     "training_args": ["self._n_gpu"],
     "integrations.sdpa_attention": ["use_gqa_in_sdpa"],
     "masking_utils": ["_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa", "find_packed_sequence_indices"],

@@ -235,7 +235,7 @@ def test_an_installed_command_runs_a_sweep_on_the_pool(pool, bert, sources):
     (desk.folder / "lr.yaml").write_text(
         yaml.safe_dump({"model_name_or_path": "data/model", "max_steps": 120, "grid": grid})
     )
-    desk.linger(only_if="(args.learning_rate, settings.batch_size) == (1e-6, 8)")  # the first run
+    desk.linger(only_if="(args.learning_rate, job.settings.batch_size) == (1e-6, 8)")  # the first run
     staging = pool.staging
     sweep = [*command, "sweep", "lr.yaml", "pool=local", f"python={pool.python}", f"staging={staging}"]
     submitted = desk.run(*sweep).splitlines()[-1]

@@ -96,7 +96,7 @@ def test_a_finished_run_is_safe_after_clean_until_it_is_started_over(desk):
 
 def test_data_that_is_replaced_while_a_job_is_held_is_the_data_trained_on(desk):
     script = "import htctune.job.checkpoints.data_cache; htctune.job.checkpoints.data_cache.WORTH_KEEPING_SECONDS = 0\n"
-    script += (KIT / "train.py").read_text().replace("    job.note(", "    assert len(data.train) < 99\n    job.note(")
+    script += (KIT / "train.py").read_text().replace("    args = ", "    assert len(data.train) < 99\n    args = ")
     (desk.folder / "train.py").write_text(script)
     job = desk.submit("fresh", f"args={FLAGS}")
     desk.wait_for("fresh", "Job was held")
@@ -286,6 +286,8 @@ def test_a_sweep_with_other_shared_settings_or_data_is_other_runs(kit):
 
 def test_upgrade_replaces_only_what_the_user_left_alone(tmp_path):
     subprocess.run(["tar", "-xf", ARCHIVE, "-C", tmp_path, "train.sub", "train.py"], check=True)
+    released = {name: kit._checksum(tmp_path / name) for name in ("train.sub", "train.py")}
+    (tmp_path / kit.AS_WRITTEN).write_text(json.dumps(released))
     (tmp_path / "train.py").write_text((KIT / "train.py").read_text() + "# mine\n")
     (tmp_path / "run.sh").write_text("# mine too\n")
     output = htctune(tmp_path, "init", "--upgrade")

@@ -8,6 +8,7 @@ import transformers
 from transformers.training_args import OptimizerNames
 
 from htctune.cli.check.user_code import packages_for
+from htctune.cli.kit import upgrade_kit
 from htctune.storage.record import Record
 from tests.changes import LOSS, METRIC, changed
 from tests.cli.test_command import htctune, on_pool
@@ -34,6 +35,26 @@ def test_check_holds_a_copy_to_the_settings_and_knows_its_hooks(kit):
     output = htctune(kit, *CHECK, "script=mine.py", *flags)
     assert "120 rows read" in output and "The highest auc will count as the best" in output
     assert "Did you mean learning_rate?" in htctune(kit, *CHECK, "script=mine.py", "--learning_rat", "1", code=2)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("import htctune\n", "import sys, argparse, htctune\nprint(sys.argv)\n"),
+        ("job = htctune.start(htctune.Settings)", "from htctune import start, Settings as S; job = start(settings=S)"),
+    ],
+)
+def test_other_words_in_a_script_change_no_check(kit, before, after):
+    assert before in TRAIN_PY
+    (kit / "mine.py").write_text(TRAIN_PY.replace(before, after))
+    assert "120 rows read" in htctune(kit, *CHECK, "script=mine.py")
+
+
+def test_check_and_upgrade_name_the_imports_of_an_earlier_copy(kit):
+    (kit / "mine.py").write_text(f"from htctune.tasks import read_settings\nimport htctune.worker.model\n{TRAIN_PY}")
+    for output in (htctune(kit, *CHECK, "script=mine.py", code=2), upgrade_kit(kit).describe()):
+        assert "mine.py, line 1: the kit has no htctune.tasks.read_settings" in output
+        assert "mine.py, line 2: the kit has no htctune.worker.model" in output and "CHANGELOG.md" in output
 
 
 def test_check_warns_of_a_token_budget_that_a_hook_rules_out(kit):

@@ -43,4 +43,4 @@ def test_the_report_ranks_by_the_tasks_main_metric(kit, tmp_path, bert):
 
 
 def test_each_main_metric_has_a_direction():
-    assert all({task.main_metric, task.watched_metric()} <= task.higher_is_better.keys() for task in TASKS.values())
+    assert all({task.main_metric(), task.watched_metric()} <= task.directions().keys() for task in TASKS.values())

@@ -10,6 +10,7 @@ import transformers
 from tokenizers import processors
 
 from htctune.errors import UserError
+from htctune.storage.migrations import rules_of_begun_run
 from tests import tiny
 from tests.tiny import CASES, trained_text
 
@@ -118,7 +119,12 @@ def test_the_reasoning_of_earlier_answers_is_trained(read, answer):
 
 
 def test_a_run_of_an_earlier_release_goes_on_with_the_columns_that_it_began_with(load, decoder):
-    data, _ = load(decoder, [{"messages": [QUESTION, ANSWER], "context": "billing"}], "--task causal", old_run={})
+    data, _ = load(
+        decoder,
+        [{"messages": [QUESTION, ANSWER], "context": "billing"}],
+        "--task causal",
+        rules=rules_of_begun_run(1, {}),
+    )
     assert data.summary["unused"] == ["context"] and "began this run without 'context'" in data.summary["remarks"][0]
 
 

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from htctune.data.columns import advice_on_columns
-from htctune.data.formats.files import read_file, read_options
+from htctune.data.formats.files import read_file, read_options, refuse_idle_options
 from htctune.data.rows import MAX_LINE_CHARACTERS
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -59,11 +59,10 @@ def parquet():
 def read(folder, name, content, **settings):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     settings = Settings("run", **settings)
-    task = TASKS[settings.task]
-    layouts = task.layouts(settings)
-    rows = read_file(folder / name, layouts, settings.encoding, read_options(settings, [folder / name], layouts))
-    with advice_on_columns(task):
-        return [task.example(row, settings.encoding) for row in rows]
+    task = TASKS[settings.task](settings)
+    refuse_idle_options(settings, [folder / name], task.columns())
+    with advice_on_columns(task.advice_for):
+        return list(map(task.parse, read_file(folder / name, task.columns(), read_options(settings))))
 
 
 FORMS = {

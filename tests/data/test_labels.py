@@ -8,6 +8,7 @@ import datasets
 import pytest
 
 from htctune.errors import UserError
+from htctune.storage.migrations import rules_of_begun_run
 from tests.cli.test_command import htctune
 from tests.harness import Job
 from tests.tiny import CASES
@@ -198,9 +199,9 @@ def test_overlap_with_a_validation_file_is_counted(case, tmp_path):
 
 
 def test_a_run_of_an_earlier_release_keeps_its_rows_labels_and_split(case):
-    data, _ = case("duplicates.csv", old_run={})
+    data, _ = case("duplicates.csv", rules=rules_of_begun_run(1, {}))
     assert len(data.validation) == 12 and texts(data.train) & texts(data.validation)
-    assert len(case("label-spelling.csv", old_run={})[0].labels) == 4
-    assert case("bare-quotes.tsv", old_run={})[0].summary["train"]["rows"] == 4
-    with pytest.raises(UserError, match="began this run on 39 rows"):
-        case("reviews.csv", old_run={"train": {"rows": 39}})
+    assert len(case("label-spelling.csv", rules=rules_of_begun_run(1, {}))[0].labels) == 4
+    assert case("bare-quotes.tsv", rules=rules_of_begun_run(1, {}))[0].summary["train"]["rows"] == 4
+    with pytest.raises(UserError, match="run began on 39 rows"):
+        case("reviews.csv", rules=rules_of_begun_run(1, {"train": {"rows": 39}}))

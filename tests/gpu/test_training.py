@@ -118,7 +118,8 @@ def test_two_gpus_train_one_model(tmp_path, steps, on_cpu, capabilities, name, p
 
 def test_a_script_that_chooses_a_precision_for_each_gpu_is_refused(tmp_path, steps):
     script = tmp_path / "own.py"
-    by_own_gpu = "import torch; hardware.precision = 'bf16' if torch.cuda.is_bf16_supported(False) else 'fp16'\n    "
+    by_own_gpu = "import torch; from htctune.models import precision\n    "
+    by_own_gpu += "precision.has_bf16 = lambda: torch.cuda.is_bf16_supported(False)\n    "
     script.write_text((KIT / "train.py").read_text().replace("job.begin(", by_own_gpu + "job.begin("))
     first, _ = Job(tmp_path, steps, False, script=script).run_ranks(2, "", SimulatedGPU("8.0 7.5"), expected=75)
     assert "do not train in the same precision" in first.output

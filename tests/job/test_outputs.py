@@ -185,11 +185,13 @@ def test_a_job_that_ends_while_it_is_being_stopped_has_finished_only_with_its_mo
 def test_stop_during_the_export_brings_the_model_home_from_the_real_spool(desk):
     waits = """
     import time
-    def export_model(*arguments, usual=export_model):
+    from htctune.api import training
+    def export_model(*arguments, usual=training.export_model):
         (job.results / "metrics.jsonl").write_text("exporting\\n" * 99)
         while not job.stop_signal:
             time.sleep(0.05)
         usual(*arguments)
+    training.export_model = export_model
 """
     desk.before_training(waits)
     desk.submit("late", "args=--model_name_or_path data/model --max_steps 2")
@@ -200,7 +202,7 @@ def test_stop_during_the_export_brings_the_model_home_from_the_real_spool(desk):
 
 def test_a_signal_during_the_bootstrap_saves_the_answers_at_once(job):
     flags = f"--test_file {KIT}/data/sample.csv"
-    resample = "htctune.tasks.metrics.classes:OneLabel.metrics"
-    hooks = [At(resample, 5), At(resample, 7, signal.SIGKILL)]
+    resample = "htctune.tasks.metrics.classes:OneLabel.weighted"
+    hooks = [At(resample, 8), At(resample, 10, signal.SIGKILL)]  # the first three calls are those of validation
     assert "Saved the predictions to 120 rows" in job.start(flags, *hooks).wait(143).output
     assert "Resuming from row 120 of 120" in job.finish(flags).output

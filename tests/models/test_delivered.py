@@ -181,8 +181,8 @@ def test_a_model_that_was_saved_wrongly_is_not_delivered(tmp_path, decoder):
 
 
 def test_a_model_that_the_script_has_changed_is_delivered_with_a_warning(tmp_path, classify):
-    change = "    import torch\n    model.classifier = torch.nn.Sequential(model.classifier)\n    trainer = Token"
-    (tmp_path / "mine.py").write_text((KIT / "train.py").read_text().replace("    trainer = Token", change))
+    change = "    import torch\n    model.classifier = torch.nn.Sequential(model.classifier)\n    trainer ="
+    (tmp_path / "mine.py").write_text((KIT / "train.py").read_text().replace("    trainer =", change))
     process = Job(tmp_path, classify, script=tmp_path / "mine.py").finish("--max_steps 1")
     assert "The script has changed the model" in process.output
 

@@ -16,8 +16,8 @@ from htctune.models.precision import Hardware
 from htctune.models.source import find_model
 from htctune.settings import Settings
 from htctune.storage.archive import extract_archive
-from htctune.tasks import read_settings
 from tests import tiny
+from tests.flags import read_settings
 from tests.harness import KIT, QUICK_START, At, Job
 from tests.models.test_delivered import make
 from tests.predict.rows import ROWS, predictions, read_table, write_jsonl

@@ -30,18 +30,20 @@ def read(path, content=None, flags="", task="classification", labels=("a", "b"),
     values = {"model_name_or_path": "model", "input_file": path.name} | parse_flags(flags.split())
     settings = make_prediction_settings("run", values)
     vars(settings).update(trained)
-    config = SimpleNamespace(id2label=dict(enumerate(labels)))
-    encoder = SimpleNamespace(task=TASKS[task], config=config, prompt_for=str)
-    corpus = input_corpus(settings, [path], encoder)
-    survey = survey_input(corpus, encoder)
+    kind = TASKS[task](settings)
+    corpus = input_corpus(kind, [path], kind.head.classes_among(list(labels)))
+    survey = survey_input(corpus, SimpleNamespace(prompt_for=str))
     corpus.reads_labels = bool(survey.labelled)
     return corpus, survey
 
 
 def copy(path, ending, content=None, flags=""):
     corpus, survey = read(path, content, flags)
-    output, target = Output(corpus, survey, survey.kept_columns(corpus.settings.keep_columns)), path.with_name(ending)
-    output.write(target, ((item, {"prediction": "a", "score": 1.0} if item.question else {}) for item in corpus))
+    output, target = (
+        Output(corpus.task, corpus, survey, survey.kept_columns(corpus.settings.keep_columns)),
+        path.with_name(ending),
+    )
+    output.write(target, ((item, {"prediction": "a", "score": 1.0} if item.example else {}) for item in corpus))
     return target
 
 
@@ -56,7 +58,7 @@ def copy(path, ending, content=None, flags=""):
 )
 def test_every_row_is_one_item(tmp_path, name, content, texts):
     corpus, survey = read(tmp_path / name, content)
-    assert [item.question and item.question.text for item in corpus] == texts and survey.rows == len(texts)
+    assert [item.example and item.example.text for item in corpus] == texts and survey.rows == len(texts)
 
 
 def test_a_sheet_keeps_its_empty_rows_but_not_those_below_the_last(tmp_path):
@@ -139,7 +141,7 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, flags, message):
 
 
 def test_answers_are_scored_if_they_are_the_models(tmp_path):
-    assert [item.truth for item in read(tmp_path / "a.csv", "text,label\nx, A\ny,\n")[0]] == ["a", None]
+    assert [item.label for item in read(tmp_path / "a.csv", "text,label\nx, A\ny,\n")[0]] == ["a", None]
     _, survey = read(tmp_path / "a.csv", "text,label\nx,a\ny,spam\n")
     assert not survey.labelled and "not scored" in survey.remarks[-1] and survey.kept_columns(None) == ["label"]
     assert not read(tmp_path / "a.csv", "text,label\nx,\ny,\n", task="multi_label")[1].answered
@@ -148,8 +150,8 @@ def test_answers_are_scored_if_they_are_the_models(tmp_path):
 def test_an_interval_without_width_is_warned_of(tmp_path, monkeypatch):
     monkeypatch.setattr("htctune.tasks.metrics.bootstrap.RESAMPLES", 20)
     corpus, survey = read(tmp_path / "a.csv", "text,label\nx,a\ny,b\n")
-    output = Output(corpus, survey, [])
-    output.write(tmp_path / "out.csv", ((item, {"prediction": item.truth, "score": 1.0}) for item in corpus))
+    output = Output(corpus.task, corpus, survey, [])
+    output.write(tmp_path / "out.csv", ((item, {"prediction": item.label, "score": 1.0}) for item in corpus))
     assert "test_accuracy and test_macro_f1 has no width" in output.summary(512, 0)["remarks"][0]
 
 
@@ -177,7 +179,7 @@ def test_the_columns_are_those_of_training_or_the_usual_ones(tmp_path):
     trained = {"text_column": "review", "label_column": "stars"}
     for content in ("text,review,stars\nno,yes,a\n", "text,label\nyes,a\n", "text,stars\nyes,a\n"):
         (item,) = read(tmp_path / "a.csv", content, **trained)[0]
-        assert (item.question.text, item.truth) == ("yes", "a")
+        assert (item.example.text, item.label) == ("yes", "a")
     with pytest.raises(UserError, match=r"'text' and 'second'.* --text_pair_column"):
         read(tmp_path / "a.csv", "text\nx\n", text_pair_column="second")
 
@@ -204,7 +206,7 @@ def test_a_chats_last_answer_is_the_truth_and_never_in_the_question(tmp_path):
 )
 def test_words_come_from_conll_lists_or_plain_text(tmp_path, name, content):
     (item,) = read(tmp_path / name, content, task="token_classification", labels=["O", "B-x", "I-x"])[0]
-    assert (item.question.words, item.truth) == (["Zoë", ",", "हिन्दी"], None)
+    assert (item.example.words, item.label) == (["Zoë", ",", "हिन्दी"], None)
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_a_signal_cuts_into_a_long_answer_and_a_long_prompt_keeps_its_end(decode
 
 def _show_prompts(predictor, rows):
     ids = rows[0]["input_ids"]
-    print(f"{predictor.tokenizer.decode(ids).replace(' <', '<')}|{len(ids)} tokens", flush=True)
+    print(f"{predictor.tokenization.tokenizer.decode(ids).replace(' <', '<')}|{len(ids)} tokens", flush=True)
 
 
 def test_a_model_from_the_hub_needs_no_flags(job, hub, unbroken, tmp_path):

@@ -46,7 +46,9 @@ def test_twenty_files_are_labelled_by_four_jobs_through_an_eviction_and_a_kill(d
     for number in range(20):
         write_csv(desk.folder / f"data/corpus/{number:02}.csv", rows[50 * number : 50 * number + 50])
     script = desk.folder / "predict.py"
-    script.write_text(script.read_text().replace("\n    # All of the input", f"{PATIENT}\n    # All of the input"))
+    script.write_text(
+        script.read_text().replace("\n    rows = htctune.read_input", f"{PATIENT}\n    rows = htctune.read_input")
+    )
     words = ["predict", "topics", "data/corpus/*.csv", "--jobs", "4", "run=all", "--token_budget", "300"]
     words += [f"staging={desk.pool.staging}", "--checkpoint_minutes", "0"]
     assert "1,000 rows in 4 shard(s), of which 0 are" in on_pool(desk, *words)

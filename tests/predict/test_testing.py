@@ -75,7 +75,7 @@ def test_predict_treats_text_as_the_test_did(tested, tmp_path, task):
     process = job.finish(f"--input_file {write_jsonl(tmp_path / 'bare.jsonl', bare)}")
     expected = read_table(trained.results / "test_predictions.csv")
     assert predictions(process.results) == [
-        {name: row[name] for name in TASKS[task].prediction_types} for row in expected
+        {name: row[name] for name in TASKS[task](None).prediction_types()} for row in expected
     ]
     assert process.record["test"]["truncated"] == trained.record["test"]["truncated"]
     assert process.record["metrics"] == {}
@@ -156,13 +156,11 @@ def test_a_mistake_in_the_test_file_shows_before_training(job, tmp_path, content
     assert message in output and "Starting from step" not in output
 
 
-def test_check_reads_the_test_file_and_knows_an_older_script(kit):
+def test_check_reads_the_test_file(kit):
     write_csv(kit / "test.csv", [{"text": "odd", "label": "weather"}])
-    (kit / "old.py").write_text(re.sub(r".*read_test.*|, test=test", "", (kit / "train.py").read_text()))
-    flags = ["--model_name_or_path", "data/model", "--test_file", "test.csv", "image=run.sh", "script=old.py"]
+    flags = ["--model_name_or_path", "data/model", "--test_file", "test.csv", "image=run.sh"]
     output = htctune(kit, "check", *flags, code=2)
     assert "'weather' is in the test data" in output and "test.csv would not reach the job" in output
-    assert "This script would not test the model" in output
 
 
 def test_a_data_sets_test_split_travels_in_a_pack(kit, classify, tmp_path):

@@ -344,7 +344,7 @@ def keep_prepared_data(*_):
 
 def test_slow_preparation_is_done_once(job, unbroken):
     job.start("", At("htctune.job.run:Run.once", 1, keep_prepared_data), At(STEP, 3)).wait(143)
-    last = job.finish("", At("htctune.data.tokenization:Tokenization.encode", 1, RuntimeError("tokenized again")))
+    last = job.finish("", At("htctune.data.tokenization:Tokenization.tokenize", 1, RuntimeError("tokenized again")))
     assert "Using the prepared data" in last.output and last.outcome == unbroken.outcome
     assert job.items() == ["checkpoint-21.tar", "run.json"]
 

@@ -1,13 +1,13 @@
 """The self-test passes where a job would work, and names the cause where it would not."""
 
 import pytest
-from htctune.worker import precision as hardware
-from tests.access.test_command import MAIN, on_pool
 
 from htctune.errors import MachineError, UserError
-from htctune.selftest import eviction, inputs, main, proofs
+from htctune.models import precision as hardware
+from htctune.selftest import eviction, made_up, main, proofs
 from htctune.tasks.causal import Causal
 from htctune.tasks.classification import Classification
+from tests.cli.test_command import MAIN, on_pool
 from tests.pool import copy_kit
 
 TOKEN = "hf_" + "s3cret" * 6
@@ -72,7 +72,7 @@ def test_a_broken_image_and_a_broken_store_fail_it(desk):
             "model.safetensors differs",
         ),
         (
-            "job/checkpoints.py",
+            "job/checkpoints/saver.py",
             "if step and not self.save_unless",
             "if False and self.save_unless",
             "did not go on from",
@@ -93,9 +93,9 @@ def test_a_resume_that_goes_wrong_without_an_error_is_found(tmp_path, monkeypatc
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("task", "kind"), [("classification", Classification), ("causal", Causal)])
 def test_the_step_is_told_from_a_wrong_one(tmp_path, monkeypatch, task, kind, precision):
-    monkeypatch.setattr(hardware, "detect_hardware", lambda _: hardware.Hardware(False, precision))
-    monkeypatch.setattr("htctune.selftest.steps.ROUNDS", 1)
-    monkeypatch.setattr("htctune.selftest.inputs.TINY", inputs.Size(width=32, layers=1, longest_row=24))
+    monkeypatch.setattr(hardware, "detect_hardware", lambda *_: hardware.Hardware(False, precision))
+    monkeypatch.setattr("htctune.selftest.step_comparison.ROUNDS", 1)
+    monkeypatch.setattr("htctune.selftest.made_up.TINY", made_up.Size(width=32, layers=1, longest_row=24))
     assert "Our step takes" in proofs.step(task, tmp_path)
     sound = kind.loss
     halved = lambda self, rows, backward: sound(self, rows, lambda loss: backward(loss / 2))  # noqa: E731

@@ -2,7 +2,7 @@ import pytest
 
 from htctune.errors import UserError
 from htctune.secrets import read_env_file
-from htctune.tasks import read_settings
+from tests.flags import read_settings
 from tests.harness import KIT, Job
 
 
@@ -126,9 +126,10 @@ def test_a_flag_that_would_do_nothing_is_refused(job, flag):
     assert f"{flag.split()[0]} would do nothing" in job.start(f"--{flag}").wait(2).output
 
 
-def test_such_a_flag_is_accepted_if_it_asks_for_the_usual_or_the_script_reads_it(tmp_path, classify):
-    (tmp_path / "script.py").write_text(
-        (KIT / "train.py").read_text().replace("    job.train(", "    args.do_predict\n    job.train(")
-    )
+def test_such_a_flag_is_accepted_if_it_asks_for_the_usual_or_the_script_declares_it(tmp_path, classify):
+    declared = "@dataclass\nclass Mine(htctune.Settings):\n    do_predict: bool = htctune.setting(False, '')\n"
+    script = (KIT / "train.py").read_text().replace("start(htctune.Settings)", "start(Mine)")
+    script = script.replace("def main", f"from dataclasses import dataclass\n{declared}\ndef main")
+    (tmp_path / "script.py").write_text(script)
     job = Job(tmp_path, f"{classify} --max_steps 1 --do_train --do_eval --do_predict", script=tmp_path / "script.py")
     assert job.finish().record["step"] == 1

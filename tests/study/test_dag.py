@@ -106,7 +106,7 @@ def test_an_own_scripts_study_survives_a_stop_a_hold_and_a_restart_of_the_access
     on_pool(desk, *sweep)
     desk.wait_until_training(waits)
     # Ctrl-C, once the study's two DAGMans are held
-    cut_off = "from htctune.access import stop\ndef press(_): raise KeyboardInterrupt\nstop._stop_together = press\n"
+    cut_off = "from htctune.cli.runs import stop\ndef press(_): raise KeyboardInterrupt\nstop._stop_together = press\n"
     assert "Interrupted." in desk.run(desk.pool.python, "-c", cut_off + MAIN, "stop", "x", code=130)
     wait_until(lambda: "was cut off.\nFix: htctune stop x" in command(desk, "status", "x"), pause=1)
     assert "x has stopped" in command(desk, "stop", "x") and not desk.run("condor_q", "-af", "ClusterId").strip()

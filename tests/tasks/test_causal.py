@@ -52,21 +52,24 @@ def test_its_predictions_are_the_pipelines(tmp_path, decoder):
     questions = [json.loads(line)["messages"][:1] for line in (KIT / "data/chat.jsonl").read_text().splitlines()[:4]]
     answers = ask_pipeline("text-generation", tmp_path / "model", questions, max_new_tokens=8, do_sample=False)
     expected = [answer[0]["generated_text"][-1]["content"] for answer in answers]
-    ours = trainer.task.predict(rows[:4], trainer.processing_class, max_new_tokens=8)
+    ours = trainer.task.predict(rows[:4], max_new_tokens=8)
     assert [answer["prediction"] for answer in ours] == expected
     assert all(text.strip() for text in expected)
 
 
 def test_a_subclass_decides_the_labels_and_counts_them(tmp_path, decoder, monkeypatch):
     class EveryToken(Causal):
-        def labels(self, row):
+        counted = 0
+
+        def target(self, row):
             return row["input_ids"]
 
-        def count(self, logits, labels):
-            self.tally += len(labels)
+        def summed_loss(self, logits, targets):
+            self.counted += len(targets)
+            return super().summed_loss(logits, targets)
 
-        def metrics(self, loss):
-            return {"tokens": self.tally.item()}
+        def validation_metrics(self, loss, scored):
+            return {"tokens": self.counted}
 
     monkeypatch.setitem(TASKS, "causal", EveryToken)
     trainer, _ = build(tmp_path, decoder, "--task causal")

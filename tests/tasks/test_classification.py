@@ -46,6 +46,6 @@ def test_its_predictions_are_the_pipelines(tmp_path, bert):
     trainer.save_model(str(tmp_path / "model"))
     texts = [trainer.processing_class.decode(row["input_ids"], skip_special_tokens=True) for row in rows]
     expected = ask_pipeline("text-classification", tmp_path / "model", texts)
-    assert trainer.task.predict(rows, trainer.processing_class) == [
+    assert trainer.task.predict(rows) == [
         {"prediction": answer["label"], "score": pytest.approx(answer["score"], abs=1e-5)} for answer in expected
     ]

@@ -1,24 +1,30 @@
-"""A task that a user adds, in one file and one line of TASKS, has all that the others have."""
+"""A task that a user adds, in their own script, has all that the others have."""
 
 import csv
+import re
 
 import pytest
 
-from tests.changes import NEW_TASK, TASK_FILE, changed
+from tests.changes import NEW_TASK, OWN_SETTINGS, TASK_CLASSES, changed
 from tests.cli.test_command import htctune
 from tests.harness import KIT, Job, ask_pipeline, events
+from tests.predict.rows import predictions
 
 with (KIT / "data/sample.csv").open() as file:
     TEXTS = [row["text"] for row in csv.DictReader(file)]
 RATINGS = [len(text) / 50 for text in TEXTS]
-FLAGS = "--task rating --model_name_or_path {0}/data/model --train_file {0}/data/rated.csv"
+FLAGS = "--model_name_or_path {0}/data/model --train_file {0}/data/rated.csv"
+
+
+def with_task(script):
+    return script.replace("def main", f"{TASK_CLASSES}\n\ndef main")
 
 
 @pytest.fixture
 def kit(kit):
-    (kit / "htctune/tasks/rating.py").write_text(TASK_FILE)
-    table = kit / "htctune/tasks/__init__.py"
-    table.write_text(changed(table.read_text(), NEW_TASK))
+    (kit / "train.py").write_text(with_task(changed((kit / "train.py").read_text(), NEW_TASK)))
+    predicts = (kit / "predict.py").read_text().replace("PredictionSettings)", "PredictionSettings, task=Rating)")
+    (kit / "mine.py").write_text(with_task(predicts))
     with (kit / "data/rated.csv").open("w") as file:
         csv.writer(file).writerows([("text", "label"), *zip(TEXTS, RATINGS, strict=True)])
     return kit
@@ -44,9 +50,40 @@ def test_it_trains_is_evicted_and_resumes(kit, tmp_path):
     assert error < errors[0] / 2
 
 
-def test_check_knows_it(kit):
-    flags = [*FLAGS.format(".").split(), "image=run.sh"]
-    assert f"{len(TEXTS)} rows read" in htctune(kit, "check", *flags)
-    assert "sample.csv, line 2: " in htctune(kit, "check", *flags, "--train_file", "data/sample.csv", code=2)
-    output = htctune(kit, "check", *flags, "--metric_for_best_model=accuracy", "--label_smoothing_factor=0.1", code=2)
-    assert "must be one of loss, mae" in output and "label_smoothing_factor needs --task" in output
+def test_validation_the_test_and_a_prediction_agree(kit, tmp_path):
+    rated = kit / "data/rated.csv"
+    flags = (
+        f"{FLAGS.format(kit)} --validation_file {rated} --test_file {rated} --max_steps 3"
+    flags += " --lora_rank 2 --bf16 false"
+    )
+    trained = Job(tmp_path / "train", flags, script=kit / "train.py").finish()
+    metrics = trained.record["metrics"]
+    assert metrics["test_mae_low"] < metrics["test_mae"] == pytest.approx(metrics["eval_mae"], rel=1e-4)
+
+    flags = f"--model_name_or_path {trained.results}/model --input_file {rated}"
+    rows = predictions(Job(tmp_path / "mine", flags, script=kit / "mine.py").finish().results)
+    error = sum(abs(float(row["prediction"]) - float(row["label"])) for row in rows) / len(rows)
+    assert error == pytest.approx(metrics["test_mae"], rel=1e-4)
+    assert "your own task 'rating'" in Job(tmp_path / "kits", flags, script=kit / "predict.py").start().wait(2).output
+
+
+def test_its_mistakes_are_named(kit, tmp_path):
+    job = Job(tmp_path / "job", FLAGS.format(kit), script=kit / "train.py")
+    assert "sample.csv, line 2: " in job.start(f"--train_file {kit}/data/sample.csv").wait(2).output
+    assert "must be one of loss, mae" in job.start("--metric_for_best_model=accuracy").wait(2).output
+    assert "label_smoothing_factor needs --task" in job.start("--label_smoothing_factor=0.1").wait(2).output
+
+
+def test_check_says_what_it_cannot_check_and_the_recipe_travels(kit):
+    (kit / "mine.yaml").write_text("max_steps: 1\n")
+    assert "Only train.py knows its flags" in htctune(kit, "check", *FLAGS.format(".").split(), "image=run.sh")
+    assert "inputs" in (output := htctune(kit, "submit", "--dry-run", "recipe=mine.yaml", "image=run.sh"))
+    assert re.search(r"^inputs *= *mine.yaml", output, re.MULTILINE), output
+
+
+def test_a_flag_of_ones_own_is_read_recorded_and_fixed(kit, tmp_path, bert):
+    script = (KIT / "train.py").read_text().replace("start(htctune.Settings)", "start(MySettings)")
+    (kit / "mine.py").write_text(script.replace("def main", f"import dataclasses\n{OWN_SETTINGS}\n\ndef main"))
+    job = Job(tmp_path / "job", f"--model_name_or_path {bert} --gamma 0.5", script=kit / "mine.py")
+    assert job.evict_at(2).record["settings"]["gamma"] == 0.5
+    assert "gamma" in job.start("--gamma 1").wait(2).output

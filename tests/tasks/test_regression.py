@@ -53,7 +53,7 @@ def test_trainers_own_save_and_predict_are_in_the_users_units(tmp_path, request,
     saved = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved")
     expected = saved(torch.tensor([rows[0]["input_ids"]])).logits.item()
     assert trainer.predict(rows[:1]).predictions.item() == pytest.approx(expected, rel=1e-3)
-    assert trainer.task.predict(rows[:1], None) == [{"prediction": pytest.approx(expected, rel=1e-3)}]
+    assert trainer.task.predict(rows[:1]) == [{"prediction": pytest.approx(expected, rel=1e-3)}]
 
 
 def test_numbers_as_they_are_typed(load_text):

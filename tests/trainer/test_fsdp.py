@@ -11,9 +11,9 @@ from htctune.cli.runs.checkpoint_export import request_for_export
 from htctune.cli.submit.request import parse_request
 from htctune.errors import UserError
 from htctune.storage.archive import extract_archive
-from htctune.tasks import read_settings
 from htctune.trainer.fsdp import shard
 from tests import tiny
+from tests.flags import read_settings
 from tests.harness import EVALUATION, KIT, STEP, TWO, At, Job, ask_pipeline, events
 from tests.predict.rows import ROWS, TEXTS, read_table, write_jsonl
 from tests.trainers import build

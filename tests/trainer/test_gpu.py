@@ -41,12 +41,14 @@ def needs(*modules):
 
 
 def case(task, model, flags=""):
-    return pytest.param(task, model, flags, id=task, marks=needs(*TASKS[task].metric_modules))
+    return pytest.param(
+        task, model, flags, id=task, marks=needs(*([] if TASKS[task].generates else TASKS[task].metrics.modules))
+    )
 
 
 def scored_on(data, task, flags=""):
     """The flags for a test file, if the libraries are there that score it."""
-    return f"--test_file {data} {flags}" if all(map(find_spec, TASKS[task].scoring.modules)) else ""
+    return f"--test_file {data} {flags}" if all(map(find_spec, TASKS[task].metrics.modules)) else ""
 
 
 @pytest.mark.parametrize(

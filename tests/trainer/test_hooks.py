@@ -188,7 +188,7 @@ def test_a_flag_that_a_loss_of_ones_own_would_ignore_is_refused(tmp_path, bert, 
 def edited(lines="", hooks=""):
     """train.py, with some lines before its trainer, and some arguments for it."""
     return TRAIN_PY.replace(
-        "    trainer = TokenBudgetTrainer(\n", f"{lines}\n    trainer = TokenBudgetTrainer({hooks}\n"
+        "    trainer = htctune.TokenBudgetTrainer(\n", f"{lines}\n    trainer = htctune.TokenBudgetTrainer({hooks}\n"
     )
 
 
@@ -230,7 +230,7 @@ def test_a_collator_gives_two_processes_the_same_step_as_one(tmp_path, task, sha
     model = tiny.make_decoder(tmp_path / "model", attention_dropout=0.0)
     collator = "DataCollatorForSeq2Seq" if task == "causal" else "DataCollatorWithPadding"
     (tmp_path / "mine.py").write_text(
-        edited(f"    from transformers import {collator}", f"data_collator={collator}(tokenizer),")
+        edited(f"    from transformers import {collator}", f"data_collator={collator}(data.tokenizer),")
     )
     flags = f"--task {task} --model_name_or_path {model} --batch_size 8 --max_steps 2 --logging_steps 1 --bf16 false"
     flags += " --optim sgd --learning_rate 0.1 --validation_share 0.1"

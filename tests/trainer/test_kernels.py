@@ -9,7 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.integrations import sdpa_attention
 
-from htctune.trainer.micro_batches import length
 from htctune.trainer.speed.cpu import quick_kernels
 from htctune.trainer.speed.gpu import quick_attention
 from tests import tiny
@@ -53,25 +52,3 @@ def test_the_quick_softmax_gives_zeros_for_a_masked_row_and_hides_no_nan():
 def test_attention_through_the_quick_softmax_gives_the_plain_batch(tmp_path, request, model, flags):
     with sdpa_kernel(SDPBackend.MATH):  # which dropout would choose; the fused kernel has its own softmax
         assert_is_the_plain_batch(*build(tmp_path, request.getfixturevalue(model), flags))
-
-
-@pytest.mark.parametrize("shape", [(384,), (3, 7, 384), (300, 384)])
-def test_a_product_with_spare_rows_is_torchs(monkeypatch, shape):
-    monkeypatch.setattr("htctune.trainer.speed.cpu.HAS_AMX", True)
-    layer, inputs = torch.nn.Linear(384, 8), torch.randn(shape, requires_grad=True)
-
-    def results():
-        with torch.autocast("cpu", torch.bfloat16):
-            outputs = layer(inputs)
-        return outputs, torch.autograd.grad(outputs.float().square().sum(), [inputs, *layer.parameters()])
-
-    torch.testing.assert_close(quick_kernels()(results)(), results(), atol=0.05, rtol=0.02)
-
-
-def test_a_micro_batch_makes_a_gradient_only_for_its_own_tokens(tmp_path, bert):
-    trainer, rows = build(tmp_path, bert, "--token_budget 1")
-    weight, sizes = trainer.model.get_input_embeddings().weight, []
-    weight.register_hook(lambda gradient: sizes.append(gradient._nnz()))
-    trainer.training_step(trainer.model, {"rows": rows})
-    assert sizes == sorted(map(length, rows), reverse=True)
-    assert not weight.grad.is_sparse

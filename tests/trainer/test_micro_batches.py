@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from htctune.sizes import gpu_gigabytes
 from htctune.trainer.micro_batches import Budget, budget_for, length, split_into_micro_batches
 from tests.trainers import assert_is_the_plain_batch, build
 
@@ -80,4 +79,3 @@ def test_the_budget_counts_frozen_weights_in_fp32_and_checkpointed_activations(m
     budget = functools.partial(budget_for, model, torch.device("cuda"))
     assert budget(half_precision=False).tokens == 1  # the weights alone take 27 GB
     assert budget(True, checkpoints_activations=True).tokens > 5 * budget(True).tokens > 4000
-    assert gpu_gigabytes(model.config, model.num_parameters(), 0, 1, half_precision=False) == 30

@@ -65,6 +65,6 @@ def test_more_chunks_cast_the_layer_no_more_often_and_give_the_same_gradient(tmp
     (in_one_chunk, expected), (in_many, gradients) = found
     assert 0 < in_one_chunk == in_many
 
-    plain_batch(trainer, rows).loss.mul(trainer.task.targets(rows)).backward()
+    plain_batch(trainer, rows).loss.mul(trainer.task.count_targets(rows)).backward()
     for name, exact in take_gradients(trainer.model).items():
         assert max((each[name] - exact).norm() for each in (expected, gradients)) < 0.02 * exact.norm(), name

@@ -5,7 +5,7 @@ only to its own row. So the result is that of the padded batch.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -75,6 +75,14 @@ def packed(model: Any, lengths: list[int], stays_in_bf16: bool = False) -> Itera
     way_in = embeddings.LayerNorm.register_forward_pre_hook(pack)  # each token has its position by then
     with way_in, way_back, encoder.register_forward_pre_hook(cast_once), attending_by(model, ATTENTION):
         yield
+
+
+def first_tokens_alone(model: Any) -> AbstractContextManager:
+    """Drops all but each row's first token after the last attention, since a classifier's head reads no other."""
+    if not (can_pack(model) and type(model).__name__.endswith("ForSequenceClassification")):
+        return nullcontext()
+    last = model.base_model.encoder.layer[-1].attention.output
+    return last.register_forward_pre_hook(lambda _, args: tuple(states[:, :1] for states in args))
 
 
 class _Layout:
