@@ -12,14 +12,11 @@ from importlib.util import find_spec
 os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSITY": "error", "OMP_NUM_THREADS": "1"}
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking whether there is a GPU would start CUDA
 
-import htctune.api.prediction
 import torch.distributed.checkpoint
 import transformers
 
-import htctune.data.preparation
-import htctune.models.export.exporting
-import htctune.models.loading
-import htctune.predict.testing
+import htctune.api.predicting
+import htctune.api.training
 import htctune.resume.resumable  # noqa: F401
 
 optional = ["sacrebleu", "seqscore.scoring", "sklearn.metrics"]

@@ -17,10 +17,10 @@ from tests.predict.rows import corpus, predictions, read_table, write_csv, write
 # Waits to be evicted or killed, once some of its rows are done.
 PATIENT = """
     from htctune.predict import predictor
-    import time
+    import os, time
 
     def predict(self, rows, usual=predictor.Predictor._if_it_fits):
-        if settings.run[-4:] in ("1of4", "2of4") and job.step > 60 and not job.resume_from:
+        if job.settings.run[-4:] in ("1of4", "2of4") and job.step > 60 and not job.resume_from:
             job.checkpoints.publisher.wait()
             (job.results / "waits").write_text(str(os.getpid()))
             while not job.stop_signal:

@@ -52,10 +52,8 @@ def test_it_trains_is_evicted_and_resumes(kit, tmp_path):
 
 def test_validation_the_test_and_a_prediction_agree(kit, tmp_path):
     rated = kit / "data/rated.csv"
-    flags = (
-        f"{FLAGS.format(kit)} --validation_file {rated} --test_file {rated} --max_steps 3"
+    flags = f"{FLAGS.format(kit)} --validation_file {rated} --test_file {rated} --max_steps 3"
     flags += " --lora_rank 2 --bf16 false"
-    )
     trained = Job(tmp_path / "train", flags, script=kit / "train.py").finish()
     metrics = trained.record["metrics"]
     assert metrics["test_mae_low"] < metrics["test_mae"] == pytest.approx(metrics["eval_mae"], rel=1e-4)
