@@ -48,7 +48,10 @@ class HubIsBusy(MachineError):
 
 
 def explain(error: BaseException, subject: str | None = None) -> Failure | None:
-    """Say whose fault a library's error is. None means that it is a bug. `subject` is what was being fetched."""
+    """Turns a library's error into a Failure that says whose fault it is.
+
+    None means that it is a bug. `subject` is what was being fetched.
+    """
     if isinstance(error, Failure) and not (subject and isinstance(error, HubIsBusy)):
         return error
     # datasets hides the Hub's answer behind errors of its own, so look further when something is being fetched.
@@ -73,7 +76,10 @@ def first_line(error: BaseException) -> str:
 
 
 def kinds_of(error: BaseException) -> set[str]:
-    """Classes are matched by name, since importing their libraries would take seconds."""
+    """Names the classes that the error belongs to.
+
+    They are matched by name, since importing their libraries would take seconds.
+    """
     return {kind.__name__ for kind in type(error).__mro__}
 
 
@@ -83,7 +89,7 @@ def is_out_of_gpu_memory(error: BaseException) -> bool:
 
 @contextmanager
 def fetching(subject: str) -> Iterator[None]:
-    """Name the subject in whatever the Hub raises inside the block."""
+    """Names the subject in whatever the Hub raises inside the block."""
     try:
         yield
     except Exception as error:
@@ -137,7 +143,10 @@ def _explain_download(causes: list[BaseException], subject: str, detail: str) ->
 
 
 def _came_from_the_hub(error: BaseException) -> bool:
-    """A user's script may have connections of its own, whose faults deserve their traceback."""
+    """Tells whether the Hub's libraries raised the error.
+
+    A user's script may have connections of its own, whose faults deserve their traceback.
+    """
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(name.startswith(("huggingface_hub", "datasets.load")) for name in [type(error).__module__, *modules])
 

@@ -64,10 +64,10 @@ def size(count: float) -> str:
 
 
 def score(value: float, decimals: int = 4) -> str:
-    """An error in the user's units can be of any size."""
+    """Formats a score, with an exponent if it is tiny or huge. An error in the user's units can be of any size."""
     return f"{value:.{decimals}f}" if value == 0 or 1e-3 <= abs(value) < 1e7 else f"{value:.3e}"
 
 
 def printable(text: str) -> str:
-    """A log may quote a user's data, whose escape codes a terminal would act on."""
+    """Escapes control characters. A log may quote a user's data, whose escape codes a terminal would act on."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)

@@ -11,7 +11,7 @@ OSPOOL_SLOT_SECONDS = 3 * 3600  # after which the next checkpoint sends the job 
 
 
 def too_slow_to_save(checkpoint_bytes: float, grace_seconds: float, step_seconds: float = 0) -> str | None:
-    """Advice, if a job may be killed before it has saved."""
+    """Returns advice, if a job may be killed before it has saved."""
     needed = step_seconds + checkpoint_bytes / SLOW_STORAGE_BYTES_PER_SECOND
     if needed <= grace_seconds / 2:
         return None
@@ -23,7 +23,7 @@ def too_slow_to_save(checkpoint_bytes: float, grace_seconds: float, step_seconds
 
 
 def too_long_for_ospool(seconds_left: float, starts_used: int = 0) -> str | None:
-    """Advice, if the rest of a run is unlikely to fit the starts that OSPool allows it."""
+    """Returns advice, if the rest of a run is unlikely to fit the starts that OSPool allows it."""
     starts_left = max(OSPOOL_STARTS - starts_used, 0)
     seconds_allowed = starts_left * OSPOOL_SLOT_SECONDS
     if seconds_left <= seconds_allowed:

@@ -11,7 +11,10 @@ SECRET_NAMES = ("HF_TOKEN", "WANDB_API_KEY")
 
 
 def read_env_file(path: Path = Path(".env")) -> dict[str, str]:
-    """The file's Hugging Face and W&B variables. Many people have a virtual environment by this name."""
+    """Returns the file's Hugging Face and W&B variables.
+
+    A folder gives none: many people have a virtual environment by this name.
+    """
     if not path.is_file():
         return {}
     try:

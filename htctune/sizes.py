@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 CUDA_OVERHEAD = 1.5e9  # the context, workspaces, and one chunk of logits
-# A card offers less than it is sold as: a T4 of "16 GB" reports 14,913 MB. train.sub uses the same figure.
+# A GPU offers less than it is sold as: a T4 of "16 GB" reports 14,913 MB. train.sub uses the same figure.
 MEGABYTES_PER_SOLD_GIGABYTE = 920
 LARGEST_GPU_WITHOUT_BF16 = 48 * 2**30  # the Quadro RTX 8000
 BYTES_IN_4_BITS = 0.516  # with the scales
-SUSTAINED_FLOPS = 50e12  # a card of the pools' middle range, in half precision
+SUSTAINED_FLOPS = 50e12  # a GPU of the pools' middle range, in half precision
 
 
 def activation_bytes_per_token(config: Any, checkpoints_activations: bool = False) -> int:
-    """What the backward pass keeps of each token, in half precision."""
+    """Estimates what the backward pass keeps of each token, in half precision."""
     config = config.get_text_config()
     hidden = getattr(config, "hidden_size", 1024)
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
@@ -35,30 +35,36 @@ def bytes_per_number(half_precision: bool) -> int:
 
 
 def outer_parameters(config: Any) -> int:
-    """Those of the embeddings and the output layer."""
+    """Counts the parameters of the embeddings and the output layer."""
     tables = 1 if getattr(config, "tie_word_embeddings", False) else 2
     config = config.get_text_config()
     return tables * getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 1024)
 
 
 def quantizable_parameters(config: Any, parameters: int) -> int:
-    """Those that --load_in_4bit rounds. It leaves a mixture's experts as they are, which are nearly all of it."""
+    """Counts the parameters that --load_in_4bit quantizes.
+
+    It leaves a mixture's experts as they are, which are nearly all of it.
+    """
     has_experts = any(value for name, value in vars(config.get_text_config()).items() if name.endswith("_experts"))
     return 0 if has_experts else max(parameters - outer_parameters(config), 0)
 
 
 def frozen_bytes(frozen: int, half_precision: bool = True, quantized: int = 0) -> int:
-    """`rounded` of them are in 4 bits."""
+    """Returns the bytes of the frozen weights, of which `quantized` are in 4 bits."""
     return bytes_per_number(half_precision) * (frozen - quantized) + round(BYTES_IN_4_BITS * quantized)
 
 
 def training_state_bytes(frozen: int, trained: int, half_precision: bool = True, quantized: int = 0) -> int:
-    """A trained weight takes 4 bytes, as do its gradient and Adam's two moments, and 2 for a half-precision copy."""
+    """Returns the bytes of the weights, the gradients and the optimizer's state.
+
+    A trained weight takes 4 bytes, as do its gradient and Adam's two moments, and 2 for a half-precision copy.
+    """
     return frozen_bytes(frozen, half_precision, quantized) + (18 if half_precision else 16) * trained
 
 
 def sharded_state_bytes(config: Any, frozen: int, trained: int, half_precision: bool, shards: int) -> int:
-    """On each card: its shards, and whole copies of the outer weights and of two blocks."""
+    """Returns the bytes on each GPU: its shards, and whole copies of the outer weights and of two blocks."""
     outer = min(outer_parameters(config), frozen + trained)
     block = (frozen + trained - outer) // getattr(config.get_text_config(), "num_hidden_layers", 24)
     # A trained copy has a gradient too, which is copied again to be sent.
@@ -67,7 +73,7 @@ def sharded_state_bytes(config: Any, frozen: int, trained: int, half_precision: 
 
 
 def prediction_bytes(weight_bytes: float) -> float:
-    """The weights, and room for a batch."""
+    """Estimates the bytes of the weights and of a batch."""
     return 1.3 * weight_bytes
 
 
@@ -80,12 +86,15 @@ def activation_bytes(config: Any, tokens: int, half_precision: bool, checkpoints
 
 
 def gpu_gigabytes_for(tensor_bytes: float) -> int:
-    """In the gigabytes that it is sold as."""
+    """Returns the GPU memory that the tensors need, in the gigabytes that GPUs are sold by."""
     return math.ceil((tensor_bytes + CUDA_OVERHEAD) / 2**20 / MEGABYTES_PER_SOLD_GIGABYTE)
 
 
 def bytes_on_any_gpu(needed: Callable[[bool], float], arguments: dict[str, Any], can_use_fp16: bool) -> float:
-    """A job may get a GPU with bf16 or one without. `needed` gives its bytes in half precision, or else in fp32."""
+    """Returns the bytes that will do on a GPU with bf16 and on one without, since a job may get either.
+
+    `needed` gives the job's bytes in half precision, or else in fp32.
+    """
     uses_fp16 = can_use_fp16 and arguments.get("fp16") is not False
     with_bf16 = needed(arguments.get("bf16") is not False or (uses_fp16 and bool(arguments.get("fp16"))))
     without_bf16 = min(needed(uses_fp16), LARGEST_GPU_WITHOUT_BF16)  # a request for more rules all of those out
@@ -93,5 +102,8 @@ def bytes_on_any_gpu(needed: Callable[[bool], float], arguments: dict[str, Any],
 
 
 def training_seconds(frozen: int, trained: int, tokens: float) -> float:
-    """For each token, a weight takes two operations forward, two backward, and two for a gradient of its own."""
+    """Estimates the training time.
+
+    For each token, a weight takes two operations forward, two backward, and two for a gradient of its own.
+    """
     return tokens * (4 * frozen + 6 * trained) / SUSTAINED_FLOPS

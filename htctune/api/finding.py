@@ -29,7 +29,10 @@ def task_of(job: Job[Any]) -> Task:
 
 
 def find_model_and_data(job: Job[Any]) -> tuple[ModelSource, DataSource]:
-    """Finds both on disk, in a pack or on the Hub. A run that has begun gets the revisions that it began on."""
+    """Finds the model and the data on disk, in a pack or on the Hub.
+
+    A run that has begun gets the revisions that it began on.
+    """
     settings: Settings = job.settings
     pack = find_pack(settings)
     files = find_data(settings, job.run.pinned(), pack)
@@ -45,7 +48,10 @@ def find_model_and_data(job: Job[Any]) -> tuple[ModelSource, DataSource]:
 
 
 def find_model_and_input(job: Job[PredictionSettings]) -> tuple[ModelSource, InputFiles]:
-    """Finds both. Where the user gave no task, columns or length, `job.settings` gets those of the model's training."""
+    """Finds the model and the input.
+
+    Where the user gave no task, columns or length, `job.settings` gets those of the model's training.
+    """
     paths = find_input(job.settings)
     model = find_model(job.settings, job.run.pinned(), find_pack(job.settings, only_model=True))
     job.settings = as_trained(job.settings, model, job.tasks)

@@ -49,7 +49,7 @@ def version() -> str:
 
 
 def write_kit(folder: Path) -> list[Path]:
-    """Returns the files that were there already, and so were left alone."""
+    """Writes the kit, and returns the files that were there already, and so were left alone."""
     kept, as_written = [], _as_written(folder)
     with _writing():
         for name, source in kit_files().items():
@@ -65,7 +65,10 @@ def write_kit(folder: Path) -> list[Path]:
 
 
 def upgrade_kit(folder: Path) -> Upgrade:
-    """Replace what the user has not changed. Beside each file that both have changed, write FILE.new."""
+    """Replaces the files that the user has not changed.
+
+    Beside each that both sides have changed, it writes FILE.new.
+    """
     if not (folder / "train.sub").is_file():
         raise UserError(f"There is no kit in {folder} to upgrade. Make one: htctune init DIR")
     if folder.resolve() == KIT.resolve():

@@ -8,7 +8,7 @@ from htctune.secrets import load_env_file
 
 
 def use_one_thread() -> None:
-    """Both pools allow only light work there."""
+    """Limits the libraries to one thread, since both pools allow only light work on an access point."""
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS", "ARROW_IO_THREADS"):
         os.environ[name] = "1"
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -16,7 +16,10 @@ def use_one_thread() -> None:
 
 @cache
 def import_without_torch() -> None:
-    """transformers and datasets would import torch if they found it, which takes seconds."""
+    """Imports transformers and datasets with torch hidden.
+
+    They would import it if they found it, which takes seconds.
+    """
     load_env_file()
     os.environ["USE_TORCH"] = "0"
     sys.modules.update(dict.fromkeys(["torch", "accelerate", "peft"]))  # type: ignore[arg-type]

@@ -12,7 +12,10 @@ LOCK_FILE = Path(".htctune.lock")
 
 @contextmanager
 def alone(is_needed: bool = True) -> Iterator[None]:
-    """The system lifts the lock when the process ends, however it ends. A folder that is no kit has no runs to mix."""
+    """Holds this folder's lock inside the block.
+
+    The system lifts the lock when the process ends, however it ends. A folder that is no kit has no runs to mix.
+    """
     if not (is_needed and (Path("results").is_dir() or Path("train.sub").is_file())):
         yield
         return

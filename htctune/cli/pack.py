@@ -17,7 +17,10 @@ PACK_NOTES = Path(".packs")  # what each pack holds, since the pack itself may m
 
 
 def pack(settings: Settings, folder: Path) -> Path:
-    """The name follows from the content, since OSDF caches by name."""
+    """Writes the model and the data to one archive, and returns its path.
+
+    Its name follows from its content, since OSDF caches by name.
+    """
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder} to put the pack in.")
     data, model = find_data(settings, {}), find_model(settings, {})
@@ -50,7 +53,10 @@ def pack(settings: Settings, folder: Path) -> Path:
 
 
 def manifests_of(inputs: list[str]) -> dict[str, dict[str, Any] | None]:
-    """Of the packs among a job's inputs. None for one behind a URL that was not made in this folder."""
+    """Returns the manifest of each pack among a job's inputs.
+
+    It is None for a pack behind a URL that was not made in this folder.
+    """
     manifests: dict[str, dict[str, Any] | None] = {}
     for name in (name for name in inputs if PACK_PREFIX in name):
         path = Path(name.removeprefix("file://").partition("?")[0])

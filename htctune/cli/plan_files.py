@@ -32,7 +32,11 @@ def read_plan(make: Callable[..., T], path: Path, advice: str) -> T | None:
 
 
 def read_each(read: Callable[[str], T | None], paths: Iterable[Path], needs_all: bool) -> list[T]:
-    """One plan that cannot be read must not hide the other runs. But whoever deletes has to know them all."""
+    """Reads each plan.
+
+    One that cannot be read is reported and skipped, so that it does not hide the other runs. With `needs_all` it is an
+    error, since a command that deletes has to know them all.
+    """
     plans = []
     for path in sorted(paths):
         try:

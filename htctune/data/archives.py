@@ -17,7 +17,7 @@ LARGE_FILES = f"{MODEL}/model*.safetensors"
 
 
 def unpacked(archive: Path, advice: str) -> Path:
-    """Once for all of a job's processes, and verified."""
+    """Unpacks and verifies the archive, once for all of a job's processes, and returns its folder."""
     from huggingface_hub.constants import HF_HOME
 
     folder = Path(HF_HOME, "htctune", checksum_of(archive))  # not its name, which anyone can change
@@ -38,7 +38,7 @@ def is_model_archive(name: str) -> bool:
 
 
 def model_without_weights(archive: Path) -> Path:
-    """A folder with all else. It is had at once, so that `htctune check` need not copy gigabytes."""
+    """Unpacks all but the weights, and returns the folder. So `htctune check` need not copy gigabytes."""
     folder = Path(tempfile.mkdtemp(dir=_scratch().name)).resolve()
     try:
         with tarfile.TarFile(archive) as tar:
@@ -54,7 +54,7 @@ def model_without_weights(archive: Path) -> Path:
 
 
 def count_parameters(archive: Path) -> int:
-    """From the table that opens each file of weights, after eight bytes that give its length."""
+    """Counts the parameters from the header of each file of weights, which follows eight bytes that give its length."""
     count = 0
     with tarfile.TarFile(archive) as tar:
         for member in tar:
@@ -66,7 +66,7 @@ def count_parameters(archive: Path) -> int:
 
 
 def numbers_in(name: str, shape: list[int], dtype: str) -> int:
-    """Of a tensor in a safetensors file."""
+    """Counts the numbers in a tensor of a safetensors file. A byte of a quantized weight holds two."""
     is_in_4_bits = name.endswith(".weight") and dtype == "U8"
     return math.prod(shape) * (2 if is_in_4_bits else 1)
 

@@ -55,7 +55,7 @@ def advice_on_columns(advice_for: Callable[[Sequence[str]], str]) -> Iterator[No
 
 
 def match_header(header: Sequence[str], layouts: list[Layout], place: str) -> dict[str, int] | None:
-    """Each role's position in the header, whatever its case and spacing."""
+    """Finds each role's position in the header, whatever its case and spacing."""
     folded = [fold(name) for name in header]
     for layout in layouts:
         if all(fold(name) in folded for name in layout.values()):
@@ -71,7 +71,7 @@ def find_columns(names: list[str], layouts: list[Layout], place: str) -> Layout:
 
 
 def is_side_column(name: str, *kinds: str) -> bool:
-    """Of one of these kinds, or else of any."""
+    """Tells whether the name is that of a side column of one of these kinds, or of any kind if none is given."""
     return any(fold(name) == fold(known) for kind in kinds or SIDE_COLUMNS for known in SIDE_COLUMNS[kind])
 
 

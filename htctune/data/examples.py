@@ -74,7 +74,10 @@ def group_in(cell: Any, place: str) -> str:
 
 
 def is_answer(message: Message) -> bool:
-    """Assistant turns inside a prompt column, or with a weight of 0, are context and not something to learn."""
+    """Tells whether the turn is an answer to learn.
+
+    Assistant turns inside a prompt column, or with a weight of 0, are only context.
+    """
     says_something = message["content"].strip() or message.get("tool_calls")
     return message["role"] == "assistant" and "prompt" not in message and bool(says_something)
 

@@ -27,7 +27,7 @@ BUSY = (408, 429, 500, 502, 503, 504)
 
 @contextmanager
 def downloading(subject: str) -> Iterator[None]:
-    """Wait for a busy Hub inside the block, and name the subject if that fails."""
+    """Waits for a busy Hub inside the block, and names the subject if that fails."""
     be_patient()
     with fetching(subject):
         yield
@@ -82,7 +82,7 @@ def _send(client: Any, max_wait: float, request: Any, **options: Any) -> Any:
 
 
 def _seconds_asked(response: Any) -> float | None:
-    """When the Hub wants to be asked again, if it says so."""
+    """Returns how many seconds the Hub asks to wait, if it says so."""
     from huggingface_hub.utils import parse_ratelimit_headers
 
     retry_after = response.headers.get("Retry-After", "").strip()

@@ -81,7 +81,7 @@ def no_text(place: str) -> UserError:
 
 
 def lengths(row: Encoded) -> list[int]:
-    """A model with an encoder and a decoder has a row of tokens for each."""
+    """Returns the row's length in tokens. For a model with an encoder and a decoder, there is one for each."""
     return [len(row[name]) for name in ("input_ids", "answer_ids") if name in row]
 
 
@@ -92,7 +92,7 @@ def has_content(cell: Any) -> bool:
 
 
 def without_nulls(cell: Any) -> Any:
-    """Arrow gives each object of a column the fields of all the others, as nulls."""
+    """Drops the fields that are null. Arrow gives each object of a column the fields of all the others, as nulls."""
     if isinstance(cell, list):
         return [without_nulls(item) for item in cell]
     if isinstance(cell, dict):

@@ -75,7 +75,7 @@ class TaskFormat(TaskFacts):
         return []
 
     def check_labels(self, labels: Iterable[Any], role: str) -> list[str]:
-        """Does the same for the labels of validation or test data."""
+        """Refuses labels of validation or test data that cannot be scored, and returns warnings about the others."""
         return []
 
     # Rows to predict, which may come with their true label

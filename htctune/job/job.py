@@ -45,7 +45,7 @@ class Job(Process, Generic[S]):
         return self.run.results
 
     def begin(self, identity: dict[str, Any]) -> None:
-        """Take the run over, unless `identity`, all that shapes the result, differs from that of its checkpoints."""
+        """Takes the run over, unless `identity`, all that shapes the result, differs from that of its checkpoints."""
 
         def begin_on_main() -> tuple[Path | None, Path, int, Rules, float | None]:
             settings = asdict(self.settings)
@@ -58,7 +58,7 @@ class Job(Process, Generic[S]):
         self.has_begun = True
 
     def once(self, make: Callable[[Path], None], unaffected_by: Collection[str] = ()) -> Path:
-        """A folder that `make` fills with prepared data. Later starts reuse it if making it took long.
+        """Returns a folder that `make` fills with prepared data. Later starts reuse it if making it took long.
 
         On staging, so do the runs of the same sweep whose identities differ only in the names of `unaffected_by`.
         """
@@ -66,7 +66,7 @@ class Job(Process, Generic[S]):
         return ranks.on_main(lambda: self.run.once(make, unaffected_by))
 
     def note(self, data: dict[str, Any]) -> None:
-        """Describe the data in run.json."""
+        """Describes the data in run.json."""
         self._require_begin("note")
         if ranks.is_main():
             self.run.note_data(data)
@@ -74,7 +74,7 @@ class Job(Process, Generic[S]):
     def end_step(
         self, save: Callable[[Path], object], step: int | None = None, seconds_left: float | None = None
     ) -> None:
-        """For a script without a Trainer: count a step, and call `save(folder)` if the clock or a signal says so.
+        """Counts a step of a script without a Trainer, and calls `save(folder)` if the clock or a signal says so.
 
         After a signal, this ends the process. The next start finds what was saved in `resume_from`.
         A script that counts in another way, such as by rows, gives the `step` that it has reached.
@@ -96,7 +96,7 @@ class Job(Process, Generic[S]):
             self.checkpoints.save_and_go_on(self.step, _to_folder(save), is_timed)
 
     def finish(self, save: Callable[[Path], object] | None = None, metrics: dict[str, float] | None = None) -> None:
-        """Mark the run as finished. With `save`, a last checkpoint lets a later start skip all the steps."""
+        """Marks the run as finished. With `save`, a last checkpoint lets a later start skip all the steps."""
         self._require_begin("finish")
         self.defers_signals = True
         if ranks.is_main():

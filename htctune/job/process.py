@@ -31,7 +31,7 @@ EVICTION_WAIT_SECONDS = 180  # HTCondor looks at a job's rules about once a minu
 
 
 def prepare_process() -> None:
-    """Set the libraries up for a slot. Most of this works only before they are imported."""
+    """Sets the libraries up for a slot. Most of this works only before they are imported."""
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"):
         os.environ[name] = str(slot.cpus())
     for name in ("TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
@@ -72,16 +72,16 @@ class Process:
 
     @property
     def stop_signal(self) -> int:
-        """Why the job should save and leave: a signal's number, TIME_IS_UP, or 0 to go on."""
+        """The reason to save and leave: a signal's number, TIME_IS_UP, or 0 to go on."""
         return self.received_signal or (TIME_IS_UP if self.deadline.is_near() else 0)
 
     @stop_signal.setter
     def stop_signal(self, number: int) -> None:
-        """For what another process has seen."""
+        """Takes over a signal that another process has seen."""
         self.received_signal = self.received_signal or number
 
     def leave(self, exit_code: int, reason: str, error: str | None = None) -> NoReturn:
-        """End the process now. Unwinding the Trainer would evaluate, and shutting Python down takes seconds."""
+        """Ends the process now. Unwinding the Trainer would evaluate, and shutting Python down takes seconds."""
         self.defers_signals = True
         try:
             self.cleanup.close()
@@ -130,7 +130,10 @@ class Process:
                 arrivals.sort_out(self.run.results, self._began, goes_on)
 
     def _wait_for_eviction(self) -> NoReturn:
-        """HTCondor answers exit 85 with a restart, even at the end of the slot. Exiting so again is a reminder."""
+        """Waits to be evicted, and exits again if it is not.
+
+        HTCondor answers exit 85 with a restart, even at the end of the slot. Exiting so again is a reminder.
+        """
         time.sleep(EVICTION_WAIT_SECONDS)
         self.leave(EXIT_CHECKPOINT, "time limit")
 

@@ -62,7 +62,10 @@ class Run:
 
     @property
     def starts_over(self) -> bool:
-        """The flag stays in a job's arguments, and must not strike again after each eviction."""
+        """Tells whether --start_over is yet to be carried out.
+
+        The flag stays in a job's arguments, and must not strike again after each eviction.
+        """
         has_struck = _new_id(self.settings.run) in self.inventory.all_ids() or _is_this_jobs(self.inventory.record)
         return self.settings.start_over and not has_struck
 
@@ -73,7 +76,7 @@ class Run:
         return NEW_RUN if self.starts_over else self.inventory.rules
 
     def begin(self, identity: dict[str, Any], settings: dict[str, Any]) -> Path | None:
-        """Take the run over, and return the folder of the checkpoint to resume from, if there is one."""
+        """Takes the run over, and returns the folder of the checkpoint to resume from, if there is one."""
         # Read again: another job may have saved while this one was starting.
         self.inventory = Inventory(self.results, self.store.folder)
         if not self.starts_over:
@@ -100,7 +103,7 @@ class Run:
         return resume_from if step else None
 
     def open(self) -> None:
-        """Enter this start in the record, and carry out --start_over. A finished run's record stays as it is."""
+        """Enters this start in the record, and carries out --start_over. A finished run's record stays as it is."""
         if self.is_open or self.was_finished:
             return
         starts_over = self.starts_over
@@ -115,7 +118,7 @@ class Run:
         log_copies.keep_for(self.results)
 
     def once(self, make: Callable[[Path], None], unaffected_by: Collection[str] = ()) -> Path:
-        """A folder that `make` fills. If that takes long, the result is kept for later starts."""
+        """Returns a folder that `make` fills. If that takes long, the result is kept for later starts."""
         archive = data_cache.own_archive(self.record, self.store)
         membership = SweepMembership.read(self.results)
         if unaffected_by and membership and self.staging and not archive.exists():
@@ -128,7 +131,7 @@ class Run:
         return self.has_claim and self.claim.is_lost()
 
     def deliver(self, export: Callable[[Path], None], metrics: dict[str, Any] | None = None, kind: str = MODEL) -> None:
-        """Make results/RUN/model, or another kind of folder, appear whole or not at all."""
+        """Makes results/RUN/model, or another kind of folder, appear whole or not at all."""
         draft = self.claim.private(self.results) / kind
         draft.mkdir()
         export(draft)
@@ -152,7 +155,10 @@ class Run:
         self.save_record()  # by which the next start knows these files for the kit's own
 
     def _archive_for(self, draft: Path) -> Path | None:
-        """None to bring the folder home. A model that is there already must be replaced there."""
+        """Returns the archive to deliver to, or None to bring the folder home.
+
+        A model that is at home already must be replaced there.
+        """
         if self.model_url:
             return self.results / "model.tar"  # which train.sub sends on
         may_stay = draft.name == MODEL and not self.wants_model_home and not (self.results / MODEL).exists()
@@ -237,7 +243,10 @@ class Run:
         return record
 
     def _pause_still_owed(self, step: int) -> float | None:
-        """Submitted again, a run goes on. But HTCondor restarts the very job that paused, if it has missed its end."""
+        """Returns `pause_at_step`, unless the run has had that pause.
+
+        Submitted again, a run goes on. But HTCondor restarts the very job that paused, if it has missed its end.
+        """
         record, wanted = self.record, self.settings.pause_at_step
         is_same_job = record.state == "paused" and _is_this_jobs(record)
         due = step_of_pause(wanted, record.max_steps) if wanted else None
@@ -293,11 +302,14 @@ class Run:
 
 
 def _is_this_jobs(record: Record | None) -> bool:
-    """Whether HTCondor has started the job again that wrote the record."""
+    """Tells whether HTCondor has started the job again that wrote the record."""
     return bool(record and record.job and record.job == slot.job_id())
 
 
 def _new_id(run: str) -> str:
-    """Follows from the HTCondor job, so that it survives a kill that comes before anything is spooled."""
+    """Makes an id for the run.
+
+    It follows from the HTCondor job, so that it survives a kill that comes before anything is spooled.
+    """
     number = xxhash.xxh64_intdigest(f"{run} {slot.job_id() or secrets.token_hex()}".encode())
     return "".join("0123456789abcdefghijklmnopqrstuvwxyz"[number // 36**place % 36] for place in range(8))

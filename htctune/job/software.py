@@ -20,14 +20,17 @@ NOT_IN_A_JOB = {"cli", "selftest", "kit"}
 
 @cache
 def script_checksum() -> str:
-    """With the helper modules that it imports."""
+    """Returns the checksum of the script and of the helper modules that it imports."""
     script = Path(sys.argv[0])
     return fingerprint(code_files(script)) if script.is_file() else ""
 
 
 @cache
 def versions() -> dict[str, str]:
-    """The kit is known by its content, since people change their copy of it."""
+    """Returns the versions of the kit and its libraries.
+
+    The kit is known by its content, since people change their copy of it.
+    """
     modules = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in NOT_IN_A_JOB]
     found = {"htctune": fingerprint(sorted(modules))}
     for library in LIBRARIES:

@@ -22,8 +22,9 @@ STEP = "train/global_step"
 def open_wandb(
     run: Run, history: list[Event], events_sent: int | None = None, on_sent: Callable[[int], None] = lambda _: None
 ) -> Iterator[Tracker]:
-    """Whatever goes wrong costs a warning and a bounded wait. Without a server, W&B logs to a file.
+    """Opens a W&B run, and yields the function that logs an event to it.
 
+    Whatever goes wrong costs a warning and a bounded wait. Without a server, W&B logs to a file.
     The server has had the first `events_sent` events of the history. `on_sent` is told that number as it grows.
     """
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
@@ -104,7 +105,10 @@ def _finish_wandb(run: Run, session: Any) -> None:
 
 
 def _attempt(action: str, work: Callable[[], Any]) -> Any:
-    """The client's own timeouts do not cover every call that it makes."""
+    """Calls W&B with a time limit, and turns a failure into a warning.
+
+    The client's own timeouts do not cover every call that it makes.
+    """
     outcome: list[Any] = [TimeoutError("no answer")]
 
     def attempt() -> None:

@@ -51,7 +51,7 @@ def add_adapter(
         raise UserError(f"lora_modules: {error}\nName the layers to adapt with --lora_modules.") from None
     config.target_modules = sorted(config.target_modules or [])  # a set would be saved in a changing order
     config.exclude_modules = unreached or None
-    # peft cannot load an adapter that names both a layer and a part of it, as an old run's on RoBERTa would.
+    # peft cannot load an adapter that names both a layer and a part of it, which can happen on RoBERTa.
     whole = config.modules_to_save or []
     config.modules_to_save = [name for name in whole if name.rpartition(".")[0] not in whole] or None
     for parameter in model.parameters():

@@ -24,7 +24,10 @@ def is_classifier(config: Any) -> bool:
 
 
 def has_lost_its_output_layer(config: Any) -> bool:
-    """Tells a classifier, which is saved without one. Only a model that generates with its embeddings still can."""
+    """Tells whether the model was saved as a classifier, and so without the output layer that generates.
+
+    That does not count if its embeddings serve as that layer.
+    """
     # Flan-T5 and mT5, known by their gates, have a layer of their own whatever their config says.
     shares_embeddings = getattr(config, "tie_word_embeddings", False) and not getattr(config, "is_gated_act", False)
     return is_classifier(config) and not shares_embeddings

@@ -1,4 +1,4 @@
-"""Writes greedily, for many rows at once. A decoder spends nothing on the rows that have ended."""
+"""Generates greedily, for many rows at once. A decoder spends nothing on the rows that have ended."""
 
 import copy
 import inspect
@@ -9,13 +9,13 @@ import torch
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-TOKENS_PER_CALL = 4  # tokens that are written before the rows that have ended are taken out
+TOKENS_PER_CALL = 4  # tokens that are generated before the rows that have ended are taken out
 READING_TOKENS = {"cpu": 2048, "cuda": 16_384}  # of the prompts, in one pass
 NEW_TOKENS = 256  # unless the model's generation_config says how many
 
 
 def generate_seq2seq(model: Any, tokenizer: Any, inputs: dict[str, torch.Tensor]) -> list[dict[str, Any]]:
-    """With an encoder and a decoder."""
+    """Generates greedily with an encoder and a decoder."""
     config = _greedy(model, tokenizer)
     written = model.generate(**inputs, generation_config=config)[:, 1:]  # after the decoder's start
     return [_answer(ids, config.eos_token_id, tokenizer) for ids in written.tolist()]
@@ -25,11 +25,11 @@ def generate_seq2seq(model: Any, tokenizer: Any, inputs: dict[str, torch.Tensor]
 def generate_causal(
     model: Any, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int | None = None
 ) -> list[dict[str, Any]]:
-    """What one call of `generate` would write, from several that hand their cache on."""
+    """Generates what one call of `generate` would, in several calls that hand their cache on."""
     config = _greedy(model, tokenizer)
     left = max_new_tokens or config.max_new_tokens or NEW_TOKENS
     config.return_dict_in_generate = True
-    config.min_new_tokens = config.forced_eos_token_id = config.begin_suppress_tokens = None  # each leg would heed them
+    config.min_new_tokens = config.forced_eos_token_id = config.begin_suppress_tokens = None  # these apply per call
     stops = torch.tensor(config.eos_token_id, device=model.device)
     # Padded on the left, by the row's own first token: a penalty on repeats would count a padding token too.
     gaps = [max(map(len, prompts)) - len(prompt) for prompt in prompts]
@@ -56,18 +56,21 @@ def generate_causal(
             cache.reorder_cache(ids.new_tensor(kept))
         leg = (
             TOKENS_PER_CALL if cache else left
-        )  # without a cache, the rows are read once more, and written to their end
+        )  # without a cache, the rows are read once more, and generated to their end
     return [_answer(row, config.eos_token_id, tokenizer) for row in written]
 
 
 def _rows_going_on(has_ended: list[bool]) -> list[int]:
-    """The last rows take the places of those that have ended, so that little of the cache has to move."""
+    """Lists the rows that have not ended.
+
+    The last take the places of those that have, so that little of the cache has to move.
+    """
     rows = [row for row, ended in enumerate(has_ended) if not ended]
     return [rows.pop() if has_ended[place] else place for place in range(len(rows))]
 
 
 class _RoomyLayer(DynamicLayer):
-    """Has room for all that may be written. transformers' own layer copies all that it holds for each new token."""
+    """Has room for all that may be generated. transformers' own layer copies all that it holds for each new token."""
 
     keys: torch.Tensor
     values: torch.Tensor
@@ -98,7 +101,10 @@ class _RoomyLayer(DynamicLayer):
 
 
 def _read_in_groups(model: Any, ids: torch.Tensor, mask: torch.Tensor) -> Any:
-    """A cache of all but the prompts' last tokens. Each group of rows is read with only the padding that it needs."""
+    """Returns a cache of all but the prompts' last tokens, or None to leave them to `generate`.
+
+    Each group of rows is read with only the padding that it needs.
+    """
     cache: Any = DynamicCache(config=model.config)
     rows = max(1, READING_TOKENS[model.device.type] // ids.shape[1])
     is_plain = set(map(type, cache.layers)) == {DynamicLayer} and not hasattr(model.config, "vision_config")
@@ -122,7 +128,10 @@ def _read_in_groups(model: Any, ids: torch.Tensor, mask: torch.Tensor) -> Any:
 
 
 def _with_room(cache: Any, new_tokens: int) -> Any:
-    """None if the cache holds more than attention's keys and values, as Mamba's does."""
+    """Gives the cache room for the new tokens.
+
+    Returns None if it holds more than attention's keys and values, as Mamba's does.
+    """
     layers: list[Any] = cache.layers if type(cache) is DynamicCache else []
     kinds = set(map(type, layers))
     if not (kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer, _RoomyLayer}):

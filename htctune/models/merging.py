@@ -31,7 +31,10 @@ def merge(model: Any) -> Any:
 
 
 def with_earlier_adapter(base: Any, folder: Path, name: str) -> Any:
-    """The adapter may be of another task. Then its head stays behind, and all of its body has to fit."""
+    """Merges a saved adapter into its base.
+
+    The adapter may be of another task. Then its head stays behind, and all of its body has to fit.
+    """
     config: Any = LoraConfig.from_pretrained(str(folder))
     weights = load_file(folder / ADAPTER_WEIGHTS)
     lora_weights = {key: tensor for key, tensor in weights.items() if ".lora_" in key}

@@ -10,7 +10,10 @@ from htctune.errors import UserError
 
 
 def untrained_layers(model: Any, name: str, report: dict[str, Any]) -> list[str]:
-    """The layers of the head that had no pretrained weights. If any of the body had none, the model is refused."""
+    """Lists the layers of the head that had no pretrained weights.
+
+    If any of the body had none, the model is refused.
+    """
     new = sorted([*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])])
     # A pooler serves only a classifier's head, so many pretrained models come without one.
     if in_body := [key for key in new if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]:
@@ -37,7 +40,7 @@ def require_a_place_for(token: str, model: Any, name: str, tokenizer: Any) -> No
 
 
 def old_places(old_labels: list[str], labels: list[str]) -> list[int] | None:
-    """Where each label stood in the pretrained head, or None if that head is for other labels."""
+    """Finds where each label stood in the pretrained head, or None if that head is for other labels."""
     old, new = ([re.sub(r"^label_(?=\d+$)", "", label.casefold()) for label in side] for side in (old_labels, labels))
     if sorted(old_labels) == sorted(labels):
         old, new = old_labels, labels
@@ -50,7 +53,7 @@ def linear_layers(model: Any) -> dict[str, Any]:
 
 
 def output_layer(model: Any) -> tuple[str, torch.nn.Linear]:
-    """A classifier's last layer, with its name. Under an adapter, that is the copy which is trained."""
+    """Returns a classifier's last layer, with its name. Under an adapter, that is the copy which is trained."""
     return [
         (name, layer)
         for name, layer in model.named_modules()
@@ -59,14 +62,17 @@ def output_layer(model: Any) -> tuple[str, torch.nn.Linear]:
 
 
 def start_new_head_at(logits: torch.Tensor, model: Any) -> None:
-    """Those of the labels' frequencies. Otherwise the first steps would wear the body down to learn them."""
+    """Sets a new head's bias to the logits of the labels' frequencies.
+
+    Otherwise the first steps would wear the body down to learn them.
+    """
     bias = output_layer(model)[1].bias
     if bias is not None and not bias.any():
         bias.data.copy_(logits)
 
 
 def fit_head_to_labels(model: Any, old_labels: list[str], labels: list[str]) -> list[str]:
-    """Put a pretrained head's outputs in the order of `labels`, or else start it anew and return its name."""
+    """Puts a pretrained head's outputs in the order of `labels`, or else starts it anew and returns its name."""
     name, head = output_layer(model)
     if places := old_places(old_labels, labels):
         for parameter in head.parameters():
@@ -79,5 +85,5 @@ def fit_head_to_labels(model: Any, old_labels: list[str], labels: list[str]) -> 
 
 
 def _kind_of(key: str, model: Any) -> str:
-    """The same for a weight in each of the numbered layers."""
+    """Returns a weight's name without its layer's number."""
     return re.sub(r"\.\d+\.", ".N.", key.removeprefix(f"{model.base_model_prefix}."))

@@ -11,17 +11,17 @@ from transformers import BitsAndBytesConfig
 from htctune.errors import MachineError, UserError, first_line
 from htctune.models.pretrained import linear_layers
 
-# NF4 spaces its 16 values to suit weights. Each block of them has a scale, which is itself rounded to 8 bits.
+# NF4 spaces its 16 values to suit weights. Each block of them has a scale, which is itself quantized to 8 bits.
 QUANTIZATION = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-TOLERANCE = 0.2  # as a share of the plain result. Rounding alone gives half of that.
+TOLERANCE = 0.2  # as a fraction of the plain result. Quantization alone gives half of that.
 
 
 def loading_options(model_class: Any, config: Any, device: torch.device) -> dict[str, Any]:
-    """For `from_pretrained`, which then rounds one weight at a time as it reads them, unless they were saved so."""
+    """Returns the options with which `from_pretrained` quantizes each weight as it reads it, unless it was saved so."""
     if not find_spec("bitsandbytes"):
         raise UserError("4 bits need the package bitsandbytes. Build the image again, or run `make install`.")
     _prove_kernels(device)
-    # From the weights as they are stored, so that every kind of card gets the same 4 bits.
+    # From the weights as they are stored, so that every kind of GPU gets the same 4 bits.
     options: dict[str, Any] = {"dtype": "auto", "device_map": {"": device}, "config": config}
     with torch.device("meta"):
         skeleton = model_class.from_config(deepcopy(config), attn_implementation="eager", experts_implementation=None)
@@ -34,7 +34,10 @@ def loading_options(model_class: Any, config: Any, device: torch.device) -> dict
 
 
 def _prove_kernels(device: torch.device) -> None:
-    """Holds a product with rounded weights, and its gradient, to the plain ones. There is nothing to fall back on."""
+    """Compares a product with quantized weights, and its gradient, with the plain ones.
+
+    There is nothing to fall back on.
+    """
     import bitsandbytes
 
     generator = torch.Generator().manual_seed(0)
@@ -54,12 +57,15 @@ def _prove_kernels(device: torch.device) -> None:
 
 
 def _spared(model: Any) -> list[str]:
-    """The linear layers outside the numbered ones. They are few, and a head among them has yet to be trained."""
+    """Lists the linear layers that are not quantized: those outside the numbered ones.
+
+    They are few, and a head among them has yet to be trained.
+    """
     return [name for name in linear_layers(model) if not re.search(r"\.\d+\.", name)]
 
 
 def compute_in(dtype: torch.dtype, model: Any) -> None:
-    """Also the weights that were spared take that type."""
+    """Makes the quantized layers compute in `dtype`, and casts the other weights to it."""
     stored = model.dtype
     for parameter in model.parameters():
         if parameter.dtype == stored:
@@ -72,12 +78,15 @@ def compute_in(dtype: torch.dtype, model: Any) -> None:
 
 
 def quantized_layers(model: Any) -> dict[str, Any]:
-    """By name. Empty for a model that is not in 4 bits."""
+    """Returns the quantized layers by name. A model that is not in 4 bits has none."""
     return {name: layer for name, layer in model.named_modules() if is_quantized(layer)}
 
 
 def is_quantized(layer: Any) -> bool:
-    """By its name, since importing bitsandbytes takes a second. peft calls its wrapper the same."""
+    """Tells whether the layer is in 4 bits.
+
+    It goes by the class's name, since importing bitsandbytes takes a second. peft calls its wrapper the same.
+    """
     return (type(layer).__module__, type(layer).__name__) == ("bitsandbytes.nn.modules", "Linear4bit")
 
 
@@ -86,14 +95,14 @@ def count_quantized(model: Any) -> int:
 
 
 def unpacked(layer: Any) -> torch.Tensor:
-    """The numbers that a layer's 4 bits stand for."""
+    """Dequantizes a layer's weight."""
     from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(layer.weight.data, layer.weight.quant_state)
 
 
 def usage(model: Any) -> str:
-    """For the model card: the lines that put an adapter on its base as that was in training."""
+    """Returns the lines of the model card that load an adapter on its base, quantized as in training."""
     used = model.config.quantization_config.to_dict()
     options = QUANTIZATION | {name: used[name] for name in ("bnb_4bit_compute_dtype", "llm_int8_skip_modules")}
     arguments = "".join(f"    {name}={value!r},\n" for name, value in options.items())

@@ -34,7 +34,10 @@ def choose_precision(
 
 
 def is_ruled_out(precision: str | None, arguments: dict[str, Any]) -> bool:
-    """--bf16 false rules out tf32 too, so that there is a way to get the same arithmetic on every device."""
+    """Tells whether the user's flags forbid this precision.
+
+    --bf16 false rules out tf32 too, so that there is a way to get the same arithmetic on every device.
+    """
     return arguments.get(str(precision)) is False or (precision == "tf32" and arguments.get("bf16") is False)
 
 
@@ -43,7 +46,7 @@ def is_half_asked_for(arguments: dict[str, Any]) -> bool:
 
 
 def _preferred(hardware: Hardware, arguments: dict[str, Any], tokenization: ModelTokenization) -> str:
-    """Takes that of the saved weights, as `pipeline` does, unless the user or the device rules it out."""
+    """Picks the precision of the saved weights, as `pipeline` does, unless the user or the device rules it out."""
     if tokenization.task.head.merged_dtype != "auto":
         if is_half_asked_for(arguments):
             log.warning("Half precision is too coarse for this task's predictions, so that setting is ignored.")
@@ -59,7 +62,7 @@ def _preferred(hardware: Hardware, arguments: dict[str, Any], tokenization: Mode
 
 
 def _fits_in_fp32(tokenization: ModelTokenization) -> bool:
-    """Judges by the kind of GPU and the model, never by what happens to be free."""
+    """Tells whether the model fits the GPU in fp32. It judges by the kind of GPU, never by what happens to be free."""
     pickled = [path for path in model_files(tokenization.model.with_weights()) if path.suffix == ".bin"]
     weights = 4 * sum(weight_sizes(tokenization.model).values()) or sum(path.stat().st_size for path in pickled)
     return sizes.prediction_bytes(weights) + sizes.CUDA_OVERHEAD <= torch.cuda.get_device_properties().total_memory

@@ -18,7 +18,10 @@ from htctune.storage.store import OPTIMIZER_SHARDS, WEIGHT_SHARDS
 
 
 def save(model: torch.nn.Module, optimizer: Any, folder: Path) -> None:
-    """Every process must call this. The optimizer may be None."""
+    """Writes the shards of the weights and of the optimizer.
+
+    Every process must call this. The optimizer may be None.
+    """
     _write(changing_tensors(model), folder / WEIGHT_SHARDS)
     if optimizer is None:
         return
@@ -39,7 +42,7 @@ def load_weights(model: torch.nn.Module, folder: Path) -> None:
 
 
 def load_optimizer(optimizer: Any, folder: Path) -> None:
-    """Also from a checkpoint that has no shards, of which no process then holds the whole."""
+    """Loads the optimizer's state. Even from a checkpoint without shards, each process keeps only its own part."""
     state = torch.load(folder / OPTIMIZER_NAME, map_location="cpu", mmap=True, weights_only=True)
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for index, own in state["state"].items():

@@ -16,12 +16,15 @@ MAX_BAD_STEPS = 20  # fp16 skips a few while it finds its scale
 class Health:
     def __init__(self, model: torch.nn.Module, scaler: Any) -> None:
         self.watch(model, scaler)
-        self.loss_is_finite: Any = True  # stays on the card until the step is over, since a look at it is a wait
+        self.loss_is_finite: Any = True  # stays on the GPU until the step is over, since a look at it is a wait
         self.has_explained_skip = False
         self.bad_steps = 0  # in a row
 
     def watch(self, model: torch.nn.Module, scaler: Any) -> None:
-        """Called again before the first step, by when a checkpoint may have changed the scale."""
+        """Notes the model and fp16's scale.
+
+        It is called again before the first step, by when a checkpoint may have changed the scale.
+        """
         self.model, self.scaler = model, scaler
         self.scale = scaler.get_scale() if scaler else 0
 
@@ -48,7 +51,10 @@ class Health:
 
 
 def require_one_precision(args: Any) -> None:
-    """A process in fp16 scales its loss, so its gradients would drown those of a process that does not."""
+    """Refuses a job in which only some processes use fp16.
+
+    A process in fp16 scales its loss, so its gradients would drown those of a process that does not.
+    """
     uses_fp16, does_without = ranks.highest(args.fp16, not args.fp16)
     if uses_fp16 and does_without:
         raise MachineError(
@@ -63,7 +69,7 @@ def require_finite_weights(model: torch.nn.Module, step: int) -> None:
 
 
 def _overflowed(step: int) -> Failure:
-    if torch.cuda.is_available() and has_bf16():  # so fp16 was asked for, and every other card would use it too
+    if torch.cuda.is_available() and has_bf16():  # so fp16 was asked for, and every other GPU would use it too
         return UserError(
             f"This model overflows in fp16 too often to learn (at step {step}). Start over without --fp16."
         )

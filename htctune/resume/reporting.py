@@ -23,7 +23,7 @@ class Reporter(TrainerCallback):
 
     @classmethod
     def replace_reporters(cls, trainer: Any, job: Job) -> None:
-        """Trainer's own draw progress bars, and begin anew at each start."""
+        """Replaces Trainer's reporting callbacks, which draw progress bars and begin anew at each start."""
         for reporter in (ProgressCallback, PrinterCallback, WandbCallback, TensorBoardCallback):
             trainer.pop_callback(reporter)
         if ranks.is_main():

@@ -17,7 +17,7 @@ class TrainResult(dict[str, float]):
 
 
 def _mean_loss(state: Any, unlogged_loss: float) -> float:
-    """Over the whole run. Trainer's own covers only the last start."""
+    """Returns the mean loss over the whole run. Trainer's own covers only the last start."""
     total, logged_step = unlogged_loss, 0
     for event in state.log_history:
         if "loss" in event:

@@ -29,7 +29,7 @@ from htctune.storage.record import metric_events, without_timings
 
 
 def make_resumable(trainer: Any, job: Job) -> "Resumable":
-    """Put the overrides in front of the trainer's own class.
+    """Puts the overrides in front of the trainer's own class.
 
     The user has built the trainer already, from any subclass, so changing its class is the only way to reach it.
     """
@@ -87,7 +87,10 @@ class Resumable(Saving):
             args.dataloader_multiprocessing_context = None
 
     def catch_up(self) -> None:
-        """Called when all is loaded, before the first step."""
+        """Restores the position, and does what the last start left undone.
+
+        It is called when all is loaded, before the first step.
+        """
         position, losses = self.position, self.position.unlogged_loss
         self.state.compute_steps(self.args, self.state.max_steps)  # or the checkpoint's logging_steps would win
         self._globalstep_last_logged = position.logged_step
@@ -126,7 +129,7 @@ class Resumable(Saving):
         try:
             loss = super().training_step(*args, **kwargs)
         except UserError:
-            # A row that does not fit the card leaves the last step whole, and worth keeping.
+            # A row that does not fit the GPU leaves the last step whole, and worth keeping.
             if ranks.count() == 1 and self.state.global_step != self.job.checkpoints.saved_step:
                 self.job.checkpoints.save(self.state.global_step, self.write_checkpoint, is_last=True)
             raise
@@ -134,7 +137,10 @@ class Resumable(Saving):
         return loss
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """Trainer calls this after each step, and once more after each epoch."""
+        """Logs, evaluates and saves, and heeds a signal.
+
+        Trainer calls this after each step, and once more after each epoch.
+        """
         control, step = self.control, self.state.global_step
         if self._is_at_end_of_epoch():
             # A resume from an epoch's last step skips the second call, so its work is done in the first.
@@ -168,7 +174,10 @@ class Resumable(Saving):
     # Evaluation and the best model
 
     def _evaluate_for_pause(self) -> None:
-        """For run.json alone. An unbroken run might have none here, so the log of metrics must not get it."""
+        """Evaluates for run.json alone.
+
+        An unbroken run might not evaluate here, so the log of metrics must not get it.
+        """
         step, history = self.state.global_step, self.state.log_history
         if self.eval_dataset is None:
             return
@@ -233,7 +242,7 @@ class Resumable(Saving):
         (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle, full of this slot's paths
 
     def _deliver(self, export: Callable[[Path], None]) -> float:
-        """Returns how long the run has taken, in all its starts."""
+        """Delivers the model, and returns how long the run has taken, in all its starts."""
         run, position, step = self.job.run, self.position, self.state.global_step
         write_metrics(run, self.state.log_history)  # whole, whatever a full disk did to it on the way
         run.deliver(export, position.metrics)

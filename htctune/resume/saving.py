@@ -65,7 +65,10 @@ class Saving(Trainer):
         self.events_sent = count
 
     def write_checkpoint(self, folder: Path, is_last: bool) -> dict[str, Writer]:
-        """Trainer finds the same folder by itself, from its output_dir and the step."""
+        """Writes a checkpoint, and returns the files that are still in memory.
+
+        Trainer finds the same folder by itself, from its output_dir and the step.
+        """
         require_finite_weights(self.model, self.state.global_step)
         self.position.is_over |= self.control.should_training_stop
         self.position.logged_step = self._globalstep_last_logged
@@ -142,11 +145,14 @@ class Saving(Trainer):
                 self.restore_device_state(state)
 
     def _needs_sharded_loader(self, checkpoint: Path) -> bool:
-        """A run's last checkpoint has no optimizer."""
+        """Tells whether fsdp_checkpoint.py has to load the optimizer. A run's last checkpoint has no optimizer."""
         return (checkpoint / OPTIMIZER_SHARDS).exists() or (self.has_shards and (checkpoint / OPTIMIZER_NAME).exists())
 
     def _load_callback_state(self) -> None:
-        """Trainer puts the state into new objects, but the script may hold on to those that it made."""
+        """Restores the callbacks' state in place.
+
+        Trainer puts it into new objects, but the script may hold on to those that it made.
+        """
         originals = list(self.callback_handler.callbacks)
         super()._load_callback_state()
         restored = list(self.callback_handler.callbacks)
@@ -157,23 +163,23 @@ class Saving(Trainer):
         self.callback_handler.callbacks = originals
 
     def _load_scaler(self, checkpoint: str | None) -> None:
-        if self.accelerator.scaler is not None:  # the last card may have used fp16, and this one bf16
+        if self.accelerator.scaler is not None:  # the last GPU may have used fp16, and this one bf16
             super()._load_scaler(checkpoint)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """Nothing to save: see randomness.py."""
+        """Saves nothing: see randomness.py."""
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """Nothing to load."""
+        """Loads nothing: see randomness.py."""
 
 
 def _device_state_file(checkpoint: str) -> Path:
-    """Holds what a trainer has learnt about its kind of card, such as how many tokens fit."""
+    """Names the file for what a trainer has learnt about its kind of GPU, such as how many tokens fit."""
     return Path(checkpoint, f"fit-{ranks.rank()}.json")
 
 
 def _without_crc() -> Any:
-    """The archive has a checksum of its own, and a far quicker one."""
+    """Turns torch's CRC off inside a block. The archive has a checksum of its own, and a far quicker one."""
     return serialization.patch("save.compute_crc32", False)  # type: ignore[attr-defined]
 
 

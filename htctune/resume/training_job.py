@@ -25,7 +25,10 @@ class TrainingJob(Job[S]):
             self._watch_output_dirs(module.TrainingArguments)
 
     def _watch_output_dirs(self, arguments_class: Any) -> None:
-        """A script that only evaluates or predicts never hands its Trainer to `train`."""
+        """Notes the output_dir of each TrainingArguments that is made.
+
+        A script that only evaluates or predicts never hands its Trainer to `train`.
+        """
         post_init = arguments_class.__post_init__
 
         def noting_the_folder(arguments: Any) -> None:
@@ -35,7 +38,10 @@ class TrainingJob(Job[S]):
         arguments_class.__post_init__ = noting_the_folder
 
     def begin(self, identity: dict[str, Any]) -> None:
-        """`train` calls this with what it can see in the Trainer. Call it earlier to be stricter, or to use `once`."""
+        """Takes the run over.
+
+        `train` calls this with what it can see in the Trainer. Call it earlier to be stricter, or to use `once`.
+        """
         if "transformers.trainer" in sys.modules:  # then refuse before the store is touched and the data is prepared
             require_known_trainer()
         gc.freeze()  # the libraries' objects stay to the end, and looking through them takes seconds
@@ -47,7 +53,7 @@ class TrainingJob(Job[S]):
         export: Callable[[Path], None] | None = None,
         test: Callable[[Job], None] | None = None,
     ) -> TrainResult:
-        """Train from the newest checkpoint, write results/RUN/model, and return the final metrics.
+        """Trains from the newest checkpoint, writes results/RUN/model, and returns the final metrics.
 
         On SIGTERM, this saves and ends the process. `export` replaces `trainer.save_model`.
         `test` is called once the model has been delivered.

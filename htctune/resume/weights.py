@@ -16,7 +16,10 @@ from htctune.log import log
 
 
 def changing_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Tied weights appear once. An adapter's frozen base is left out, since the run pins it."""
+    """Returns the weights and buffers that a checkpoint has to hold.
+
+    Tied weights appear once. An adapter's frozen base is left out, since the run pins it.
+    """
     fsdp_tensors.drop_whole_copies(model)
     has_adapter = bool(getattr(model, "peft_config", None))
     tensors = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad or not has_adapter}
@@ -32,7 +35,10 @@ class BestWeights:
         self.unwritten: dict[str, torch.Tensor] = {}
 
     def keep(self, model: torch.nn.Module) -> None:
-        """Every process must call this, since the first may need the others' shards."""
+        """Keeps the model's weights as the best so far.
+
+        Every process must call this, since the first may need the others' shards.
+        """
         self.unwritten = {}
         tensors = (
             fsdp_tensors.joined_on_main(changing_tensors(model))
@@ -48,7 +54,7 @@ class BestWeights:
             self.unwritten = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def write(self) -> None:
-        """Make sure that the file has them, or raise."""
+        """Writes the best weights to their file if they are still in memory, or raises."""
         if self.unwritten:
             _save_tensors(self.unwritten, self.path)
             self.unwritten = {}

@@ -18,7 +18,7 @@ EVICTED = 143
 
 
 def evict_and_resume(run: str, folder: Path) -> int:
-    """Returns the step at which it was evicted."""
+    """Evicts a run and resumes it, and returns the step at which it was evicted."""
     from htctune.selftest import made_up
 
     model = made_up.write_model(folder / "model", "classification", made_up.TINY, dropout=0.1)

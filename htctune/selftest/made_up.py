@@ -20,11 +20,11 @@ class Size:
 
 
 TINY = Size(width=64, layers=2, longest_row=128)
-FOR_A_GPU = Size(width=768, layers=6, longest_row=512)  # enough work to time, and it fits a card of 8 GB
+FOR_A_GPU = Size(width=768, layers=6, longest_row=512)  # enough work to time, and it fits a GPU of 8 GB
 
 
 def write_model(folder: Path, task: str, size: Size, dropout: float = 0.0) -> Path:
-    """A BERT to classify, or a Llama whose attention heads share their keys."""
+    """Saves a random BERT to classify, or a Llama whose attention heads share their keys."""
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="[PAD]"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]", eos_token="[END]")
@@ -57,7 +57,7 @@ def write_table(path: Path, rows: int = 200) -> Path:
 
 
 def token_rows(count: int, longest: int) -> list[dict[str, Any]]:
-    """As in real data, a few rows are long and most are short. Each serves both tasks."""
+    """Makes rows of random tokens that serve both tasks. As in real data, a few are long and most are short."""
     generator, rows = random.Random(0), []
     for number in range(count):
         length = max(round(longest / (1 + number / 2)), 4)

@@ -30,7 +30,7 @@ class Verdict:
         self.failed: dict[str, str] = {}
 
     def prove(self, topic: str, proof: Callable[[], str], after: str = "") -> None:
-        """A proof returns what it saw, or raises. It is left out unless the topics in `after` have passed."""
+        """Runs a proof, if the topics in `after` have passed. A proof returns what it saw, or raises."""
         if not self.passed.keys() >= set(after.split()):
             return
         try:
@@ -50,7 +50,7 @@ class Verdict:
 
 
 def for_strangers(text: str) -> str:
-    """Without the secrets of .env, and without a login or a token in a URL."""
+    """Removes the secrets of .env from the text, and any login or token in a URL."""
     text = re.sub(r"(?<=://)[^/\s]+@", "", redact(text))
     return re.sub(r"(://[^\s?]+)\?\S+", r"\1", text)
 
@@ -66,7 +66,7 @@ def main() -> None:
     verdict.prove("image", proofs.image)
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as name:
         folder = Path(name)
-        # Some cards serve one process at a time, so train.py has its turn before this process takes the card.
+        # Some GPUs serve one process at a time, so train.py has its turn before this process takes the GPU.
         verdict.prove("resume", partial(proofs.resume, run, folder), after="image store")
         verdict.prove("card", proofs.card, after="image")
         verdict.prove("precision", proofs.precision, after="card")

@@ -23,7 +23,7 @@ from htctune.storage.claim import Claim
 from htctune.storage.store import run_folder
 
 STORE_BYTES = 32_000_000
-# How far rounding may move a result, as a share of its size. A recent card multiplies fp32 with TF32's few digits.
+# How far rounding may move a result, as a fraction of its size. A recent GPU multiplies fp32 with TF32's few digits.
 PRODUCT_TOLERANCE = 0.01
 STEP_TOLERANCE = {"fp32": 0.01, "fp16": 0.03, "bf16": 0.1}
 

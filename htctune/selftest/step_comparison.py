@@ -55,7 +55,7 @@ class Watch(TrainerCallback):
         self.step_ends.append(time.perf_counter())
 
     def step_seconds(self) -> float:
-        """Without the first steps, which warm up, and the last, which copies the gradient."""
+        """Returns the median step's time, without the warm-up steps and the last, which copies the gradient."""
         return median(end - start for start, end in itertools.pairwise(self.step_ends[2:-1]))
 
 

@@ -92,12 +92,15 @@ ALWAYS_ON = ("do_train", "do_eval", "disable_tqdm", "eval_do_concat_batches")
 
 
 def trainer_defaults(lora: bool) -> dict[str, Any]:
-    """The kit's defaults for TrainingArguments. 5e-5 is also Trainer's, and is named so that run.json shows it."""
+    """Returns the kit's defaults for TrainingArguments.
+
+    5e-5 is also Trainer's, and is named so that run.json shows it.
+    """
     return {"learning_rate": 2e-4 if lora else 5e-5, "logging_steps": 10, "eval_strategy": "epoch"}
 
 
 def fixed_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those TrainingArguments that shape the result and differ from the library's default."""
+    """Returns the TrainingArguments that shape the result and differ from the library's default."""
     from transformers import TrainingArguments
 
     return {

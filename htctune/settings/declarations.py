@@ -118,16 +118,16 @@ class Settings(JobSettings):
     )
 
     def table_characters(self) -> tuple[str | None, str | None]:
-        """The separator and the quote, which is empty if there is none."""
+        """Returns the separator and the quote, which is empty if there is none."""
         separator = self.separator and SEPARATORS.get(self.separator.lower(), self.separator)
         return separator, self.quote and QUOTES.get(self.quote.lower(), self.quote)
 
     def of_training(self) -> set[str]:
-        """The names of the settings that have no say in how the data is read and tokenized."""
+        """Returns the names of the settings that have no say in how the data is read and tokenized."""
         lora = {"lora_rank", "lora_alpha", "lora_modules", "lora_dropout", "load_in_4bit"}
         return {*self.trainer, *lora, "batch_size", "token_budget", "early_stopping_patience", "class_weights", "fold"}
 
     def identity(self) -> dict[str, Any]:
-        """The settings that shape the result, and so must be the same at every start."""
+        """Returns the settings that shape the result, and so must be the same at every start."""
         own = {f.name: getattr(self, f.name) for f in fields(self) if not f.metadata.get("may_change", True)}
         return {name: value for name, value in own.items() if value is not None} | fixed_arguments(self.trainer)

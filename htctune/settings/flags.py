@@ -38,7 +38,7 @@ def read_settings(arguments: list[str], tasks: Tasks, kind: type[Settings] = Set
 
 
 def take_job_settings(arguments: list[str]) -> JobSettings:
-    """Take `RUN` and the job's own flags out of sys.argv, and leave the rest to the user's script."""
+    """Takes `RUN` and the job's own flags out of sys.argv, and leaves the rest to the user's script."""
     name = run_name(arguments)
     taken, sys.argv[1:] = split_job_flags(arguments[1:])
     typed, problems = typed_values(parse_flags(taken))
@@ -47,7 +47,7 @@ def take_job_settings(arguments: list[str]) -> JobSettings:
 
 
 def split_job_flags(flags: list[str]) -> tuple[list[str], list[str]]:
-    """The job's own, and the script's."""
+    """Splits the flags into the job's own and the script's."""
     taken, left = [], []
     words = iter(flags)
     for word in words:
@@ -59,7 +59,10 @@ def split_job_flags(flags: list[str]) -> tuple[list[str], list[str]]:
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:
-    """For a script that reads its own. `true` gives the flag alone, and `null` leaves it out."""
+    """Turns values into flags for a script that reads its own.
+
+    `true` gives the flag alone, and `null` leaves it out.
+    """
     words = []
     for name, value in values.items():
         if isinstance(value, dict) or (isinstance(value, list) and not all(isinstance(each, str) for each in value)):
@@ -85,7 +88,7 @@ def run_name(arguments: list[str]) -> str:
 
 
 def read_values(words: list[str]) -> dict[str, Any]:
-    """The recipe's values with the flags laid over them, all still text."""
+    """Returns the recipe's values with the flags laid over them, all still text."""
     flags = parse_flags(words)
     if "config" not in flags:
         return flags

@@ -60,7 +60,7 @@ FIELDS = {name: _ALL[name] for name in ("input_file", "keep_columns", "output_fo
 
 
 def read_prediction_settings(arguments: list[str]) -> PredictionSettings:
-    """Read `RUN [flags]` for predict.py."""
+    """Reads `RUN [flags]` for predict.py."""
     if {"-h", "--help"} & set(arguments):
         print("Usage: HTCTUNE_SCRIPT=predict.py ./run.sh RUN --model_name_or_path MODEL --input_file PATTERN [flags]\n")
         print("\n".join(map(help_for, FIELDS.values())))

@@ -14,7 +14,10 @@ BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
-    """`value` is text, a list or a mapping. An empty list is a flag given without a value."""
+    """Converts a setting's value to its declared type.
+
+    `value` is text, a list or a mapping. An empty list is a flag given without a value.
+    """
     is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
     kinds = [kind for kind in typing.get_args(annotation) if kind is not NoneType] if is_union else [annotation]
     # Trainer adds `| str` to choices, lists and mappings, which would let any text through.
@@ -58,7 +61,10 @@ def _choices(kind: Any) -> list[str]:
 
 
 def _guess(value: Any) -> Any:
-    """The values inside a mapping, such as lr_scheduler_kwargs, have no declared type."""
+    """Converts a value to a number or a boolean if it can.
+
+    The values inside a mapping, such as lr_scheduler_kwargs, have no declared type.
+    """
     for kind in (float, bool):
         try:
             return _as_kind(value, kind)

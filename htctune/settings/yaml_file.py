@@ -43,7 +43,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Return the file's `name: value` pairs, with every value as text, a list or a mapping."""
+    """Returns the file's `name: value` pairs, with every value as text, a list or a mapping."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Is it really a recipe?")

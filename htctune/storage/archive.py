@@ -33,7 +33,7 @@ def files_in(folder: Path) -> dict[str, Path]:
 
 
 def write_archive(files: Mapping[str, Path | Writer], output: IO[bytes]) -> str:
-    """Write the files under the given names, and return the checksum. It depends on their content alone."""
+    """Writes the files under the given names, and returns the checksum. It depends on their content alone."""
     stream = _Checksummed(output)
     for name, source in files.items():
         member = tarfile.TarInfo(name)
@@ -55,7 +55,7 @@ def write_archive(files: Mapping[str, Path | Writer], output: IO[bytes]) -> str:
 
 
 def extract_archive(archive: Path, folder: Path) -> None:
-    """Make the folder from the archive, which is read only once. If that proves damaged, no folder is left."""
+    """Makes the folder from the archive, which is read only once. If that proves damaged, no folder is left."""
     with archive.open("rb") as file:
         stream = _Checksummed(file, end=os.fstat(file.fileno()).st_size - TRAILER_BYTES)
         folder.mkdir(parents=True)
@@ -69,7 +69,7 @@ def extract_archive(archive: Path, folder: Path) -> None:
 
 
 def is_sound(archive: Path) -> bool:
-    """Reads all of it."""
+    """Tells whether the archive matches its checksum, which takes reading all of it."""
     with archive.open("rb") as file:
         stream = _Checksummed(file, end=os.fstat(file.fileno()).st_size - TRAILER_BYTES)
         stream.seek(stream.end)
@@ -77,7 +77,7 @@ def is_sound(archive: Path) -> bool:
 
 
 def is_ours(archive: Path) -> bool:
-    """Whether `write_archive` made the file, even if it was damaged since: it has our last line, or no date.
+    """Tells whether `write_archive` made the file, even if it was damaged since: it has our last line, or no date.
 
     A power cut can also leave a file empty, or full of zeros.
     """
@@ -93,7 +93,7 @@ def is_ours(archive: Path) -> bool:
 
 
 def peek(archive: Path, name: str) -> bytes:
-    """One small file, at once and unverified. Empty if it cannot be had."""
+    """Reads one small file from the archive, quickly and unverified. It is empty if it cannot be read."""
     try:
         with tarfile.TarFile(archive) as tar:
             content = tar.extractfile(name)
@@ -103,7 +103,7 @@ def peek(archive: Path, name: str) -> bytes:
 
 
 def peek_folder(archive: Path, folder: str) -> dict[str, bytes]:
-    """Likewise the small files of one folder, by their names in it."""
+    """Reads the small files of one folder in the archive, unverified, by their names in that folder."""
     try:
         with tarfile.TarFile(archive) as tar:
             names = [name for name in tar.getnames() if name.startswith(f"{folder}/")]
@@ -113,7 +113,7 @@ def peek_folder(archive: Path, folder: str) -> dict[str, bytes]:
 
 
 def checksum_of(archive: Path) -> str:
-    """What the archive's last line claims, at once and unverified."""
+    """Returns a hash of the archive's last line, which states its checksum. It is quick, and verifies nothing."""
     with archive.open("rb") as file:
         file.seek(max(archive.stat().st_size - TRAILER_BYTES, 0))
         return xxhash.xxh64_hexdigest(file.read())
@@ -176,7 +176,7 @@ class _Checksummed(io.RawIOBase):
         return data
 
     def seek(self, position: int, _: int = os.SEEK_SET) -> int:
-        """Only forward, and by reading, so that no byte escapes the checksum."""
+        """Seeks only forward, and by reading, so that no byte escapes the checksum."""
         while self.read(min(BLOCK, position - self.passed)):
             pass
         return self.passed

@@ -12,7 +12,10 @@ ARRIVALS_FILE = ".arrived.json"
 
 
 def note(results: Path, job: str, began: float) -> None:
-    """At a start. Files also arrive from the spool, and only a start that ended in order has said which those are."""
+    """Notes at a start which files came from home.
+
+    Files also arrive from the spool, and only a start that ended in order has said which those are.
+    """
     noted = _read(results)
     if noted.get("job") != job:
         noted = {"job": job, "checksums": {}, "own": []}
@@ -23,7 +26,7 @@ def note(results: Path, job: str, began: float) -> None:
 
 
 def sort_out(results: Path, began: float, goes_on: bool) -> None:
-    """At the end of a start: notes the job's own files, and deletes the others, unless the job `goes_on` here."""
+    """Notes the job's own files at the end of a start, and deletes the others, unless the job `goes_on` here."""
     if not (noted := _read(results)):
         return
     files, sent = _results_in(results), noted["checksums"]

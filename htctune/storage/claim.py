@@ -55,7 +55,7 @@ class Claim:
 
     @contextmanager
     def replacing(self, path: Path) -> Iterator[IO[bytes]]:
-        """Give `path` new content, wholly or not at all."""
+        """Gives `path` new content, wholly or not at all."""
         draft = self.private(path.parent) / f"{path.name}.part"
         try:
             with draft.open("wb") as file:
@@ -85,7 +85,7 @@ class Claim:
 
 
 def sync(path: Path) -> None:
-    """Make a file, or a folder's list of names, survive a power cut."""
+    """Makes a file, or a folder's list of names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         with suppress(OSError):  # some network file systems cannot sync a folder

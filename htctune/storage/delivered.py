@@ -9,14 +9,17 @@ from htctune.storage.store import CARD, MODEL, PREDICTIONS
 
 
 def first_missing(record: Record, results: Path) -> Path | None:
-    """At once, by names alone. Of a URL, or of a staging folder that is out of reach, nothing can be told."""
+    """Finds the first delivered file that is missing, by name alone.
+
+    Of a URL, or of a staging folder that is out of reach, nothing can be told.
+    """
     if record.is_delivered_elsewhere and not (record.model_files and Path(record.staging).is_dir()):
         return None
     return next((path for path in _files(record, results).values() if not path.is_file()), None)
 
 
 def is_intact(record: Record, results: Path) -> bool:
-    """Whether the run has finished, and every byte of its model or predictions is as it was written."""
+    """Tells whether the run has finished, and every byte of its model or predictions is as it was written."""
     files = _files(record, results)
     if record.state != "finished" or not all(path.is_file() for path in files.values()):
         return False
@@ -30,7 +33,7 @@ def is_intact(record: Record, results: Path) -> bool:
 
 
 def _files(record: Record, results: Path) -> dict[str, Path]:
-    """Less the model card, which is there to be edited."""
+    """Returns the delivered files by name, except the model card, which is there to be edited."""
     folder = results / (PREDICTIONS if record.is_prediction else MODEL)
     if record.is_delivered_elsewhere:
         folder = Path(str(record.delivered_to)).parent

@@ -46,18 +46,21 @@ class Inventory:
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        """Those that the run can go on from, newest first. Any run with the same identity would have made the same."""
+        """The checkpoints that the run can go on from, newest first.
+
+        Any run with the same identity would have made the same.
+        """
         own = [checkpoint for checkpoint in self._checkpoints if self._is_own(checkpoint.record)]
         return sorted(own, key=lambda checkpoint: checkpoint.step, reverse=True)
 
     @property
     def discarded_checkpoints(self) -> list[Checkpoint]:
-        """HTCondor may bring back what --start_over has deleted."""
+        """The checkpoints of runs that --start_over has ended. HTCondor may bring back what that has deleted."""
         return [found for found in self._checkpoints if found.record and found.record.id in self.discarded]
 
     @property
     def delivered(self) -> Path:
-        """Where the run's model is, or its predictions if it is a run of predict.py."""
+        """The folder of the run's model, or of its predictions if it is a run of predict.py."""
         is_prediction = self.record and self.record.is_prediction and not (self.results / MODEL).exists()
         return self.results / (PREDICTIONS if is_prediction else MODEL)
 
@@ -67,7 +70,7 @@ class Inventory:
 
     @property
     def has_work(self) -> bool:
-        """Whether starting from step 0 would lose anything."""
+        """Tells whether starting from step 0 would lose anything."""
         record = self.record
         return bool(self.checkpoints or (record and (record.checkpoint_step or record.state == "finished")))
 
@@ -85,7 +88,7 @@ class Inventory:
         return sorted(self.discarded | {record.id for record in records if record})
 
     def refuse_to_lose_work(self, identity: dict[str, Any]) -> None:
-        """Raise unless a start with this identity would go on with what is there, or there is nothing."""
+        """Raises unless a start with this identity would go on with what is there, or there is nothing."""
         if self.record and self.has_work:
             Store(self._folder_of(self.record)).refuse_changes(self.record, identity)
             self.require_checkpoint(self.checkpoints[0].step if self.checkpoints else 0)
@@ -97,7 +100,7 @@ class Inventory:
             )
 
     def require_checkpoint(self, step: int) -> None:
-        """`step` is that of the best checkpoint to be had."""
+        """Refuses a run whose checkpoints are gone. `step` is that of the best checkpoint to be had."""
         record = self.record
         if record and record.state == "finished" and self.has_model and step < record.step:
             raise UserError(
@@ -144,7 +147,7 @@ class Inventory:
 
 
 def current_record(records: Collection[Record], ids_with_checkpoints: Collection[str] = ()) -> Record | None:
-    """The newest copy. A run that never saved anything does not hide an earlier one that did."""
+    """Picks the newest copy of the record. A run that never saved anything does not hide an earlier one that did."""
     discarded = discarded_ids(records)
     with_work = {*ids_with_checkpoints, *(record.id for record in records if record.checkpoint_step)}
     kept = [record for record in records if record.id not in discarded]

@@ -35,7 +35,7 @@ def rules_of_begun_run(version: int, data: dict[str, Any]) -> Rules:
         keeps_equal_texts_together=is_current,
         refuses_lost_output_layer=is_current,
         chooses_adapter_layers=is_current,
-        decoding_errors="replace",  # up to 0.2.0, a column that was not used could hold any bytes
+        decoding_errors="replace",  # a column that is not used may hold any bytes
         earlier_data=data,
     )
 
@@ -47,7 +47,7 @@ def upgrade_record(values: dict[str, Any]) -> None:
 
 
 def discards_all_earlier_runs(record_format: int, settings: dict[str, Any]) -> bool:
-    """Tells a --start_over of format 1, which did not list the runs that it discarded."""
+    """Tells whether the record is of a --start_over in format 1, which does not list the runs that it discarded."""
     return record_format == 1 and bool(settings.get("start_over"))
 
 

@@ -17,7 +17,7 @@ STUCK_STARTS = 3
 
 @dataclass
 class Start:
-    """One process's share of a run."""
+    """One process's part in a run."""
 
     from_step: int
     to_step: int
@@ -71,7 +71,7 @@ class Record:
 
     @property
     def is_prediction(self) -> bool:
-        """Then its steps are rows."""
+        """Tells whether this is a run of predict.py, whose steps are rows."""
         return "input" in self.identity and "input_file" in self.settings
 
     def has_paused_at(self, step: int) -> bool:
@@ -82,7 +82,7 @@ class Record:
 
     @classmethod
     def from_json(cls, content: bytes) -> "Record | None":
-        """None if the content is damaged."""
+        """Parses a run.json. Returns None if the content is damaged."""
         try:
             values = json.loads(content)
             if values["format"] > FORMAT:
@@ -99,7 +99,7 @@ def gpu_hours(record: Record) -> float:
 
 
 def why_stuck(record: Record) -> str | None:
-    """Advice, if the last few starts have all ended with nothing new saved."""
+    """Returns advice, if the last few starts have all ended with nothing new saved."""
     ended = [start for start in record.starts if start.reason != "running"][-STUCK_STARTS:]
     if len(ended) < STUCK_STARTS or any(start.from_step != record.checkpoint_step for start in ended):
         return None
@@ -121,7 +121,10 @@ def why_stuck(record: Record) -> str | None:
 
 
 def _has_declared_types(entry: Any) -> bool:
-    """A record that was edited by hand may parse, and still break what reads it."""
+    """Tells whether each field has its declared type.
+
+    A record that was edited by hand may parse, and still break what reads it.
+    """
 
     def accepts(kind: Any, value: Any) -> bool:
         origin = get_origin(kind)
@@ -135,19 +138,19 @@ def _has_declared_types(entry: Any) -> bool:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON with a line end. NaN and infinity, which JSON lacks, become null."""
+    """Returns strict JSON with a line end. NaN and infinity, which JSON lacks, become null."""
     plain = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
     return json.dumps(plain, indent=indent) + "\n"
 
 
 def metric_events(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Trainer's log history, less its closing summary, which covers only the last start."""
+    """Returns the events of Trainer's log history, except its closing summary, which covers only the last start."""
     events = (dict(sorted(event.items())) for event in history if "total_flos" not in event)
     return [{"step": event["step"]} | without_timings(event) for event in events]
 
 
 def without_timings(metrics: dict[str, Any]) -> dict[str, Any]:
-    """What is left is the same however often the run was interrupted."""
+    """Drops the timings. What is left is the same however often the run was interrupted."""
     return {name: value for name, value in metrics.items() if not name.endswith(("_runtime", "_per_second", "_time"))}
 
 

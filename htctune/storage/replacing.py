@@ -67,7 +67,10 @@ class Replacer:
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
-        """As `drafting`, for a file that the user may have edited. WRITTEN_FILE tells what was written last."""
+        """Gives a draft as `drafting` does, and sets the old file aside if the user has edited it.
+
+        WRITTEN_FILE tells what was written last.
+        """
         name = os.path.relpath(path, self.folder)
         with drafting(path) as draft:
             yield draft

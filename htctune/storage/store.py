@@ -42,12 +42,12 @@ def study_folder(name: str, staging: str | Path | None = None) -> Path:
 
 
 def earlier_log(run: str) -> Path:
-    """The output of a run's earlier jobs, and of its starts outside a pool."""
+    """Returns the file with the output of a run's earlier jobs, and of its starts outside a pool."""
     return Path("logs", f"{run}.earlier")
 
 
 def is_bookkeeping(folder: Path, name: str) -> bool:
-    """Whether a file of a run's folder is one that the kit keeps for itself, and not a result or the user's."""
+    """Tells whether a file of a run's folder is one that the kit keeps for itself, and not a result or the user's."""
     if re.fullmatch("|".join(ARCHIVES), name):
         return is_ours(folder / name)
     is_log = re.fullmatch(rf"{LOGS}/\d+-\d+-\d+\.txt", name)
@@ -55,7 +55,7 @@ def is_bookkeeping(folder: Path, name: str) -> bool:
 
 
 def changes_between(before: dict[str, Any], now: dict[str, Any]) -> str:
-    """A line for each, or nothing."""
+    """Describes each value that differs, one to a line."""
     return "\n".join(
         f"  {name}: was {before.get(name, 'the default')}, is now {now.get(name, 'the default')}"
         for name in sorted(before | now)
@@ -72,15 +72,15 @@ class Store:
     folder: Path
 
     def archives(self, *kinds: str) -> list[Path]:
-        """Only those that the kit wrote. A user's file may have such a name too."""
+        """Lists the archives of these kinds that the kit wrote. A user's file may have such a name too."""
         return [path for path in self.folder.glob("*") if re.fullmatch("|".join(kinds), path.name) and is_ours(path)]
 
     def checkpoints(self) -> list[Path]:
-        """Newest first."""
+        """Lists the checkpoints, newest first."""
         return sorted(self.archives(CHECKPOINT), key=step_of, reverse=True)
 
     def read_record(self) -> Record | None:
-        """The run's record. Each checkpoint holds a copy, which serves when run.json is lost."""
+        """Reads the run's record. Each checkpoint holds a copy, which serves when run.json is lost."""
         path = self.folder / RECORD_FILE
         if path.is_file() and (record := Record.from_json(path.read_bytes())):
             return record
@@ -95,7 +95,7 @@ class Store:
             )
 
     def publish(self, claim: Claim, source: Path, step: int, in_memory: dict[str, Writer] | None = None) -> Path:
-        """Archive the folder, and what is still in memory, as a checkpoint. Older ones go only once it is whole."""
+        """Archives the folder, and what is still in memory, as a checkpoint. Older ones go only once it is whole."""
         archive = self.folder / f"checkpoint-{step}.tar"
         if not is_ours(archive):
             Replacer(self.folder, self.folder.with_name(REPLACED.name)).make_room(archive)
@@ -109,7 +109,7 @@ class Store:
             claim.remove(old)
 
     def restore(self, claim: Claim, run_id: str, target: Path, equal_ids: Collection[str] = ()) -> int:
-        """Extract the run's newest sound checkpoint, and return its step. 0 means that there was none."""
+        """Extracts the run's newest sound checkpoint, and returns its step. 0 means that there was none."""
         self.set_others_aside(claim, {run_id, *equal_ids})
         damaged, step = [], 0
         for archive in self.checkpoints():
@@ -135,7 +135,7 @@ class Store:
         return step
 
     def set_others_aside(self, claim: Claim, own_ids: Collection[str]) -> None:
-        """Another run's checkpoint is not ours to resume from, to overwrite or to prune."""
+        """Renames the checkpoints of other runs, which are not ours to resume from, to overwrite or to prune."""
         for archive in self.checkpoints():
             record = Record.from_json(peek(archive, RECORD_FILE))
             if record and record.id not in own_ids:
@@ -148,7 +148,7 @@ class Store:
             claim.remove(path)
 
     def _set_aside(self, claim: Claim, archive: Path) -> None:
-        """Keep one damaged archive for inspection, under a name that no resume or pruning looks at."""
+        """Keeps one damaged archive for inspection, under a name that no resume or pruning looks at."""
         self.clear(claim, DAMAGED)
         self._rename(claim, archive, archive.with_suffix(".damaged"))
 

@@ -73,7 +73,7 @@ def _copy_views(_: Any, __: Any, output: Any) -> Any:
 
 @contextmanager
 def head_made_whole(model: Any) -> Iterator[None]:
-    """Inside the block, the weights outside the blocks are plain ones. What is written to them is kept."""
+    """Unshards the weights outside the model's blocks for a `with` statement. What is written to them is kept."""
     if not is_sharded(model):
         yield
         return
@@ -98,7 +98,7 @@ class ShardedMemory(Memory):
     """A process cannot redo a step on its own, so room is made beforehand."""
 
     def micro_batches(self, rows: list[Encoded]) -> Iterator[list[Encoded]]:
-        """Gives each process as many. One that has run out of rows gets empty ones."""
+        """Gives each process the same number of micro-batches. One that has run out of rows gets empty ones."""
         is_too_long = not self.token_budget and max(map(length, rows), default=0) > self.budget.tokens
         (needs_room,) = ranks.highest(is_too_long)
         if needs_room and self._can_checkpoint_activations():

@@ -8,7 +8,10 @@ BUCKET_BYTES = 32_000_000  # each transfer has a fixed cost, and a bucket is a c
 
 
 def add_up_gradients(model: torch.nn.Module) -> None:
-    """Runs once a step. DDP's hooks cannot: processes run different numbers of micro-batches, and may redo them."""
+    """Adds up the processes' gradients, once a step.
+
+    DDP's hooks cannot: processes run different numbers of micro-batches, and may redo them.
+    """
     for bucket in _buckets(model):
         if len(bucket) == 1:
             torch.distributed.all_reduce(bucket[0])

@@ -32,7 +32,7 @@ class Memory:
             yield micro_batch
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """Do the work, and do it again with more room for as long as memory runs out."""
+        """Does the work, and does it again with more room for as long as memory runs out."""
         while True:
             try:
                 return work()
@@ -49,7 +49,7 @@ class Memory:
         return [self.budget.tokens, self.checkpoints_activations, *self._settings()]
 
     def restore(self, state: list[Any]) -> None:
-        """Take over what an earlier start found to fit, unless that was under other settings."""
+        """Takes over what an earlier start found to fit, unless that was under other settings."""
         tokens, checkpoints_activations, *settings = state
         if settings and settings != self._settings():
             return
@@ -59,7 +59,7 @@ class Memory:
         self.budget.tokens = tokens if settings else min(tokens, self._full_budget().tokens)
 
     def _settings(self) -> list[Any]:
-        """Those that decide how many tokens fit, and that may change from one start to the next."""
+        """Lists the settings that decide how many tokens fit, and that may change from one start to the next."""
         is_half = bool(self.args.bf16 or self.args.fp16)
         return [self._is_checkpointing_asked_for(), is_sharded(self.model), is_half]
 

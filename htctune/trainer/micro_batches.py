@@ -28,7 +28,7 @@ class Budget:
     tokens: int  # its rows times the length of the longest
     padding: int
     packed_width: int = 0  # rows up to this length are laid end to end, so their padding costs nothing
-    flat_width: int = 0  # likewise on a GPU, as one line
+    flat_width: int = 0  # rows up to this length are laid in one line on a GPU
 
 
 def budget_for(

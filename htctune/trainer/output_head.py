@@ -71,7 +71,7 @@ class OutputHead:
         return total
 
     def _finish(self, logits: torch.Tensor) -> torch.Tensor:
-        """Do to the layer's output what the model would."""
+        """Applies the cap or the scale that the model would apply to the layer's output."""
         config = self.model.config.get_text_config()
         if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
             logits = (logits / cap).tanh() * cap
@@ -83,7 +83,7 @@ class OutputHead:
 
     @contextmanager
     def _catching_states(self, places: torch.Tensor, keep: int | None) -> Iterator[list[torch.Tensor]]:
-        """Catch the hidden states that predict a target, and let only the first `keep` reach the head."""
+        """Catches the hidden states that predict a target, and lets only the first `keep` reach the head."""
         caught = []
 
         def select(_: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -119,7 +119,7 @@ class _CastWeights:
         self.gradients: dict[str, torch.Tensor] = {}
 
     def collect_gradients(self) -> None:
-        """Add a chunk's gradients to sums in fp32. Sums in half precision would lose the later chunks."""
+        """Adds a chunk's gradients to sums in fp32. Sums in half precision would lose the later chunks."""
         for name, copy in self.copies.items():
             if copy.grad is not None:
                 total = self.gradients.get(name)
@@ -127,7 +127,7 @@ class _CastWeights:
                 copy.grad = None
 
     def hand_gradients_back(self) -> None:
-        """Give the sums to the layer's own weights, and free the memory for the rest of the backward pass."""
+        """Gives the sums to the layer's own weights, and frees the memory for the rest of the backward pass."""
         self.copies.clear()
         while self.gradients:
             name, gradient = self.gradients.popitem()

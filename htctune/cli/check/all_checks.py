@@ -27,7 +27,10 @@ SHORTEST_USEFUL_SLOT_SECONDS = 600
 
 
 def check(requests: list[Request], on_a_pool: bool = True, study: Study | None = None) -> Findings:
-    """The requests share their macros, as the runs of a sweep do."""
+    """Runs every check on the requests, and returns the findings.
+
+    The requests share their macros, as the runs of a sweep do.
+    """
     findings, first = Findings(), requests[0]
     needs = _check_pool(first, findings) if on_a_pool else {}
     runs = RunCheck(findings, needs, on_a_pool, study)
@@ -71,7 +74,7 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
 
 
 def _check_checkpoints_are_left(requests: list[Request], findings: Findings) -> None:
-    """Only a warning, since a script of the user's own may not train at all."""
+    """Warns if a run has lost its checkpoints. It does not refuse, since a user's own script may not train at all."""
     for request in (request for request in requests if not request.is_on("start_over")):
         try:
             inventory = request.inventory()
@@ -82,7 +85,7 @@ def _check_checkpoints_are_left(requests: list[Request], findings: Findings) -> 
 
 
 def _check_pool(request: Request, findings: Findings) -> dict[str, float]:
-    """Returns what the job asks of a slot."""
+    """Checks the request against the pool, and returns what the job asks of a slot."""
     macros, needs = request.macros | {"run": request.run}, {}
     if "python" in macros:
         with findings.about("python"):
@@ -118,7 +121,10 @@ def _check_pool(request: Request, findings: Findings) -> dict[str, float]:
 
 
 def _check_python(python: str, trains: bool) -> None:
-    """The libraries are looked for and not imported, which would take long. A job does not see ~/.local."""
+    """Refuses a Python that is missing or lacks the job's libraries.
+
+    They are looked for and not imported, which would take long. A job does not see ~/.local.
+    """
     if not shutil.which(python):
         raise UserError(f"python={python} is no program. Give the path of a Python that every machine can reach.")
     names = ["torch", "transformers", "accelerate", "datasets"] * trains + ["dotenv", "safetensors", "xxhash"]

@@ -22,7 +22,7 @@ class Findings(list[Finding]):
         super().__init__(findings)
         self.steps: dict[str, int] = {}  # about how many each run will take, where that could be told
         self.checkpoint_bytes = 0.0  # of the largest
-        self.staged_model_bytes = 0.0  # likewise, of a model that will stay on staging
+        self.staged_model_bytes = 0.0  # of the largest model that will stay on staging
 
     def add(self, topic: str, text: str, level: Level = "ok") -> None:
         if (finding := Finding(topic, level, text)) not in self:  # the runs of a sweep have much in common

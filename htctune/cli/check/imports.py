@@ -10,7 +10,7 @@ ADVICE = "Import only from htctune itself. CHANGELOG.md gives the lines to chang
 
 
 def broken_imports(file: Path, kit: Path) -> Iterator[str]:
-    """Gives a message for each. `kit` is the folder whose htctune/ the job will get."""
+    """Gives a message for each broken import. `kit` is the folder whose htctune/ the job will get."""
     for node in syntax_nodes(file):
         wanted: list[tuple[str, str | None]]
         if isinstance(node, ast.Import):

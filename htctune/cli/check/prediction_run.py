@@ -69,7 +69,10 @@ def check_prediction(request: Request, findings: Findings, needs: dict[str, floa
 
 
 def _gpu_gigabytes(settings: PredictionSettings, tokenization: "ModelTokenization", parameters: int) -> int:
-    """The least that will do. The job casts a model to half precision if fp32 does not fit, unless it is in 4 bits."""
+    """Estimates the least GPU memory that will do.
+
+    The job casts a model to half precision if fp32 does not fit, unless it is in 4 bits.
+    """
     quantized = sizes.quantizable_parameters(tokenization.config, parameters) if settings.load_in_4bit else 0
     stays_in_fp32 = bool(quantized) and "16" not in str(tokenization.config.dtype)
 

@@ -46,7 +46,7 @@ def sample_of(source: DataSource, tokenization: ModelTokenization) -> Data:
 
 
 def read_files(settings: Settings, source: DataSource, rules: Rules) -> None:
-    """What can be checked of the data when there is no tokenizer."""
+    """Reads the data files, to check what can be checked without a tokenizer."""
     if settings.dataset_name:
         return
     reader = Reader(source, TASKS[settings.task](settings), rules)
@@ -58,7 +58,7 @@ def read_files(settings: Settings, source: DataSource, rules: Rules) -> None:
 
 
 def model_facts(source: ModelSource) -> tuple[int, bool]:
-    """The number of parameters, and whether the model needs a token."""
+    """Returns the number of parameters, and whether the model needs a token."""
     if source.base:
         return model_facts(source.base)
     if source.archive:
@@ -117,7 +117,7 @@ def estimate(
 
 
 def _delivered_base(settings: Settings, tokenization: ModelTokenization, frozen: int, quantized: int) -> int:
-    """In bytes."""
+    """Returns the bytes of the frozen weights that are delivered, or 0 if only an adapter is."""
     if not delivers_all_weights(settings, tokenization.task.head, tokenization.model, tokenization.tokenizer):
         return 0
     return sizes.frozen_bytes(
@@ -126,7 +126,7 @@ def _delivered_base(settings: Settings, tokenization: ModelTokenization, frozen:
 
 
 def training_rows(settings: Settings, sample: Data) -> float | None:
-    """None if some of the data was not even counted."""
+    """Estimates the number of training rows. Returns None if some of the data was not even counted."""
     counts = sample.summary["train"]
     if not is_sample(sample.summary, settings):
         return len(sample.train)
@@ -139,7 +139,7 @@ def training_rows(settings: Settings, sample: Data) -> float | None:
 
 
 def training_tokens(settings: Settings, counts: dict[str, Any]) -> float:
-    """All that the run will train on, if the rows that were not tokenized are like those that were."""
+    """Estimates how many tokens the whole run will train on, from the rows that were tokenized."""
     rows = settings.trainer.get("num_train_epochs", 3) * (counts["rows"] + counts["unsampled"])
     if settings.trainer.get("max_steps", -1) > 0:
         rows = settings.trainer["max_steps"] * settings.batch_size

@@ -31,7 +31,7 @@ def room_on(staging: Path, has_usual_quota: bool) -> Room:
 
 
 def _get_quotas(staging: Path) -> dict[str, float]:
-    """The folder's row in the table of CHTC's own program, by heading. Empty where there is none."""
+    """Returns the folder's row in the table of CHTC's get_quotas, by heading. It is empty if there is no such row."""
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         table = subprocess.run(["get_quotas", "-p", staging], capture_output=True, text=True, timeout=20).stdout
         headings, *rows = (line.split() for line in table.splitlines() if line.strip())
@@ -42,6 +42,6 @@ def _get_quotas(staging: Path) -> dict[str, float]:
 
 
 def room_for(runs: int, findings: Findings) -> tuple[int, float]:
-    """The most items and bytes that they take. A model is written when no checkpoint is."""
+    """Returns the most items and bytes that the runs take on staging. A model is written when no checkpoint is."""
     being_written = max(findings.checkpoint_bytes, findings.staged_model_bytes)
     return runs * (MAX_ITEMS + 1), runs * ((MAX_CHECKPOINTS - 1) * findings.checkpoint_bytes + being_written)

@@ -14,7 +14,10 @@ from htctune.settings import Settings
 def require_fresh(
     packs: dict[str, dict[str, Any] | None], request: Request, settings: Settings, model_pin: str, data: DataSource
 ) -> None:
-    """`packs` are their manifests, where those are known. A job prefers the files that travel by themselves."""
+    """Refuses a pack that does not hold the model and the data as they are now.
+
+    `packs` maps each to its manifest, if that is known. A job prefers the files that travel by themselves.
+    """
 
     def travels(path: str | None) -> bool:
         return any(Path(path or "").is_relative_to(item) for item in request.sent)

@@ -92,7 +92,7 @@ class RunCheck:
     def _look_at(
         self, request: Request, settings: Settings, rules: Rules, model: ModelSource | None, data: DataSource | None
     ) -> float | None:
-        """Returns about how many rows the run will train on, if that can be told."""
+        """Checks the run's model and data, and returns about how many rows it will train on, if that can be told."""
         from htctune.cli.check import preview
         from htctune.data.splits.validation import is_sample
         from htctune.tasks.model_tokenization import ModelTokenization

@@ -51,7 +51,7 @@ def bindings() -> Iterator[Any]:
 
 
 def describe(macros: dict[str, str], look_only: bool = False) -> Any:
-    """train.sub, as `condor_submit train.sub name=value ...` would read it."""
+    """Parses train.sub as `condor_submit train.sub name=value ...` would."""
     # The bindings would drop the words of an `error :` line, so it becomes a macro. The first one counts.
     text = submit_file.whole_text(macros["pool"])
     text = re.sub(r"^[ \t]*error[ \t]*: *(.*)", r"if ! defined refusal\nrefusal = \1\nendif", text, flags=re.MULTILINE)
@@ -70,7 +70,7 @@ def describe(macros: dict[str, str], look_only: bool = False) -> Any:
 
 
 def macros_of_pool(macros: dict[str, str], names: list[str]) -> dict[str, str]:
-    """The values that the pool's file leaves in the named macros, given those of the command line."""
+    """Returns the values that the pool's file leaves in the named macros, given those of the command line."""
     if refusal := _refusal_of("check-lines.sh", macros["pool"]):
         raise UserError(refusal)
     text = submit_file.whole_text(macros["pool"], Path("submit", f"{macros['pool']}.sub"))
@@ -88,7 +88,7 @@ def as_lines(macros: dict[str, str]) -> str:
 
 
 def quote_arguments(words: list[str]) -> str:
-    """For the args= macro, so that each word arrives as it was typed."""
+    """Quotes the words for the args= macro, so that each arrives as it was typed."""
     return " ".join(f"'{_double_quotes(word)}'" for word in words)
 
 
@@ -98,7 +98,7 @@ def submit(
     before_queue: Callable[[], None] = lambda: None,
     flags: Sequence[list[str]] = (),
 ) -> int:
-    """Queue the runs as one cluster, and return its id. Each may have `flags` of its own."""
+    """Queues the runs as one cluster, and returns its id. Each may have `flags` of its own."""
     description = describe(macros | {"run": runs[0]})
     if "max_idle" in description or "max_materialize" in description:
         description[f"MY.{FACTORY_RUNS}"] = f'"{",".join(runs)}"'
@@ -113,7 +113,10 @@ def submit(
 
 
 def queued_jobs() -> dict[str, QueuedJob]:
-    """This user's unfinished jobs from this folder or with staging, by run. One query: never call it in a loop."""
+    """Returns this user's unfinished jobs from this folder or with staging, by run.
+
+    It queries the scheduler, so never call it in a loop.
+    """
     jobs = {}
     for ad in _own_jobs([]):
         found = re.search(r"STAGING_DIR=((?:'[^']*'|[^ '])*)", ad.get("Environment", ""))
@@ -145,7 +148,7 @@ def spool_folder(job_id: str) -> Path:
 
 
 def act(action: Literal["Hold", "Remove"], job: str | int, reason: str) -> None:
-    """On one job, or on a whole cluster if `job` is its number."""
+    """Holds or removes one job, or a whole cluster if `job` is its number."""
     with bindings() as htcondor:
         jobs = job if isinstance(job, int) else [job]
         # The bindings drop a reason that comes without a subcode.
@@ -153,24 +156,27 @@ def act(action: Literal["Hold", "Remove"], job: str | int, reason: str) -> None:
 
 
 def jobs_here(marked_by: str = "HtctuneRun") -> dict[str, Any]:
-    """This folder's jobs that have that attribute: its value, by the job's id."""
+    """Returns the attribute `marked_by` of each of this folder's jobs that has it, by the job's id."""
     ads = _own_jobs(["ClusterId", "ProcId", marked_by, "Iwd"], marked_by)
     return {f"{ad['ClusterId']}.{ad['ProcId']}": ad[marked_by] for ad in ads if _is_from_here(ad) and "ProcId" in ad}
 
 
 def factories_here() -> dict[int, list[str]]:
-    """This folder's clusters that have yet to make some of their jobs, each with all of its runs."""
+    """Returns this folder's clusters that have yet to make some of their jobs, each with all of its runs."""
     ads = _own_jobs([], FACTORY_RUNS)
     return {ad["ClusterId"]: ad[FACTORY_RUNS].split(",") for ad in ads if _is_from_here(ad) and _runs_to_come(ad)}
 
 
 def frozen_folders() -> set[Path]:
-    """The copies of the code that the jobs in the queue start from."""
+    """Lists the copies of the code that the jobs in the queue start from."""
     return {Path(".frozen", Path(ad["Cmd"]).parent.name) for ad in _own_jobs(["Cmd"])}
 
 
 def _own_jobs(attributes: list[str], marked_by: str = "HtctuneRun") -> list[Any]:
-    """Their ads, whole if no attributes are named. An ad with no ProcId is that of a factory."""
+    """Returns the ads of this user's unfinished jobs, whole if no attributes are named.
+
+    An ad with no ProcId is that of a factory.
+    """
     mine = f'Owner == "{getpass.getuser()}" && {marked_by} isnt undefined && !member(JobStatus, {{3, 4}})'
     with bindings() as htcondor:
         return htcondor.Schedd().query(mine, attributes, opts=htcondor.QueryOpt.IncludeClusterAd)
@@ -181,13 +187,13 @@ def _is_from_here(ad: Any) -> bool:
 
 
 def _runs_to_come(ad: Any) -> dict[int, str]:
-    """For a factory's own ad, the runs that have no job yet, by the ProcId that each will get."""
+    """Returns a factory's runs that have no job yet, by the ProcId that each will get."""
     runs = [] if "ProcId" in ad or FACTORY_RUNS not in ad else ad[FACTORY_RUNS].split(",")
     return dict(list(enumerate(runs))[ad.get("JobMaterializeNextRow", 0) :])
 
 
 def _reason_of_scripts(macros: dict[str, str]) -> str:
-    """The bindings drop the words of their refusals too, so ask them again."""
+    """Runs train.sub's scripts again to learn why one refused, since the bindings drop their messages."""
     pool, secrets = macros["pool"], macros.get("secrets", macros.get("wandb", "false"))
     return _refusal_of("check-lines.sh", pool) or _refusal_of("presubmit.sh", pool, secrets, macros.get("run", "demo"))
 
@@ -200,7 +206,7 @@ def _refusal_of(script: str, *arguments: str) -> str:
 
 
 def issue_credentials(description: Any) -> None:
-    """condor_submit does this by itself. Without it, OSDF may refuse the job's transfers."""
+    """Issues the job's credentials, as condor_submit does. Without them, OSDF may refuse the job's transfers."""
     try:
         url = description.issue_credentials()
     except RuntimeError as error:

@@ -18,7 +18,7 @@ def pool(macros: dict[str, str]) -> str:
 
 
 def completed(typed: dict[str, str]) -> dict[str, str]:
-    """The macros, with the pool, and with what its file chooses for those that the command acts on."""
+    """Adds to the typed macros the pool, and the values that the pool's file gives those that the command acts on."""
     macros = typed | {"pool": pool(typed)}
     if macros["pool"] == "local" and os.environ.get("HTCTUNE_PYTHON"):
         macros.setdefault("python", os.environ["HTCTUNE_PYTHON"])

@@ -27,7 +27,7 @@ class NoSlot(Exception):
 
 
 def needs_of(description: Any) -> dict[str, float]:
-    """A request in the names and units of a job ad."""
+    """Returns what a submit description requests, in the names and units of a job ad."""
 
     def amount(command: str, plain_unit: str = "M") -> float:
         text = description.expand(command) if command in description else "0"
@@ -47,7 +47,10 @@ def needs_of(description: Any) -> dict[str, float]:
 
 
 def large_enough(needs: dict[str, float], attributes: tuple[str, ...] = ()) -> list[Any]:
-    """The slots, busy or not, with the further attributes. If there is none, the error names the request to lower."""
+    """Lists the slots that are large enough, busy or not, with their `attributes`.
+
+    If there is none, the error names the request to lower.
+    """
     slots = _query('SlotType != "Dynamic"', (*(offer for _, offer, _, _ in RESOURCES), "HasCHTCStaging", *attributes))
     if not slots:
         raise MachineError("This access point sees no slots.")
@@ -71,7 +74,7 @@ def large_enough(needs: dict[str, float], attributes: tuple[str, ...] = ()) -> l
 
 
 def able_to_run(job: QueuedJob) -> int:
-    """How many slots are large enough, meet the job's requirements, and accept it. That is never 0."""
+    """Counts the slots that are large enough and meet the job's requirements. Raises NoSlot if none would take it."""
     # A busy slot offers only what it has left, so sizes are compared apart. A wish that will lapse does not count.
     sizeless = _changed(job.ad, dict.fromkeys(["RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs"], 0))
     sizeless[CHOOSY_UNTIL] = 0

@@ -31,7 +31,7 @@ IMAGE = re.compile(
 
 
 def visibility(image: str) -> Literal["public", "private", "absent", "unreachable"]:
-    """What a stranger sees of `docker://host/repository:tag`.
+    """Tells what a stranger sees of `docker://host/repository:tag`.
 
     "private" means refused: GHCR answers the same for a repository that does not exist.
     "unreachable" means no verdict, which includes a name with no registry host in it.
@@ -54,7 +54,7 @@ def visibility(image: str) -> Literal["public", "private", "absent", "unreachabl
 
 
 def how_to_publish(image: str) -> str:
-    """The steps that let a job pull an image that `visibility` calls private or absent."""
+    """Returns the steps that let a job pull an image that `visibility` calls private or absent."""
     host, _, path = image.removeprefix("docker://").partition("/")
     repository = re.split("[:@]", path)[0]
     if host == "ghcr.io":

@@ -9,7 +9,7 @@ INCLUDE = re.compile(r"^[ \t]*include(?: +ifexist)? *: *(\S+)[ \t]*$", re.MULTIL
 
 
 def whole_text(pool: str, path: Path = Path("train.sub")) -> str:
-    """The file with each `include` replaced by the text that it names. That of a missing file stays."""
+    """Returns the file's text, with each `include` replaced by the file that it names, if that exists."""
     if not path.is_file():
         raise UserError(f"There is no {path} here. Change to your kit's folder, or make one: htctune init DIR")
 

@@ -20,7 +20,7 @@ REFUSED = {
 
 
 def submit_line(name: str, value: str, macros: list[str], pool: str, is_meant: bool = False) -> tuple[str, str]:
-    """The line as HTCondor needs it. One that would not do what the user means is refused."""
+    """Returns the line's name and value as HTCondor needs them. Refuses one that would not do what the user means."""
     if not re.fullmatch(r"(\+|my\.)?[a-z_]\w*", name, re.IGNORECASE):
         raise UserError(f"{name}= is neither a macro of train.sub nor a submit line.")
     name = re.sub(r"^my\.", "+", name, flags=re.IGNORECASE)
@@ -45,7 +45,10 @@ def submit_line(name: str, value: str, macros: list[str], pool: str, is_meant: b
 
 
 def refuse_misspelt_macros(file: Path, macros: list[str]) -> None:
-    """condor_submit warns of a line that nothing uses, but the bindings do not."""
+    """Refuses a line of the file that looks like a misspelt macro.
+
+    condor_submit warns of a line that nothing uses, but the bindings do not.
+    """
     text = file.read_text(encoding="utf-8") if file.is_file() else ""
     for name in re.findall(r"^\s*(\w+) *=", text.lower(), re.MULTILINE):
         nearest = difflib.get_close_matches(name, [*macros, *USUAL], n=1, cutoff=0.85)
@@ -54,13 +57,16 @@ def refuse_misspelt_macros(file: Path, macros: list[str]) -> None:
 
 
 def _is_set_by(train_sub: str, name: str) -> bool:
-    """HTCondor keeps the last value, and that would be train.sub's."""
+    """Tells whether train.sub would overwrite the user's value, since HTCondor keeps the last one."""
     pattern = re.escape(name)
     is_assigned = re.search(rf"^\s*{pattern}\s*=(?!\s*\$\({pattern}:)", train_sub, re.MULTILINE | re.IGNORECASE)
     return bool(is_assigned) or name.lower() == "code"  # which the command sets
 
 
 def _as_attribute(value: str) -> str:
-    """The shell takes the quotes off +ProjectName="Lab", and HTCondor would read the bare word as a reference."""
+    """Quotes a value that is plain text.
+
+    The shell takes the quotes off +ProjectName="Lab", and HTCondor would read the bare word as a reference.
+    """
     is_word = re.fullmatch(r"[\w .@/-]+", value) and not re.fullmatch(r"-?[\d.]+|true|false", value, re.IGNORECASE)
     return f'"{value}"' if is_word else value

@@ -16,7 +16,7 @@ Points = list[tuple[int, float]]
 
 @dataclass
 class Curves:
-    """Of one run, thinned out, so that its whole history need not stay in memory."""
+    """The curves of one run, thinned out, so that its whole history need not stay in memory."""
 
     run: RunView
     points: dict[str, Points]  # by metric
@@ -69,7 +69,7 @@ def _thinned(points: Points, most: int) -> Points:
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """About five round numbers that span the range."""
+    """Returns about five round numbers that span the range."""
     rough = (high - low or 1) / 5
     power = 10 ** math.floor(math.log10(rough))
     gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)

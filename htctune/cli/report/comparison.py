@@ -25,7 +25,7 @@ class Comparison:
         return [list(self.shown[0]), *([cell(name, value) for name, value in row.items()] for row in self.shown)]
 
     def as_text(self, format: str, by_setting: bool = False) -> str:
-        """What is for programs has a row for each run, unless asked."""
+        """Returns the table in that format. CSV and JSON have a row for each run, unless `by_setting` is set."""
         if format in ("markdown", "latex"):
             return as_markdown(self.texts()) if format == "markdown" else as_latex(self.texts())
         rows = self.settings if by_setting else self.each_run
@@ -35,7 +35,10 @@ class Comparison:
         return render_page(self.shown, self.runs, self.members, self.studies)
 
     def _judged(self, rows: list[Line], keeps_order: bool) -> list[Line]:
-        """With what a study has made of each. A score at an early rung says little beside one at the end."""
+        """Adds each row's outcome in its study, and sorts by that.
+
+        A score at an early rung says little beside one at the end.
+        """
         verdicts = {
             run: verdict
             for study in self.studies

@@ -11,7 +11,7 @@ MAX_LISTED = 6
 
 
 def describe_methods(records: list[Record]) -> dict[str, list[str]]:
-    """By heading, each different statement once."""
+    """Returns the statements on how the runs were made, by heading and without duplicates."""
     starts = [start for record in records for start in record.starts]
     statements = {
         "Model": map(_model, records),
@@ -34,7 +34,7 @@ def _model(record: Record) -> str | None:
 
 
 def _summary(record: Record) -> dict[str, Any]:
-    """Empty if the data's description is not the kit's. A script of one's own may note whatever it likes."""
+    """Returns the kit's summary of the run's data, or nothing: a user's own script may note whatever it likes."""
     counts = record.data.get("train") if isinstance(record.data, dict) else None
     is_the_kits = isinstance(counts, dict) and {"rows", "truncated"} <= counts.keys() and "max_length" in record.data
     return record.data if is_the_kits else {}
@@ -65,7 +65,10 @@ def _validation_data(record: Record) -> str | None:
 
 
 def _shared_settings(records: list[Record]) -> Iterator[str]:
-    """Trainer's arguments that are not named have the library's defaults."""
+    """Yields the settings that all the runs have in common.
+
+    Trainer's arguments that are not named have the library's defaults.
+    """
     first, *others = (record.identity for record in records)
     for name, value in sorted(first.items()):
         if name not in (*PINS, *VARIED) and all(other.get(name) == value for other in others):

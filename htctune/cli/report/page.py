@@ -25,7 +25,7 @@ def render_page(
     members: dict[str, list[str]] | None = None,
     studies: list[Study] | None = None,
 ) -> str:
-    """The `members` of a row, which are its seeds and folds, share its colour."""
+    """Returns the report's HTML. The `members` of a row, which are its seeds and folds, share its colour."""
     views = {run.name: run for run in runs}
     groups = {row["run"]: (members or {}).get(row["run"], [row["run"]]) for row in rows}
     palette = COLOURS + [GREY] * len(rows)
@@ -57,7 +57,7 @@ def render_page(
 
 
 def _charts(metrics: list[str], runs: list[RunView]) -> list[dict[str, Any]]:
-    """The best run is drawn last, so that it lies on top."""
+    """Makes a chart for each metric. The best run is drawn last, so that it lies on top."""
     most_points = MAX_POINTS if len(runs) <= 2 * len(COLOURS) else MAX_POINTS // 4
     curves = [Curves.of(run, metrics, most_points) for run in reversed(runs)]
     titles = {metric: CHARTS.get(metric, f"Validation {metric.removeprefix('eval_')}") for metric in metrics}
@@ -65,7 +65,7 @@ def _charts(metrics: list[str], runs: list[RunView]) -> list[dict[str, Any]]:
 
 
 def _search_of(study: Study, groups: dict[str, list[str]], tested: set[str]) -> list[dict[str, Any]]:
-    """A line for each setting, with its score at each stage. It is named as its row of the table is."""
+    """Returns a line for each setting of a study, with its score at each stage and the name of its row in the table."""
     labels = {run: label for label, group in groups.items() for run in group}
     lines, failures = [], study.failures
     for setting, verdict in study.verdicts().items():
@@ -77,7 +77,7 @@ def _search_of(study: Study, groups: dict[str, list[str]], tested: set[str]) -> 
 
 
 def _matrix(test: dict[str, Any]) -> dict[str, Any]:
-    """The confusion matrix or, where that would not fit a page, its largest cells off the diagonal."""
+    """Returns the confusion matrix or, where that would not fit a page, its largest cells off the diagonal."""
     cells = {(truth, guess): count for truth, guess, count in test["confusion"]}
     order = [*test.get("order", []), *(line["label"] for line in test.get("classes", []))]
     truths, guesses = (

@@ -19,7 +19,7 @@ NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over", "pause_a
 
 
 def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
-    """One row for each run, best first. An unfinished run shows its latest evaluation."""
+    """Returns one row for each run, best first. An unfinished run shows its latest evaluation."""
     records = [(run, _with_flags(run, run.record)) for run in runs if run.record]
     records = [(run, record) for run, record in records if record.metrics or not record.is_prediction]
     if not records:
@@ -42,7 +42,7 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
 def by_setting(
     rows: list[Line], runs: list[RunView], sort_by: str | None, judged: Collection[str] = ()
 ) -> tuple[list[Line], dict[str, list[str]]]:
-    """The ranking with one row for each setting, and the runs that each row stands for."""
+    """Returns the ranking with one row for each setting, and the runs that each row stands for."""
     lines = {row["run"]: row for row in rows}
     records = {run.name: _with_flags(run, run.record) for run in runs if run.record and run.name in lines}
     sweeps = {run.name: run.membership for run in runs if run.membership}
@@ -85,7 +85,7 @@ def _latest_evaluation(run: RunView, record: Record) -> dict[str, Any]:
 
 
 def _with_flags(run: RunView, record: Record) -> Record:
-    """Only its sweep knows the flags of a script that reads its own."""
+    """Adds to the record the flags of a script that reads its own, which only its sweep knows."""
     return replace(record, settings=run.membership.flags | record.settings) if run.membership else record
 
 
@@ -96,7 +96,7 @@ def _settings_of(record: Record) -> dict[str, Any]:
 
 
 def _higher_is_better(metric: str, records: list[Record]) -> bool:
-    """As a run that watched it says, or else a task that has it, or else by Trainer's rule."""
+    """Tells whether a higher value is better: as a run that watched the metric says, or else a task, or else yes."""
     for record in records:
         watched = record.settings.get("metric_for_best_model", "")
         if metric in (watched, f"eval_{watched}") and "greater_is_better" in record.settings:
@@ -106,7 +106,7 @@ def _higher_is_better(metric: str, records: list[Record]) -> bool:
 
 
 def with_intervals(rows: list[Line]) -> list[Line]:
-    """For people to read: each score in one cell, with its standard deviation or its interval."""
+    """Puts each score in one cell with its standard deviation or its interval, for people to read."""
 
     def shown(row: Line, name: str) -> Any:
         if is_number(row.get(name + SPREAD)):

@@ -19,8 +19,9 @@ FINISHED = ("finished", "undelivered")  # a run's scores stand when its model ha
 def groups_of(
     records: dict[str, Record], memberships: dict[str, SweepMembership], judged: Collection[str]
 ) -> list[list[str]]:
-    """The runs' names. A second run with the same seed and fold is no new evidence, so it stands alone.
+    """Groups the names of the runs that differ only in seed or fold.
 
+    A second run with the same seed and fold is no new evidence, so it stands alone.
     The runs that a study has `judged` together stay together.
     """
     groups: dict[str, dict[tuple, str]] = {}
@@ -38,7 +39,7 @@ def label_of(group: list[str]) -> str:
 
 
 def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line:
-    """Means and standard deviations. They are of the finished runs, or of all if those have paused at one point.
+    """Returns means and standard deviations over the finished runs, or over all if they have paused at one point.
 
     `swept` is how many runs the setting's sweep has planned.
     """
@@ -73,7 +74,10 @@ def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line
 
 
 def _setting_of(record: Record, membership: SweepMembership | None) -> str | None:
-    """All that shapes the scores, but the seed and the fold. None if the record may not tell: a script's own flags."""
+    """Returns a key for all that shapes the scores, except the seed and the fold.
+
+    It is None if the record may not tell, as with a script's own flags.
+    """
     script = _script_of(record)
     if membership and membership.flags:
         return f"{membership.setting} {script}"

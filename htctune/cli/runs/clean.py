@@ -41,7 +41,7 @@ class Usage:
 
 
 def find_usage(staging: str | None, name: str | None = None) -> list[Usage]:
-    """Of everything, or of the run, the sweep or the prediction with that name."""
+    """Finds the files of all runs, or of the run, the sweep or the prediction with that name."""
     try:
         queue, knows_queue = condor.queued_jobs(), True
     except MachineError:
@@ -114,7 +114,7 @@ def _of_run(run: RunView, is_queued: bool, staging: str | None, study: Study | N
 
 
 def _is_delivered(inventory: Inventory) -> bool:
-    """Whether the model is verified, and of the very run whose checkpoints would go."""
+    """Tells whether the model is verified, and of the very run whose checkpoints would go."""
     record = inventory.record
     if not record or record.is_delivered_elsewhere:
         return bool(record and is_intact(record, inventory.results))
@@ -124,14 +124,14 @@ def _is_delivered(inventory: Inventory) -> bool:
 
 
 def _holds_only(folder: Path, spare: set[Path], inventory: Inventory) -> bool:
-    """Apart from a copy of the record that results/ has too."""
+    """Tells whether the folder holds only `spare` files, apart from a copy of the record that results/ has too."""
     record = Store(folder).read_record()
     is_same_run = record is None or (inventory.record is not None and record.identity == inventory.record.identity)
     return is_same_run and {path.name for path in folder.iterdir() if path not in spare} <= {"run.json"}
 
 
 def _of_shares(plan: ShardPlan, staging: str | None) -> Iterator[Usage]:
-    """The copies of a prediction's input."""
+    """Yields the disk usage of a prediction's shards, which are copies of its input."""
     is_whole = plan.is_whole()
     remembered = [Path("logs", f"{run}.staging") for run in plan.rows]
     stagings = {"", staging or "", *(path.read_text().strip() for path in remembered if path.is_file())}
@@ -145,7 +145,7 @@ def _of_shares(plan: ShardPlan, staging: str | None) -> Iterator[Usage]:
 
 
 def _of_prepared_data(runs: list[RunView], studies: list[Study]) -> Iterator[Usage]:
-    """That which a sweep's runs share on staging."""
+    """Yields the disk usage of the prepared data that a sweep's runs share on staging."""
     busy = {_sweep_of(run) for run in runs if run.state in ("idle", "running", "held")}
     busy |= {study.name for study in studies if dag.is_queued(study)}
     places = {

@@ -40,7 +40,7 @@ def show_log(run: RunView, staging: str | None, follow: bool) -> None:
 
 
 def show_sweep_log(name: str, staging: str | None, follow: bool) -> None:
-    """A study's own log, of its stages and choices. A plain grid has none, so its runs' logs are shown in turn."""
+    """Prints a study's log of its stages and choices. A plain grid has none, so its runs' logs are printed in turn."""
     if not (study := Study.read(name)):
         for run in runs_of_sweep(name):
             show_log(view_of(run, None, staging), staging, follow)
@@ -55,7 +55,10 @@ def show_sweep_log(name: str, staging: str | None, follow: bool) -> None:
 
 
 def stored_log(run: RunView, staging: str | None) -> str:
-    """HTCondor's files hold all that a start printed. The job's own copies fill in the starts that those lack."""
+    """Returns the log of all of a run's starts.
+
+    HTCondor's files hold all that a start printed. The job's own copies fill in the starts that those lack.
+    """
     outputs = [earlier_log(run.name), *(Path("logs", f"{run.name}.{kind}") for kind in ("out", "err"))]
     if run.event and run.event.is_queued:
         outputs += [condor.spool_folder(run.event.job_id) / f"_condor_std{kind}" for kind in ("out", "err")]
@@ -76,7 +79,7 @@ def stored_log(run: RunView, staging: str | None) -> str:
 
 
 def _is_error(line: str) -> bool:
-    """Errors have no time of day, and stand in the .err file."""
+    """Tells whether the line is an error. Errors have no time of day, and are in the .err file."""
     return not re.match(r"\d\d:\d\d:\d\d ", line)
 
 
@@ -88,7 +91,7 @@ def _copies(run: RunView, staging: str | None) -> Iterator[tuple[str, str]]:
 
 
 def _by_first_line(texts: Iterable[str]) -> dict[str, str]:
-    """Of several copies of one start's log, the longest."""
+    """Returns the longest copy of each start's log, by its first line."""
     longest: dict[str, str] = {}
     for text in filter(None, texts):
         first_line = text.partition("\n")[0] if FIRST_LINE_OF_A_START.match(text) else text
@@ -97,7 +100,7 @@ def _by_first_line(texts: Iterable[str]) -> dict[str, str]:
 
 
 def _live_lines(job_id: str) -> list[str]:
-    """The whole log each time, since with -follow, condor_tail of HTCondor 25 repeats and tears lines."""
+    """Fetches a running job's whole log. With -follow, condor_tail of HTCondor 25 would repeat and tear lines."""
     command = ["condor_tail", "-maxbytes", str(MAX_BYTES), job_id]
     with suppress(FileNotFoundError, subprocess.TimeoutExpired):  # it waits for a job that has just left its slot
         output = subprocess.run(command, capture_output=True, timeout=TAIL_SECONDS).stdout
@@ -106,7 +109,7 @@ def _live_lines(job_id: str) -> list[str]:
 
 
 def _print_new(lines: Iterable[str], shown: Counter[str]) -> None:
-    """Each source begins at the beginning, so leave out as much of it as was shown before."""
+    """Prints the lines that have not been shown yet. Each source starts at the beginning of the log."""
     seen: Counter[str] = Counter()
     for line in lines:
         seen[line] += 1

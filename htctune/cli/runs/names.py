@@ -8,7 +8,7 @@ from htctune.errors import UserError
 
 
 def run_named(name: str) -> str:
-    """The name itself, unless it is a sweep's."""
+    """Returns the run that a name stands for: a study's chosen run, or else the name itself. Refuses a plain grid."""
     if not (sweep := sweep_named(name)):
         return name
     if not (study := Study.read(sweep)):
@@ -23,7 +23,7 @@ def run_named(name: str) -> str:
 
 
 def with_run_named(words: list[str]) -> list[str]:
-    """A command's words, with a study's chosen run in the study's place. Words for a whole new run stay as they are."""
+    """Replaces a study's name among a command's words by its chosen run. Words for a whole new run stay as they are."""
     flags = {word.lstrip("-").partition("=")[0] for word in words}
     name = name_in(words)
     if not name or flags & {*OF_A_WHOLE_RUN, "recipe", "config", "script"} or (run := run_named(name)) == name:

@@ -52,7 +52,10 @@ def _notes(runs: list[RunView], queue: dict[str, QueuedJob], studies: Collection
 
 
 def is_worth_watching(runs: list[RunView]) -> bool:
-    """Between its stages a study has no run in the queue. One that waits for a held run needs its user."""
+    """Tells whether any of the runs will go on by itself.
+
+    Between its stages a study has no run in the queue. One that waits for a held run needs its user.
+    """
     states = {run.state for run in runs}
     studies = [study for study in Study.all_here() if any(run.name in study.values for run in runs)]
     return bool(states & {"idle", "running"}) or ("held" not in states and any(map(watch.is_at_work, studies)))
@@ -63,7 +66,7 @@ def describe_whole(plan: ShardPlan) -> str:
 
 
 def _of_predictions(runs: list[RunView], queue: dict[str, QueuedJob]) -> Iterator[str]:
-    """For those that have a share among the runs. One whose shares are all home is put together."""
+    """Yields the progress of each prediction that has a shard among the runs, and gathers those that are complete."""
     views = {run.name: run for run in runs}
     for plan in (plan for plan in ShardPlan.all_here() if plan.rows.keys() & views.keys()):
         try:
@@ -110,7 +113,7 @@ def _next_step(run: RunView, job: QueuedJob | None) -> str | None:
 
 
 def _in_study(run: RunView, job: QueuedJob | None, study: Study) -> str | None:
-    """The study submits its runs, so the usual advice on that does not hold."""
+    """Returns advice on a run of a study. The study submits its runs, so the usual advice does not hold."""
     if run.state == "failed":
         return f"{run.name} failed. {why_failed(run)}"
     if run.state == "undelivered":

@@ -57,7 +57,10 @@ def stop(run: RunView) -> None:
 
 
 def stop_sweep(name: str) -> None:
-    """A study's DAGMan is held first, so that it submits no more, and removed last, since its jobs go with it."""
+    """Stops all of a sweep's jobs.
+
+    A study's DAGMan is held first, so that it submits no more, and removed last, since its jobs go with it.
+    """
     managers = [job for job, study in condor.jobs_here(dag.MARK).items() if study == name]
     for job in managers:
         condor.act("Hold", job, STOP_REASON)
@@ -86,7 +89,10 @@ def stop_prediction(plan: ShardPlan) -> None:
 
 
 def _stop_together(runs: list[str]) -> bool:
-    """Returns whether any was queued. A factory is held first, or it would make a new job for each that leaves."""
+    """Stops the runs, and returns whether any was queued.
+
+    A factory is held first, or it would make a new job for each that leaves.
+    """
     factories = {cluster: all_runs for cluster, all_runs in condor.factories_here().items() if {*all_runs} & {*runs}}
     for cluster in factories:
         condor.act("Hold", cluster, STOP_REASON)
@@ -97,7 +103,10 @@ def _stop_together(runs: list[str]) -> bool:
 
 
 def _leave_the_queue(runs: list[str]) -> bool:
-    """Returns whether they had any job. condor_submit lets a run be queued twice."""
+    """Takes the runs' jobs out of the queue, and returns whether there were any.
+
+    condor_submit lets a run be queued twice.
+    """
     events = [(run, last_event(run, job)) for job, run in condor.jobs_here().items() if run in runs]
     jobs = [(run, event) for run, event in events if event and event.is_queued]
     never_ran = {job for job, code in condor.jobs_here("HoldReasonCode").items() if code == condor.SUBMITTED_ON_HOLD}
@@ -123,7 +132,10 @@ def _remove(name: str, job: str) -> None:
 
 
 def _wait_for(name: str, job: str, *states: str) -> str:
-    """HTCondor logs a hold only once the job's files have reached the spool."""
+    """Waits until the job is in one of the states, and returns that state.
+
+    HTCondor logs a hold only once the job's files have reached the spool.
+    """
     while not ((event := last_event(name, job)) and event.state in states):
         time.sleep(WATCH_SECONDS)
     return event.state

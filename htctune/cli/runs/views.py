@@ -46,7 +46,7 @@ class JobEvent:
 
     @property
     def has_slot(self) -> bool:
-        """Whether an idle job is about to start. HTCondor logs the start only once the image has been pulled."""
+        """Tells whether an idle job is about to start. HTCondor logs the start only once the image has been pulled."""
         return self.details.get("MyType") == "FileTransferEvent"
 
     @property
@@ -88,7 +88,10 @@ class RunView:
 
     @cached_property
     def missing_file(self) -> Path | None:
-        """Of what a finished run has delivered. A job can be cut off between its end and the journey home."""
+        """The first of a finished run's delivered files that is missing.
+
+        A job can be cut off before they reach home.
+        """
         return first_missing(self.record, run_folder(self.name)) if self.record else None
 
     @cached_property
@@ -96,7 +99,7 @@ class RunView:
         return SweepMembership.read(run_folder(self.name))
 
     def process(self) -> psutil.Process | None:
-        """The run's process, if it is training on this machine and outside a pool."""
+        """Returns the run's process, if it is training on this machine and outside a pool."""
         record = self.record
         if record and record.state == "running" and record.starts and not record.job:
             start = record.starts[-1]
@@ -109,7 +112,7 @@ class RunView:
         return None
 
     def history(self) -> list[dict[str, Any]]:
-        """The events of metrics.jsonl. On staging they are inside the checkpoints."""
+        """Returns the events of metrics.jsonl. On staging they are inside the checkpoints."""
         with suppress(OSError):
             lines = (self.folder / METRICS_FILE).read_bytes().split(b"\n")[:-1]
             return [event for line in lines if (event := _metric_event(line))]
@@ -146,7 +149,7 @@ def runs_of_sweep(name: str) -> list[str]:
 
 
 def find_runs(patterns: list[str], queue: dict[str, condor.QueuedJob], staging: str | None) -> list[RunView]:
-    """The runs of this folder whose names begin with, or match, one of the patterns."""
+    """Finds the runs of this folder whose names begin with, or match, one of the patterns."""
     names = run_names()
     if patterns:
         exact = {pattern.removesuffix(EXACTLY) for pattern in patterns if pattern.endswith(EXACTLY)}
@@ -164,7 +167,7 @@ def one_run(name: str, queue: dict[str, condor.QueuedJob], staging: str | None =
 
 
 def folders_of(name: str, event: JobEvent | None, *stagings: str | None) -> list[Path]:
-    """Every place that may hold a part of the run, with results/ first."""
+    """Lists every place that may hold a part of the run, with results/ first."""
     remembered = Path("logs", f"{name}.staging")  # by before-queue.sh
     last_used = remembered.read_text().strip() if remembered.is_file() else os.environ.get("STAGING")
     folders = [run_folder(name), *(run_folder(name, staging) for staging in (*stagings, last_used) if staging)]
@@ -202,7 +205,7 @@ def view_of(name: str, job: condor.QueuedJob | None, staging: str | None) -> Run
 
 
 def is_set_aside(name: str, record: Record) -> bool:
-    """Whether a submit with --start_over has moved this run's results away, and no job has begun the run anew."""
+    """Tells whether a submit with --start_over has moved this run's results away, and no job has begun the run anew."""
     note = Path("logs", f"{name}.aside")  # by before-queue.sh
     earlier = Record.from_json(note.read_bytes()) if note.is_file() else None
     is_same = earlier and (earlier.id, earlier.updated) == (record.id, record.updated)

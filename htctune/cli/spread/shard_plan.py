@@ -20,8 +20,8 @@ from htctune.storage.replacing import Replacer
 from htctune.storage.store import PREDICTIONS, Store, changes_between, run_folder
 
 PLAN_FILE, SHARES = "shares.json", "shares"
-OF_THE_FILES = ("encoding", "columns", "separator", "quote")  # which a share, being JSON or Parquet, does without
-# What a share need not have in common with the whole: it gets its own, or they have no say in a prediction.
+OF_THE_FILES = ("encoding", "columns", "separator", "quote")  # which a shard, being JSON or Parquet, does without
+# What a shard need not have in common with the whole: it gets its own, or they have no say in a prediction.
 NOT_COMPARED = (*OF_THE_FILES, *LABEL_COLUMNS, "answer_pattern", "model_revision")
 
 
@@ -29,12 +29,12 @@ NOT_COMPARED = (*OF_THE_FILES, *LABEL_COLUMNS, "answer_pattern", "model_revision
 class ShardPlan:
     name: str
     identity: dict[str, Any]  # the model, the input, and all settings that shape the result
-    rows: dict[str, int]  # of each share, by the name of its run, in the input's order
+    rows: dict[str, int]  # of each shard, by the name of its run, in the input's order
     kept: list[str]  # the columns that come out again
     used: list[str]  # and those that the task reads
     format: int = FORMAT
     # Checksums, which the first format lacks.
-    inputs: dict[str, str] = field(default_factory=dict)  # of each share's file, by its run
+    inputs: dict[str, str] = field(default_factory=dict)  # of each shard's file, by its run
     parts: dict[str, str] = field(default_factory=dict)  # of each file that was gathered, by its name
 
     @classmethod
@@ -53,12 +53,15 @@ class ShardPlan:
         return run_folder(self.name) / PREDICTIONS
 
     def shard_file(self, run: str, staging: str) -> Path:
-        """A job's input. Only Parquet keeps the types that a Parquet output needs."""
+        """Returns the path of a job's input.
+
+        It is Parquet for a Parquet output, since no other format keeps the types.
+        """
         ending = "parquet" if self.identity["output_format"] == "parquet" else "jsonl"
         return run_folder(self.name, staging) / SHARES / f"{run}.{ending}"
 
     def refuse_a_stranger(self, run: str, record: Record) -> None:
-        """A run may have a share's name, and yet be left from another prediction by this name."""
+        """Refuses a run that has a shard's name, but is left from another prediction by this name."""
         wanted = self.identity | {"input": self.inputs.get(run), "rows": self.rows[run]}
         wanted["keep_columns"] = self.kept or self.identity["keep_columns"]
         found = record.identity | {name: record.settings.get(name) for name in ("keep_columns", "output_format")}
@@ -73,7 +76,7 @@ class ShardPlan:
             )
 
     def result_of(self, run: str) -> Path | None:
-        """The share's predictions, if they have come home and are as its job wrote them."""
+        """Returns the file of the shard's predictions, if it has come home and is as its job wrote it."""
         record = Store(run_folder(run)).read_record()
         if not (record and record.model_files and is_intact(record, run_folder(run))):
             return None
@@ -86,14 +89,14 @@ class ShardPlan:
         return bool(self.parts) and not any(self.wrong_parts())
 
     def wrong_parts(self) -> Iterator[Path]:
-        """Those that are missing or changed."""
+        """Yields the gathered files that are missing or changed."""
         for name, checksum in self.parts.items():
             path = self.predictions / name
             if not path.is_file() or _checksum(path.absolute(), path.stat().st_ctime_ns) != checksum:
                 yield path
 
     def gather(self, mends: bool = False) -> bool:
-        """Makes results/NAME/predictions once every share is home, so that a part is never taken for the whole.
+        """Makes results/NAME/predictions once every shard is home, so that a part is never taken for the whole.
 
         Only if it `mends` does it touch a folder that the user has changed since.
         """
@@ -138,5 +141,5 @@ class ShardPlan:
 
 @cache
 def _checksum(path: Path, changed_at: int) -> str:
-    """`status --watch` asks again and again."""
+    """Returns the file's checksum. It is cached, since `status --watch` asks again and again."""
     return fingerprint([path])

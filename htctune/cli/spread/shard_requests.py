@@ -1,4 +1,4 @@
-"""Turns `htctune predict MODEL_RUN PATTERN` into one run of predict.py for each share of the input."""
+"""Turns `htctune predict MODEL_RUN PATTERN` into one run of predict.py for each shard of the input."""
 
 import json
 import os
@@ -49,7 +49,7 @@ def request_to_predict(words: list[str]) -> Request:
 
 class ShardedPrediction:
     def __init__(self, model: str, pattern: str, request: Request) -> None:
-        """Its name follows from the model, the input and the settings, so the same command finds the same runs."""
+        """Names the prediction after its model, input and settings, so that the same command finds the same runs."""
         request.values |= {"model_name_or_path": _model_of(model), "input_file": pattern}
         settings = request.prediction_settings()
         self.files, self.source = find_input(settings, is_one_job=False), find_model(settings, {})
@@ -75,7 +75,10 @@ class ShardedPrediction:
             raise UserError(f"Shards of {request.run} have finished, and stay. To start over, give run= a new name.")
 
     def requests(self, jobs: int, busy: set[str], look_only: bool) -> list[Request]:
-        """For the shares that are neither home nor `busy`. Reads the input, and writes the missing shares."""
+        """Returns a request for each shard that is neither home nor `busy`.
+
+        Reads the input, and writes missing shards.
+        """
         from htctune.tasks.model_tokenization import ModelTokenization
 
         if Store(run_folder(self.request.run)).read_record():
@@ -100,7 +103,7 @@ class ShardedPrediction:
         plan = self.plan
         if not look_only:
             corpus.reads_labels = False
-            # A new plan knows its shares' checksums, by which it tells its own runs, only once it has cut them all.
+            # A new plan knows its shards' checksums, by which it tells its own runs, only once it has cut them all.
             self._cut(corpus, plan, list(plan.rows) if is_new else self._unfinished(plan, busy), is_new)
         return [self._request_for(run, plan) for run in self._unfinished(plan, busy)]
 
@@ -108,7 +111,7 @@ class ShardedPrediction:
         return [run for run in plan.rows if run not in busy and not plan.result_of(run)]
 
     def _cut(self, corpus: Corpus, plan: ShardPlan, runs: list[str], is_new: bool) -> None:
-        """Sees to it that these shares have their files. Nothing changes unless their runs agree with the plan."""
+        """Writes these shards' files where needed. Nothing changes unless their runs agree with the plan."""
         paths = {run: plan.shard_file(run, self.request.staging) for run in runs}
         present = checksums_of({run: path for run, path in paths.items() if path.is_file()})
         if not is_new:
@@ -175,7 +178,7 @@ class ShardedPrediction:
 
 
 def _model_of(name: str) -> str:
-    """A run's model, or else the folder or Hub id that was named."""
+    """Returns the path of a run's model, or else the folder or Hub id that was named."""
     if "/" not in name and (run_folder(name) / MODEL).is_dir():
         return str(run_folder(name) / MODEL)
     record = Store(Path(name) if "/" in name else run_folder(name)).read_record()
@@ -194,7 +197,10 @@ def _model_of(name: str) -> str:
 
 
 def _files_of(source: ModelSource) -> list[str]:
-    """What has to travel for the model. Folders that are named by their full path are read where they are."""
+    """Lists the model's files that have to travel.
+
+    Folders that are named by their full path are read where they are.
+    """
     paths = [Path(each.name) for each in (source, source.base) if each and not each.on_hub]
     paths += [paths[0].with_name(RECORD_FILE)] if paths and paths[0].name == MODEL else []
     return [str(path) for path in paths if path.exists() and not path.is_absolute()]

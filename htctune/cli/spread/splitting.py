@@ -1,4 +1,4 @@
-"""Cuts a corpus into shares of about equal work, and writes each to a file of its own."""
+"""Cuts a corpus into shards of about equal work, and writes each to a file of its own."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,7 +12,10 @@ from htctune.errors import UserError
 
 
 def rows_of_shards(corpus: Corpus, survey: Survey, jobs: int) -> list[int]:
-    """Each has about as many characters, and at least one text. So there may be fewer shares than jobs."""
+    """Returns the number of rows in each shard.
+
+    Each has about as many characters, and at least one text. So there may be fewer shards than jobs.
+    """
     if len(survey.questions) > 1:
         names = " and ".join(map(repr, survey.questions[:2]))
         raise UserError(f"The text is in different columns, such as {names}. Name it alike in all files and rows.")
@@ -28,14 +31,14 @@ def rows_of_shards(corpus: Corpus, survey: Survey, jobs: int) -> list[int]:
 
 
 def write_shards(corpus: Corpus, plan: ShardPlan, paths: dict[str, Path]) -> None:
-    """`paths` are for the shares that are wanted, by their run."""
+    """Writes the shards that `paths` names, by their run."""
     import pyarrow as pa
 
     columns = list(dict.fromkeys([*plan.kept, *plan.used]))
     schema = None
     if plan.identity["output_format"] == "parquet":
         schema = pa.schema(column_types(corpus.files, (item.row.record for item in corpus), columns))
-    always = columns if schema else plan.kept  # so that all shares come out with the same columns
+    always = columns if schema else plan.kept  # so that all shards come out with the same columns
     items = iter(corpus)
     for run, rows in plan.rows.items():
         records = _records(itertools.islice(items, rows), columns, always)

@@ -1,4 +1,4 @@
-"""Queues a prediction: a job for each share that is neither home nor in the queue."""
+"""Queues a prediction: a job for each shard that is neither home nor in the queue."""
 
 from htctune.cli.libraries import import_without_torch, use_one_thread
 from htctune.cli.lock import alone
@@ -18,7 +18,7 @@ def predict(model: str, pattern: str, words: list[str], jobs: int, dry_run: bool
 
 
 def go_on(plan: ShardPlan, words: list[str], dry_run: bool, local: bool, no_check: bool) -> None:
-    """For `htctune submit PREDICTION`."""
+    """Submits a prediction's missing shards, for `htctune submit PREDICTION`."""
     if local:
         raise UserError(f"{plan.name} is cut into shards for a pool. Leave --local out, or predict under a new name.")
     if not note_of(plan.name).exists():
@@ -42,7 +42,7 @@ def _spread(model: str, pattern: str, request: Request, jobs: int, dry_run: bool
         if not no_check:
             run_checks([prediction.request] * jobs, on_a_pool=not local)
         if local and not dry_run:
-            del request.macros["sends_data"]  # a later job of this run would have no share
+            del request.macros["sends_data"]  # a later job of this run would have no shard
             run_here(prediction.request)
         waiting = prediction.requests(jobs, set(queue_for(dry_run)), look_only=dry_run)
         if not (dry_run or waiting) and prediction.plan and prediction.plan.gather(mends=True):

@@ -41,17 +41,20 @@ on_exit_hold = ({hold}) && ($(on_exit_hold_subcode)) =?= {machine_fault}
 
 
 def folder_of(study: Study) -> Path:
-    """Each submission has its own, since a DAGMan that was removed may still be writing."""
+    """Returns the folder of the study's DAG files.
+
+    Each submission has its own, since a DAGMan that was removed may still be writing.
+    """
     return study.folder / f"dag-{study.submissions}"
 
 
 def last_event(study: Study) -> JobEvent | None:
-    """Of the study's DAGMan."""
+    """Returns the last event of the study's DAGMan."""
     return last_event_in(folder_of(study) / "study.dag.dagman.log")
 
 
 def last_event_of_stage(study: Study) -> JobEvent | None:
-    """Of the DAGMan of the stage that has begun last."""
+    """Returns the last event of the DAGMan of the stage that has begun last."""
     return last_event_in(folder_of(study) / "study.dag.nodes.log")
 
 
@@ -60,12 +63,12 @@ def is_queued(study: Study) -> bool:
 
 
 def event_in(study: Study, stage: Stage, job_id: str) -> JobEvent | None:
-    """None unless the job is one of that stage's."""
+    """Returns the job's last event, or None if the job is not one of that stage's."""
     return last_event_in(folder_of(study) / f"{stage.name}.dag.nodes.log", job_id)
 
 
 def submit(study: Study, stages: list[Stage]) -> str:
-    """Returns the cluster of the DAGMan job."""
+    """Submits the study's DAG, and returns the cluster of the DAGMan job."""
     description = condor.describe(study.macros | {"run": next(iter(study.values))})
     condor.issue_credentials(description)
     study.submissions += 1
@@ -109,7 +112,10 @@ def write_stage(study: Study, stage: Stage, requests: list[Request]) -> None:
 
 
 def jobs_at_once(macros: dict[str, str]) -> int:
-    """Half of what the access point allows a user, so that their other jobs have room."""
+    """Returns how many jobs a study may queue at once.
+
+    That is at most half of what the access point allows a user, so that their other jobs have room.
+    """
     with condor.bindings() as htcondor:
         limits = [MAX_JOBS_AT_ONCE, int(htcondor.param.get("MAX_JOBS_PER_OWNER", 0)) // 2]
     limits += [int(macros[name]) for name in ("max_idle", "max_materialize") if macros.get(name, "").isdecimal()]
@@ -132,7 +138,10 @@ def _chain(stages: list[Stage], folder: Path) -> str:
 
 
 def _write_step(study: Study, path: Path) -> None:
-    """It runs this very command's code, and not the kit's copy in the current folder."""
+    """Writes the script that DAGMan runs before and after each stage.
+
+    It runs this very command's code, and not the kit's copy in the current folder.
+    """
     variables = f"TRANSFORMERS_VERBOSITY=error PYTHONPATH={shlex.quote(str(PACKAGE.parent))}"
     python = f"{variables} exec {shlex.quote(sys.executable)} -P"
     path.write_text(f'#!/bin/sh\n{python} -m htctune.cli.study.dag_scripts {study.name} "$@" >>{study.log} 2>&1\n')
@@ -140,7 +149,7 @@ def _write_step(study: Study, path: Path) -> None:
 
 
 def _as_it_is_now(pool: str, description: Any) -> str:
-    """train.sub with today's included files and commit, so that later edits and builds leave the study alone."""
+    """Returns train.sub with its included files and commit filled in, so that later edits leave the study alone."""
     # That check has passed, and would look at the files as they are later.
     text = re.sub(r"^include command : .*check-lines\.sh.*$", "", submit_file.whole_text(pool), flags=re.MULTILINE)
     head, count = re.subn(r"^queue *1? *\s*\Z", "", text, flags=re.MULTILINE | re.IGNORECASE)
@@ -151,6 +160,6 @@ def _as_it_is_now(pool: str, description: Any) -> str:
 
 
 def _variables_in(train_sub: str) -> list[str]:
-    """Those that it reads. DAGMan gets only the ones that it is told of."""
+    """Lists the environment variables that train.sub reads. DAGMan gets only the ones that it is told of."""
     passed_on = re.findall(r"^\s*getenv\s*=(.*)", train_sub, re.MULTILINE)
     return [*re.findall(r"\$ENV\((\w+)", train_sub), *re.findall(r"[\w*]+", " ".join(passed_on))]

@@ -11,7 +11,10 @@ from htctune.storage.store import MAX_CHECKPOINTS
 
 
 def of_study(study: Study, requests: list[Request], findings: Findings) -> str:
-    """For the whole study. `requests` are all its runs, of which an average one stands for those that go on."""
+    """Describes the jobs, steps and room that a whole study will take.
+
+    `requests` are all its runs, of which an average one stands for those that go on.
+    """
     repeats = len(requests) // len(study.settings)
     whole_run = _steps_of_a_run(requests, findings)
     lines, jobs, work, done = [], 0, 0.0, 0.0
@@ -37,7 +40,7 @@ def of_grid(requests: list[Request], findings: Findings) -> str:
 
 
 def _steps_of_a_run(requests: list[Request], findings: Findings) -> float | None:
-    """None if the checks could not count the rows."""
+    """Returns the mean number of steps of a run, or None if the checks could not count the rows."""
     steps = []
     for request in requests:
         record, given = request.inventory().record, str(request.values.get("max_steps"))

@@ -14,7 +14,10 @@ OF_SETTINGS = ("model_name_or_path", "train_file", "validation_file", "dataset_n
 
 
 def inputs_of(request: Request) -> list[str]:
-    """The files, folders and patterns that shape the run. If a script's flags name none, that is all that is sent."""
+    """Lists the files, folders and patterns that shape the run.
+
+    If a script's flags name none, that is all that is sent.
+    """
     if request.uses_settings:
         return [name for key in OF_SETTINGS if isinstance(name := request.values.get(key), str) and _files(name)]
     words = [word.rpartition("=")[2] for word in request.script_flags]
@@ -24,7 +27,7 @@ def inputs_of(request: Request) -> list[str]:
 
 
 def cached_fingerprint() -> Pin:
-    """Most runs of a sweep share their files, which this reads only once."""
+    """Returns a `fingerprint` that reads the same files only once, since most runs of a sweep share theirs."""
     cached = cache(fingerprint)
     return lambda paths: cached(tuple(paths))
 
@@ -37,7 +40,7 @@ def _files(name: str) -> list[Path]:
     path = Path(name).expanduser()
     if not name or path.is_file():
         return [path] if name else []
-    if path.is_dir():  # a model's card may be edited
+    if path.is_dir():  # a model card may be edited
         files = model_files(path) if (path / "config.json").is_file() else files_in(path).values()
         return [file for file in files if not file.name.startswith(".") and "__pycache__" not in file.parts]
     matches = glob.glob(name, recursive=True)  # noqa: PTH207 (Path.glob refuses absolute patterns)

@@ -27,7 +27,7 @@ from htctune.storage.sweep_membership import SweepMembership
 
 
 def name_by_content(requests: list[Request], queue: dict[str, QueuedJob]) -> None:
-    """If a name belongs to a run with other shared settings or data, this one gets a longer name of its own."""
+    """Gives a request a longer name if its own belongs to a run with other shared settings or data."""
     pin = cached_fingerprint()
     for request in requests:
         # The longer name is taken too if the data changed while its job was waiting.
@@ -37,7 +37,7 @@ def name_by_content(requests: list[Request], queue: dict[str, QueuedJob]) -> Non
 
 
 def _identity_if_taken(request: Request, job: QueuedJob | None, pin: Pin) -> dict[str, Any] | None:
-    """What the request would be made from, if the run by its name was made from something else."""
+    """Returns what the request would be made from, if the run by its name was made from something else."""
     if not (job or request.inventory().has_work) or (request.is_on("start_over") and not request.is_finished()):
         return None
     if not request.uses_settings:  # the run's record cannot know which files such a script reads
@@ -52,7 +52,7 @@ def _identity_if_taken(request: Request, job: QueuedJob | None, pin: Pin) -> dic
 
 
 def has_work_left(request: Request) -> bool:
-    """A finished run is left alone, unless its adapter is now to be merged, or it is yet to be tested."""
+    """Tells whether the run needs a job. A finished one does only if it is yet to be merged, tested or delivered."""
     record = request.inventory().record
     if record and record.step == pause_of(request, record) and record.has_paused_at(record.step):
         return False  # or a second try for one failed run would send all the others on
@@ -78,7 +78,7 @@ def _is_tested(request: Request, record: Record) -> bool:
 
 
 def _identity(request: Request, pin: Pin) -> dict[str, Any]:
-    """As far as it can be known without the Hub: there, a model or data set is known by its name."""
+    """Returns the run's identity as far as it is known without the Hub, whose models and data sets count by name."""
     settings = request.settings()
     has_hub_data = settings.dataset_name and not Path(settings.dataset_name).is_dir()
     pins = find_data(replace(settings, dataset_name=None) if has_hub_data else settings, {}, pin=pin).pins

@@ -34,7 +34,10 @@ def work_of(study: Study, stage: Stage) -> list[Request]:
 
 
 def conclude(study: Study, stage: Stage, failures: Failures = lambda _: None) -> bool:
-    """Returns whether the stage is over. If not, all its settings have failed, and others can take their place."""
+    """Notes a stage's outcomes, and returns whether it is over.
+
+    If not, all its settings have failed, and others can take their place.
+    """
     reasons = {request.run: failures(request.run) for request in work_of(study, stage)}
     if missing := [run for run, reason in reasons.items() if not reason]:
         raise UserError(f"{missing[0]} has had no job, or its job has not ended. HTCondor may have refused it.")
@@ -66,7 +69,10 @@ def requests_of(study: Study, stage: Stage, setting: str) -> list[Request]:
 
 
 def require_unchanged_inputs(study: Study) -> None:
-    """Each job gets the files as they are when it starts, and scores on different data cannot be compared."""
+    """Refuses to go on if an input file has changed.
+
+    Each job gets the files as they are when it starts, and scores on different data cannot be compared.
+    """
     pin, changed = cached_fingerprint(), []
     for run in study.values:
         if membership := SweepMembership.read(run_folder(run)):
@@ -80,7 +86,7 @@ def require_unchanged_inputs(study: Study) -> None:
 
 
 def _require_same_inputs(study: Study) -> None:
-    """Runs that name the same model or data must have had the same, also if that is on the Hub."""
+    """Refuses runs that name the same model or data but have had different content, also if that is on the Hub."""
     first: dict[tuple, Record] = {}
     for inventory in map(inventory_of, study.values):
         if not (inventory.record and inventory.has_work):
@@ -106,7 +112,10 @@ def _refuse_a_head_start(request: Request, study: Study) -> None:
 
 
 def _outcome(study: Study, stage: Stage, setting: str, reasons: dict[str, str | None]) -> Outcome:
-    """A setting that lacks a run has no score, since its mean would lack the hard fold or the unlucky seed."""
+    """Returns a setting's mean score in a stage, or its failure.
+
+    A setting that lacks a run has no score, since its mean would lack the hard fold or the unlucky seed.
+    """
     scores: list[Any] = []
     losses: list[Any] = []
     for request in requests_of(study, stage, setting):
@@ -132,11 +141,14 @@ def _log_outcomes(study: Study, stage: Stage, entrants: list[str]) -> None:
 
 
 def _prediction(study: Study) -> ShardedPrediction:
-    """By the chosen setting's first run. Its best would be the one with the easiest fold, or the luckiest seed."""
+    """Returns the prediction that ends the study, by the chosen setting's first run.
+
+    Its best run would be the one with the easiest fold, or the luckiest seed.
+    """
     values = dict(study.predict or {})
     del values["jobs"]
     run = study.settings[study.contenders[0]][0]
-    if limit := study.values[run].get("max_new_tokens"):  # so that the test's scores describe these answers
+    if limit := study.values[run].get("max_new_tokens"):  # so that the test's scores describe these predictions
         values.setdefault("max_new_tokens", limit)
     macros = {name: value for name, value in study.macros.items() if name not in ("wandb", "model_to")} | {
         "script": values.pop("script")

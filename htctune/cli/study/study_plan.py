@@ -25,7 +25,7 @@ class Stage:
 
 @dataclass
 class Outcome:
-    """Of one setting in one stage."""
+    """The result of one setting in one stage."""
 
     score: float | None = None  # on the validation data: the mean over its seeds and folds
     loss: float | None = None  # which breaks a tie
@@ -81,7 +81,7 @@ class Study:
 
     @property
     def question(self) -> tuple:
-        """All that its choices depend on."""
+        """All that the study's choices depend on."""
         return self.settings, self.metric, self.is_higher_better, self.halving
 
     @property
@@ -96,11 +96,17 @@ class Study:
 
     @property
     def stages(self) -> list[Stage]:
-        """The test has jobs of its own, so that not even a fault in its data can sway the choice."""
+        """All stages in order.
+
+        The test has jobs of its own, so that not even a fault in its data can sway the choice.
+        """
         return self.search + [Stage(TEST)] * self.has_test + [Stage(PREDICT)] * bool(self.predict)
 
     def title_of(self, setting: str) -> str:
-        """That of a single run is the run's name. The setting's own may be that of a run on earlier data."""
+        """Returns the setting's name, or its run's if it has only one.
+
+        The setting's own may be that of a run on earlier data.
+        """
         runs = self.settings[setting]
         return runs[0] if len(runs) == 1 else setting
 
@@ -108,14 +114,17 @@ class Study:
         return run in self.values or bool(self.prediction and run.startswith(self.prediction))
 
     def ranked(self, stage: Stage) -> list[str]:
-        """The settings that have a score there, best first."""
+        """Lists the settings that have a score in the stage, best first."""
         sign = -1 if self.is_higher_better else 1
         outcomes = self.outcomes.get(stage.name, {})
         keys = {name: (sign * each.score, each.loss or 0) for name, each in outcomes.items() if each.score is not None}
         return sorted(keys, key=keys.__getitem__)
 
     def entrants(self, stage: Stage) -> list[str]:
-        """The settings that a stage of the search waits for. If all of them fail, the next best take their place."""
+        """Lists the settings that a stage of the search waits for.
+
+        If all of them fail, the next best take their place.
+        """
         index = self.search.index(stage)
         candidates = self.ranked(self.search[index - 1]) if index else list(self.settings)
         untried = [name for name in candidates if name not in self.outcomes.get(stage.name, {})]
@@ -129,7 +138,7 @@ class Study:
 
     @property
     def failures(self) -> dict[str, str]:
-        """By setting."""
+        """The reason for each failure, by setting."""
         outcomes = [each for stage in self.outcomes.values() for each in stage.items()]
         return {name: outcome.failure for name, outcome in outcomes if outcome.failure}
 
@@ -139,7 +148,7 @@ class Study:
         return [self.chosen] if self.chosen else [name for stage in self.search for name in self.entrants(stage)]
 
     def verdicts(self) -> dict[str, str]:
-        """What has become of each setting. Those that came furthest are first, and failures last."""
+        """Tells what has become of each setting. Those that came furthest are first, and failures last."""
         verdicts: dict[str, str] = {}
         for stage in reversed(self.search):
             for name in self.ranked(stage):

@@ -24,7 +24,7 @@ from htctune.tasks import TASKS
 
 
 def study_of(sweep: Sweep, retry: bool = False) -> Study:
-    """With the choices that it has made so far. Nothing is written."""
+    """Makes the sweep's study, with the choices that it has made so far. Nothing is written."""
     halving = convert("halving", sweep.options["halving"], int) if "halving" in sweep.options else None
     if halving is not None and halving < 2:
         raise UserError("`halving:` must be 2 or more: the best 1 in that many settings go on at each rung.")
@@ -52,7 +52,10 @@ def study_of(sweep: Sweep, retry: bool = False) -> Study:
 
 
 def _outcomes_that_stand(earlier: Study, retry: bool) -> dict[str, dict[str, Outcome]]:
-    """Failures get another try if the user asks, or if their stage had no success. So do runs that were deleted."""
+    """Returns the earlier outcomes that still count.
+
+    Failures get another try if the user asks, or if their stage had no success. So do runs that were deleted.
+    """
     deleted = {name for name, runs in earlier.settings.items() if not all(run_folder(run).exists() for run in runs)}
     emptied = {name for name, runs in earlier.settings.items() if not all(inventory_of(run).has_work for run in runs)}
     standing = {}
@@ -64,17 +67,17 @@ def _outcomes_that_stand(earlier: Study, retry: bool) -> dict[str, dict[str, Out
 
 
 def runs_to_come(study: Study, sweep: Sweep) -> list[Request]:
-    """Those that may yet get a job. The checkpoints of the others may have been freed."""
+    """Lists the runs that may yet get a job. The checkpoints of the others may have been freed."""
     return [request for setting in study.contenders for request in sweep.settings[setting] if has_work_left(request)]
 
 
 def first_jobs(study: Study) -> list[Request]:
-    """Those of the first stage that has a run to send, as it would send them."""
+    """Returns the requests of the first stage that has a run to send, as it would send them."""
     return next(filter(None, (stages.work_of(study, stage) for stage in study.stages if stage.name != PREDICT)), [])
 
 
 def start(study: Study, sweep: Sweep) -> str | None:
-    """Returns the cluster of its DAGMan, or None if nothing is left to do."""
+    """Starts the study, and returns the cluster of its DAGMan, or None if nothing is left to do."""
     _require_a_free_queue(study)
     sweep.note_members()
     study.macros["script"] = _freeze(sweep.requests[0])
@@ -95,7 +98,7 @@ def start(study: Study, sweep: Sweep) -> str | None:
 
 
 def _goal(sweep: Sweep) -> tuple[str, bool]:
-    """The validation score to choose by, and whether a higher one is better."""
+    """Returns the validation score to choose by, and whether a higher one is better."""
     given = [name for name in ("maximize", "minimize") if name in sweep.options]
     if len(given) > 1:
         raise UserError("Give `maximize:` or `minimize:`, not both.")
@@ -154,14 +157,14 @@ def _require_a_free_queue(study: Study) -> None:
 
 
 def _freeze(request: Request) -> str:
-    """Every stage runs the code as it is now. Returns the script's place in the copy."""
+    """Copies the code, so that every stage runs it as it is now. Returns the script's path in the copy."""
     frozen = Frozen([request])
     frozen.write()
     return str(frozen.folder / frozen.script.name)
 
 
 def set_aside(name: str, unless: Study | None = None) -> None:
-    """An earlier study by this name, with other runs or another way to choose."""
+    """Sets aside an earlier study by this name, unless it has the same runs and way to choose as `unless`."""
     earlier = Study.read(name)
     if not earlier or (unless and earlier.question == unless.question):
         return

@@ -42,7 +42,7 @@ class Sweep:
 
     @property
     def is_study(self) -> bool:
-        """Whether some jobs depend on the results of others."""
+        """Tells whether some jobs depend on the results of others."""
         return bool(self.options) or (len(self.settings) > 1 and any(request.test for request in self.requests))
 
     def note_members(self) -> None:
@@ -56,7 +56,10 @@ class Sweep:
 
 
 def name_of(path: Path) -> str:
-    """A run's name begins with a letter or a digit of ASCII, so étude.yaml gives etude."""
+    """Returns a sweep's name from its file's.
+
+    A run's name begins with a letter or a digit of ASCII, so étude.yaml gives etude.
+    """
     stem = path.stem
     if not re.match(r"[A-Za-z0-9]", stem):
         stem = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
@@ -65,7 +68,10 @@ def name_of(path: Path) -> str:
 
 
 def read_sweep(path: Path, base: Request, max_jobs: int) -> Sweep:
-    """A run's name follows from its point in the grid, so the same sweep always names the same runs."""
+    """Reads a sweep file.
+
+    A run's name follows from its point in the grid, so the same sweep always names the same runs.
+    """
     shared = read_yaml(path)
     grid = shared.pop("grid", None) or {}
     is_grid = isinstance(grid, dict) and all(values and isinstance(values, list) for values in grid.values())
@@ -103,7 +109,7 @@ def read_sweep(path: Path, base: Request, max_jobs: int) -> Sweep:
 
 
 def _repeats(seeds: str | None, shared: dict[str, Any], grid: dict[str, Any]) -> list[dict[str, str]]:
-    """The seeds and the folds that each point of the grid is run with."""
+    """Lists the seeds and the folds that each point of the grid is run with."""
     ranges = {}
     if seeds:
         count = convert("seeds", seeds, int)
@@ -121,7 +127,7 @@ def _repeats(seeds: str | None, shared: dict[str, Any], grid: dict[str, Any]) ->
 
 
 def _points(grid: dict[str, list[Any]], count: int, seed: int) -> list[dict[str, Any]]:
-    """One draw at a time, so that raising `samples` keeps the earlier runs."""
+    """Picks `count` points of the grid. It draws one at a time, so that raising `samples` keeps the earlier runs."""
     total = math.prod(map(len, grid.values()))
     generator, numbers = random.Random(seed), dict.fromkeys(range(total) if count == total else [])
     while len(numbers) < count:
@@ -138,7 +144,10 @@ def _point(grid: dict[str, list[Any]], number: int) -> dict[str, Any]:
 
 
 def _own_naming(base: Request, values: dict[str, Any]) -> dict[str, Any]:
-    """Nothing tells which of a script's own flags shape its result, so a change of any makes other runs."""
+    """Returns the values that name a run of a user's own script.
+
+    Nothing tells which of a script's own flags shape its result, so a change of any makes other runs.
+    """
     flags = {name: value for name, value in values.items() if f"--{name}" not in JOB_OPTIONS + JOB_SWITCHES}
     return flags | {"": [base.script.name, *split_job_flags(base.script_flags)[1]]}
 

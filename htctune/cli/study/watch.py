@@ -13,13 +13,16 @@ GO_ON = "The same `htctune sweep` goes on from what is finished."
 
 
 def sweep_named(word: str) -> str | None:
-    """From its name or its file. A run by the same name comes first."""
+    """Returns the sweep that a name or a file stands for, if any. A run by the same name comes first."""
     name = name_of(Path(word)) if Path(word).is_file() else word
     return name if word not in run_names() and runs_of_sweep(name) else None
 
 
 def names_and_patterns(words: list[str]) -> list[str]:
-    """For `find_runs`. A study's name stands for its own runs, and not for all that begin so."""
+    """Turns a command's words into patterns for `find_runs`.
+
+    A study's name stands for its own runs, and not for all that begin with it.
+    """
     patterns = []
     for word in words:
         name = sweep_named(word)

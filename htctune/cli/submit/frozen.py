@@ -58,7 +58,7 @@ class Frozen:
                 Path(drafts, "code").rename(self.folder)
 
     def macros(self, index: int = 0) -> dict[str, str]:
-        """Those of one run. Only args= differs between them."""
+        """Returns the macros of one run. Only args= differs between the runs."""
         request = self.requests[index]
         macros = request.macros | {"code": str(self.folder), "script": str(self.folder / self.script.name)}
         if self.helpers:
@@ -86,7 +86,7 @@ def submit(requests: list[Request]) -> int:
 
 
 def _get_files_ready(request: Request) -> None:
-    """What train.sub has before-queue.sh do for its one run."""
+    """Runs before-queue.sh for one run, as train.sub does."""
     switches = [f"--{name}" for name in ("start_over", "merge_lora") if request.is_on(name)]
     words = [request.run, "recipe=", f"staging={request.staging}", f"args={' '.join(switches)}"]
     script = PACKAGE / "access/before-queue.sh"

@@ -37,7 +37,7 @@ OF_A_WHOLE_RUN = {"task", "model_name_or_path", "train_file", "dataset_name", "i
 
 
 def note_of(run: str) -> Path:
-    """before-queue.sh writes it too."""
+    """Returns the path of the note on how the run was submitted. before-queue.sh writes it too."""
     return Path("logs", f"{run}.submit")
 
 
@@ -56,7 +56,7 @@ def remember(request: Request) -> None:
 
 
 def recall(words: list[str], leave_out: Collection[str] = ()) -> Request:
-    """As `parse_request`, with what the words leave unsaid taken from the run, if there is one by that name."""
+    """Parses the words as `parse_request` does, and takes what they leave unsaid from the run by that name, if any."""
     name = name_in(words)
     noted_macros, noted_flags = _noted(name) if name else ({}, [])
     run, macros, flags = read_words(words, noted_macros.get("pool"))
@@ -99,14 +99,14 @@ def recall(words: list[str], leave_out: Collection[str] = ()) -> Request:
 
 
 def name_in(words: list[str]) -> str | None:
-    """Of the run, among a command's words."""
+    """Finds the run's name among a command's words."""
     leading = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
     names = [word for word in leading if "=" not in word] or [word[4:] for word in words if word.startswith("run=")]
     return names[0] if names else None
 
 
 def as_typed(record: Record) -> dict[str, Any]:
-    """The run's settings, as a recipe would give them. A default that has changed since is spelt out."""
+    """Returns the run's settings, as a recipe would give them. A default that has changed since is spelt out."""
 
     def as_text(value: Any) -> Any:
         if isinstance(value, list):
@@ -134,7 +134,10 @@ def _values_of(run: str, record: Record | None, noted_flags: list[str]) -> dict[
 
 
 def _noted(run: str) -> tuple[dict[str, str], list[str]]:
-    """condor_submit's own options, and the name of its file, are left out."""
+    """Reads the macros and flags from the run's note.
+
+    condor_submit's own options, and the name of its file, are left out.
+    """
     try:
         words = shlex.split(note_of(run).read_text(encoding="utf-8"))
         lines = [word.partition("=") for word in words if "=" in word and not word.startswith("-")]
@@ -149,14 +152,14 @@ def _noted(run: str) -> tuple[dict[str, str], list[str]]:
 
 
 def _macros_of(record: Record | None, typed: dict[str, str]) -> dict[str, str]:
-    """For a run without a note, such as one that ./run.sh has trained."""
+    """Infers the macros of a run without a note, such as one that ./run.sh has trained."""
     if record and "task" not in record.settings and "script" not in typed:
         raise UserError(f"{record.run} was made by a script of your own. Give its script= and flags, as you ran it.")
     return {"script": "predict.py"} if record and record.is_prediction else {}
 
 
 def _by_flag(words: list[str]) -> list[list[str]]:
-    """Each flag with its values."""
+    """Groups each flag with its values."""
     groups: list[list[str]] = []
     for word in words:
         if not groups or word.startswith("--") or word == "-w":

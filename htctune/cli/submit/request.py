@@ -50,12 +50,12 @@ class Request:
 
     @property
     def uses_settings(self) -> bool:
-        """Whether the job is train.py, or a copy that takes the same settings."""
+        """Tells whether the job is train.py, or a copy that takes the same settings."""
         return not self.script_flags and self.kind == "training"
 
     @property
     def predicts(self) -> bool:
-        """Whether it is predict.py, or such a copy."""
+        """Tells whether the job is predict.py, or a copy that takes the same settings."""
         return self.kind == "prediction"
 
     @property
@@ -91,7 +91,10 @@ class Request:
                 self.macros["inputs"] = ",".join([*self.inputs, value])
 
     def with_values(self, run: str, values: dict[str, Any]) -> "Request":
-        """Another run with these macros. A script that reads its own flags gets the values after those that it has."""
+        """Makes another run with these macros.
+
+        A script that reads its own flags gets the values after those that it has.
+        """
         flags = [] if self.uses_settings else [*self.script_flags, *as_flags(values)]
         return Request(run, self.macros, values, flags)
 
@@ -119,18 +122,18 @@ class Request:
         return Store(run_folder(self.run, self.staging))
 
     def is_finished(self) -> bool:
-        """Whether its results have come home."""
+        """Tells whether the run has finished, and its results have come home."""
         record = Store(run_folder(self.run)).read_record()
         return record is not None and record.state == "finished"
 
 
 def parse_request(words: list[str]) -> Request:
-    """Read `[RUN] [name=value ...] [flags]`."""
+    """Reads `[RUN] [name=value ...] [flags]`."""
     return make_request(*read_words(words))
 
 
 def read_words(words: list[str], pool: str | None = None) -> tuple[str | None, dict[str, str], list[str]]:
-    """The run's name, the macros, and the flags, which recipe= and args= have joined."""
+    """Returns the run's name, the macros and the flags. recipe= and args= become flags."""
     macros, flags = split_macros(words, pool)
     run = flags.pop(0) if flags and not flags[0].startswith("-") else macros.get("run")
     macros.pop("run", None)

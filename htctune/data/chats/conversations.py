@@ -20,13 +20,13 @@ PREFERENCES = (
 
 
 def read_conversation(row: Row) -> Example | None:
-    """From a column of messages, or from a prompt and a completion. None if there is no answer to learn."""
+    """Reads a column of messages, or a prompt and a completion. Returns None if there is no answer to learn."""
     example = _conversation(row)
     return example if any(map(is_answer, example.messages or [])) else None
 
 
 def read_question(row: Row) -> Example | None:
-    """Likewise for the model to answer. If the last turn is an answer, it is set aside as the right one."""
+    """Reads a conversation for the model to answer. If the last turn is an answer, it is set aside as the label."""
     example = _conversation(row)
     messages = example.messages or []
     if messages and messages[-1]["role"] == "assistant":
@@ -77,7 +77,7 @@ def _refuse_other_kinds(row: Row) -> None:
 
 
 def _turns(row: Row, role: str, speaker: str | None = None) -> list[Message]:
-    """With a `speaker`, the cell may also be that one's text."""
+    """Reads the turns in a cell. With a `speaker`, the cell may also be that speaker's plain text."""
     cell = row.cells[role]
     if speaker and not isinstance(cell, list | dict):
         return [{"role": speaker, "content": row.text(role)}]
@@ -98,7 +98,7 @@ def _exchange(row: Row) -> list[Message]:
 
 
 def _whole_question(row: Row, question: str) -> str:
-    """With Alpaca's instruction and input, whichever of them is the prompt, and with a passage such as Dolly's."""
+    """Joins the prompt with Alpaca's instruction or input, and with a passage such as Dolly's."""
     prompt_column = fold(row.columns["prompt"])
     before = _take_text(row, "instruction") if prompt_column == "input" else ""
     after = row.text("context") if "context" in row.cells else ""
@@ -111,7 +111,7 @@ def _whole_question(row: Row, question: str) -> str:
 
 
 def _with_history(row: Row, messages: list[Message]) -> list[Message]:
-    """Its answers are trained too, as LLaMA-Factory trains them."""
+    """Inserts the turns of a history column. Its answers are trained too, as LLaMA-Factory trains them."""
     cell, place = _take(row, "history")
     try:
         history = as_data(cell, place) or []
@@ -150,7 +150,7 @@ def _template_options(row: Row) -> dict[str, Any]:
 
 
 def _take(row: Row, kind: str) -> tuple[Any, str]:
-    """The cell of a side column, and its place. The column then counts as used."""
+    """Returns the cell of a side column, and its place. The column then counts as used."""
     column = row.find(*SIDE_COLUMNS[kind]) or next((name for name in row.others if is_side_column(name, kind)), None)
     return (row.others.pop(column), row.place_of(column)) if column else (None, row.place)
 

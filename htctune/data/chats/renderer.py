@@ -1,7 +1,7 @@
 """Renders a conversation with the model's chat template, and finds the answers in the result.
 
 An answer is what the template adds to its own generation prompt when that answer is the last turn, since this is what
-the model will have to write. Many templates shorten earlier answers, by their reasoning above all. That is put back.
+the model will have to generate. Many templates shorten earlier answers, by their reasoning above all. That is put back.
 """
 
 import re
@@ -26,7 +26,7 @@ class _Answer:
     start: int  # from here to `end`, the whole conversation's text gives way to `opening`
     end: int
     opening: str
-    context: int  # how much of `opening` is not the model's to write
+    context: int  # how much of `opening` is not the model's to generate
     written: str
 
 
@@ -41,7 +41,7 @@ class ChatRenderer:
         self._left_out: dict[int, list[str]] = {}  # for each shape of conversation
 
     def render(self, example: Example) -> tuple[str, Spans]:
-        """The text, and the range of characters that each answer takes in it."""
+        """Returns the text, and the range of characters that each answer takes in it."""
         messages = list(example.messages or [])
         while not is_answer(messages[-1]):
             messages.pop()
@@ -58,7 +58,7 @@ class ChatRenderer:
         return text, spans
 
     def render_question(self, example: Example) -> str:
-        """The text that the model goes on from."""
+        """Returns the prompt that the model generates from."""
         messages = example.messages or []
         try:
             self._refuse_what_is_left_out(replace(example, messages=[*messages, ANSWER]))
@@ -94,7 +94,10 @@ class ChatRenderer:
     def _as_last_turn(
         self, whole: str, turns: list[Message], index: int, options: dict[str, Any], remarks: list[str]
     ) -> _Answer | None:
-        """None if the template does not take the conversation up to here, or the marks change what it writes."""
+        """Finds an answer by rendering it as the last turn.
+
+        Returns None if the template does not take the conversation up to here, or the marks change its output.
+        """
         if index == 0:
             return None
         marked = list(turns)
@@ -119,7 +122,7 @@ class ChatRenderer:
         return _Answer(start, end, opening, context, answered[context:])
 
     def _in_place(self, whole: str, turns: list[Message], index: int, options: dict[str, Any]) -> _Answer:
-        """The answer is whatever changes when it is swapped for a mark."""
+        """Finds an answer as the text that changes when it is swapped for a mark."""
         swapped = [*turns[:index], {"role": "assistant", "content": MARK}, *turns[index + 1 :]]
         before, _, after = self.template.render(swapped, **options).partition(MARK)
         start = len(commonprefix([before, whole]))
@@ -127,7 +130,10 @@ class ChatRenderer:
         return _Answer(start, start, "", 0, whole[start:end] + self.closing)
 
     def _refuse_what_is_left_out(self, example: Example) -> None:
-        """Many templates silently skip what they have no place for. Marks in place of the texts show what."""
+        """Refuses a row if the template would skip a part of it.
+
+        Many templates silently skip what they have no place for. Marks in place of the texts show what.
+        """
         messages, options, kinds = _skeleton(example)
         shape = hash(repr((messages, bool(options.get("tools")), sorted(options))))
         if shape not in self._left_out:
@@ -143,7 +149,7 @@ class ChatRenderer:
 
 
 def _skeleton(example: Example) -> tuple[list[Message], dict[str, Any], dict[str, str]]:
-    """The conversation and its options with a mark for each part, and what kind of part each mark is."""
+    """Returns the conversation and its options with a mark for each part, and what kind of part each mark is."""
     kinds: dict[str, str] = {}
 
     def mark(kind: str) -> str:
@@ -174,7 +180,7 @@ def _skeleton(example: Example) -> tuple[list[Message], dict[str, Any], dict[str
 
 
 def _marked(turn: Message, mark: str) -> Message:
-    """The mark goes where no template trims or looks for a tag: before the first space, or after the first letter."""
+    """Puts the mark where no template trims or looks for a tag: before the first space or after the first letter."""
 
     def insert(text: str) -> str:
         found = re.search(r"\S(?=\s+\S)", text) or re.search(r"\S", text)
@@ -188,7 +194,7 @@ def _marked(turn: Message, mark: str) -> Message:
 
 
 def _between(text: str, first_mark: str, last_mark: str | None = None) -> str:
-    """Without the marks. Raises ValueError if the template has left one out."""
+    """Returns the text between two marks, without any marks. Raises ValueError if the template has left one out."""
     part = text[text.index(first_mark) : text.index(last_mark) if last_mark else None]
     return part.replace(BEFORE, "").replace(INSIDE, "")
 

@@ -64,7 +64,7 @@ class Template:
         return text.replace(DISGUISED_END, "</think>")
 
     def as_turn(self, message: Message) -> Message:
-        """The message in the form that this template takes."""
+        """Returns the message in the form that this template takes."""
         turn: Message = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
         reasoning = message.get("reasoning")
         if self._reasoning_form == "inline" and is_answer(message):
@@ -78,7 +78,7 @@ class Template:
         return _with_calls(turn, message["tool_calls"], *self._call_form) if "tool_calls" in message else turn
 
     def with_system_prompt(self, prompt: str) -> Any:
-        """The template's source, made to add the system prompt to a conversation that has none."""
+        """Returns the template's source, made to add the system prompt to a conversation that has none."""
         content = [{"type": "text", "text": prompt}] if self.takes_parts else prompt
         turn = json.dumps({"role": "system", "content": content}, ensure_ascii=False)
         opening = "{% if messages[0]['role'] != 'system' %}{% set messages = [" + turn + "] + messages %}{% endif %}"
@@ -86,7 +86,7 @@ class Template:
         return {name: opening + each for name, each in source.items()} if isinstance(source, dict) else opening + source
 
     def token_after(self, turns: list[Message]) -> str | None:
-        """The special token that would open the next turn."""
+        """Returns the special token that would open the next turn."""
         following = {"role": "tool", "content": "?"} if "tool_calls" in turns[-1] else QUESTION
         with suppress(*REFUSALS):
             last = turns[-1] | {"content": MARK}
@@ -111,7 +111,7 @@ class Template:
 
     @cached_property
     def _reasoning_form(self) -> str:
-        """In a "field" of its own, "inline" between <think> tags, or "none" if the template leaves its own out."""
+        """The template's form of reasoning: a "field", "inline" between <think> tags, or "none" if it is left out."""
         if self._shows([QUESTION, ANSWER | {"content": "!"} | dict.fromkeys(REASONING_FIELDS, MARK)]):
             return "field"
         opening = self.render([QUESTION | {"content": MARK}, ANSWER]).split(MARK)[-2]
@@ -120,7 +120,7 @@ class Template:
 
     @cached_property
     def _call_form(self) -> tuple[bool, str | None]:
-        """Whether a call's arguments go as JSON text, and what stands for no content beside it."""
+        """Finds whether a call's arguments go as JSON text, and what stands for no content beside it."""
         for as_text, no_content in product((False, True), ("", None)):
             with suppress(*REFUSALS):
                 turn = _with_calls(ANSWER | {"content": ""}, [CALL], as_text, no_content)

@@ -27,7 +27,7 @@ def read_turns(cell: Any, place: str, remarks: list[str]) -> list[Message]:
 
 
 def read_tools(cell: Any, place: str) -> list[dict[str, Any]]:
-    """In OpenAI's form, which chat templates expect."""
+    """Reads a cell's tools into OpenAI's form, which chat templates expect."""
     try:
         tools = _as_list(with_numbers(as_data(cell, place)) or [])
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
@@ -41,7 +41,7 @@ def read_tools(cell: Any, place: str) -> list[dict[str, Any]]:
 
 
 def as_data(cell: Any, place: str) -> Any:
-    """A list or an object, which in a table's cell is JSON."""
+    """Returns the list or object in a cell, which in a table is JSON. An empty cell gives None."""
     try:
         data = json.loads(cell) if isinstance(cell, str) and cell.strip() else cell
         _limit_nesting(data, MAX_NESTING)

@@ -50,7 +50,10 @@ class Corpus:
             yield Item(row, example, self.task.true_label(example))
 
     def layouts(self) -> list[Layout]:
-        """A corpus may name its columns as the training data did, or in the usual way."""
+        """Lists the sets of columns that would do.
+
+        A corpus may name its columns as the training data did, or in the usual way.
+        """
         layouts = []
         for settings in self._or_usual(self.settings, INPUT_COLUMNS):
             variants = [type(self.task)(each) for each in self._or_usual(settings, LABEL_COLUMNS)]
@@ -102,7 +105,7 @@ def text_columns(row: Row) -> list[str]:
 
 
 def _with_a_text(rows: Iterator[Row], layouts: list[Layout]) -> Iterator[Row]:
-    """Any one row of JSON may lack the text, but not all."""
+    """Yields the rows, and refuses a file whose first rows all lack the text. Any one row of JSON may lack it."""
     error: MissingColumns | None = None
     for number, row in enumerate(rows, 1):
         if row.cells:

@@ -1,4 +1,4 @@
-"""Reads and checks the test data, which is held back from all that steers the training."""
+"""Reads and checks the test data, which has no part in anything that steers the training."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

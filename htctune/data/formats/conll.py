@@ -21,13 +21,13 @@ def wants_words(layouts: list[Layout]) -> bool:
 
 
 def looks_tagged(lines: Iterator[str]) -> bool:
-    """Whether most of the first lines end in a tag."""
+    """Tells whether most of the first lines end in a tag."""
     top = [line for line in itertools.islice(lines, 100) if line.strip()]
     return 2 * sum(bool(re.search(r"\s(O|[BIES]-\S+)\s*$", line[-300:])) for line in top) > len(top)
 
 
 def read_conll(file: IO[bytes], name: str, layouts: list[Layout], options: ReadOptions) -> Iterator[Row]:
-    """Each sentence is a row, and each of its cells is a list."""
+    """Yields a row for each sentence. Each of its cells is a list."""
     if not wants_words(layouts):
         raise MissingColumns(f"{name}: a CoNLL file holds words and their tags.", ["tokens", "tags"])
     layout = {"label": "tags"} | layouts[0]
@@ -85,14 +85,14 @@ def _cells(line: str, separator: str | None) -> list[str]:
 
 
 def _written_header(cells: list[str], layout: Layout) -> list[str] | None:
-    """If the first line names one column of words and one of tags."""
+    """Returns the first line as a header, if it names one column of words and one of tags."""
     roles = dict.fromkeys(WORD_HEADINGS, layout["words"]) | dict.fromkeys(TAG_HEADINGS, layout["label"])
     header = cells if set(cells) >= set(layout.values()) else [roles.get(fold(cell), cell) for cell in cells]
     return header if all(header.count(name) == 1 for name in layout.values()) else None
 
 
 def _usual_header(width: int, layout: Layout, place: str) -> list[str]:
-    """The word comes first, and its tag last."""
+    """Names the columns of a file without a header: the word comes first, and its tag last."""
     if width < 2:
         raise UserError(
             f"{place}: expected a word and its tag, with a tab or a space between them, or give --separator."
@@ -110,7 +110,10 @@ def _require_width(sentence: Sentence, width: int, name: str) -> None:
 
 
 def _refusing_ids(sentences: Iterator[Sentence], name: str) -> Iterator[Sentence]:
-    """With three columns or more, the first may number the words or name their document."""
+    """Yields the sentences, and refuses a first column of ids.
+
+    With three columns or more, it may number the words or name their document.
+    """
     has_seen_words = False  # after which a sentence may well be a row of numbers
     for sentence in sentences:
         line, first_cells = sentence[0]

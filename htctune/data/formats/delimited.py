@@ -52,7 +52,7 @@ def read_delimited(file: IO[bytes], name: str, layouts: list[Layout], options: R
 
 
 def _find_header(top: list[str], separators: str, quote: str, layouts: list[Layout], name: str) -> tuple[int, str]:
-    """The first line in which some separator reveals the columns; a title may precede it."""
+    """Finds the header's line and separator: the first that reveal the columns. A title may precede the header."""
     for number, line in enumerate(top):
         for separator in sorted(separators, key=line.count, reverse=True):
             if match_header(_split(line, separator, quote), layouts, name):
@@ -72,7 +72,7 @@ def _find_header(top: list[str], separators: str, quote: str, layouts: list[Layo
 
 
 def _separator_for(width: int, top: list[str], separators: str, quote: str, name: str) -> str:
-    """The one that gives most of the first lines that many cells."""
+    """Picks the separator that gives most of the first lines `width` cells."""
     fitting = {each: sum(len(_split(line, each, quote)) == width for line in top) for each in separators}
     best = max(separators, key=fitting.__getitem__)
     if top and not fitting[best]:
@@ -108,7 +108,10 @@ def _records(text: IO[str], name: str, start: int, **dialect: Any) -> Parsed:
 def _with_sound_quotes(
     records: Parsed, separator: str, width: int, options: ReadOptions, remarks: list[str]
 ) -> Records:
-    """A quote that was meant as a character swallows the rows up to the next one."""
+    """Yields the records, and refuses or remarks on quotes that join lines.
+
+    A quote that was meant as a character swallows the rows up to the next one.
+    """
     for place, cells, lines in records:
         if len(lines) > 1 and options.quote is None:
             if options.refuses_ambiguous_rows and _are_whole_rows(lines, separator, width):

@@ -18,7 +18,7 @@ datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 
 
 def load_splits(settings: Settings, source: DataSource, streaming: bool = False) -> dict[str, Any]:
-    """The data set's rows for "train" and, if it has them, for "validation" and "test"."""
+    """Loads the data set's rows for "train" and, if it has them, for "validation" and "test"."""
     if source.packed_dataset:
         return dict(datasets.DatasetDict.load_from_disk(source.packed_dataset))
 
@@ -47,7 +47,7 @@ def load_splits(settings: Settings, source: DataSource, streaming: bool = False)
 
 
 def class_names(split: Any, layouts: list[Layout], name: str) -> list[str] | None:
-    """The label names that the data set declares, in its own order."""
+    """Returns the label names that the data set declares, in its own order."""
     if not split.features:
         return None
     column = find_columns(list(split.features), layouts, name).get("label")

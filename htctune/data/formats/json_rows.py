@@ -15,7 +15,7 @@ class Number(str):
 
 
 def with_numbers(value: Any) -> Any:
-    """For what goes to the model as JSON, where 20 is not "20"."""
+    """Turns each Number back into an int or a float, for what goes to the model as JSON, where 20 is not "20"."""
     if isinstance(value, list):
         return [with_numbers(item) for item in value]
     if isinstance(value, dict):
@@ -40,7 +40,7 @@ def read_json(file: IO[bytes], name: str, layouts: list[Layout], options: ReadOp
 
 
 def _json_values(text: IO[str], name: str) -> Iterator[tuple[int, Any]]:
-    """The rows of JSON Lines or of one JSON array, with their line, without holding the whole file."""
+    """Yields the rows of JSON Lines or of one JSON array, with their line, without holding the whole file."""
     decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
     between_rows = re.compile(r"[\s,\[\]\ufeff]*")
     buffer, start, line, open_arrays = "", 0, 1, 0

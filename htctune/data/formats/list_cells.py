@@ -17,7 +17,7 @@ BRACKETED = re.compile(f"{IN_SQUARE_BRACKETS}|{IN_ROUND_BRACKETS}|{IN_BRACES}", 
 
 
 def list_in(cell: Any, place: str) -> list[Any] | None:
-    """As JSON, Python, NumPy, R or Postgres write it. None if the cell is no list."""
+    """Parses a list as JSON, Python, NumPy, R or Postgres write it. Returns None if the cell is no list."""
     if isinstance(cell, list):
         return cell
     if not isinstance(cell, str) or not (found := BRACKETED.fullmatch(cell.strip())):

@@ -32,7 +32,7 @@ def read_parquet(file: IO[bytes], name: str, layouts: list[Layout], options: Rea
 
 
 def _refuse_huge_cells(metadata: Any, columns: Layout, name: str) -> None:
-    """Parquet states only the size of a whole group of rows."""
+    """Refuses a group of rows whose size shows that a text is too long. Parquet states no size for a single cell."""
     first = 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for column in map(group.column, range(group.num_columns)):

@@ -15,7 +15,7 @@ Records = Iterator[tuple[str, Sequence[Any]]]  # the place and the cells of each
 def table_rows(
     records: Records, header: list[str], layouts: list[Layout], name: str, remarks: list[str], whole: bool = False
 ) -> Iterator[Row]:
-    """`remarks` are about the whole table, and go with its next row."""
+    """Turns a table's records into rows. `remarks` are about the whole table, and go with its next row."""
     positions = match_header(header, layouts, name)
     if positions is None:
         raise missing_columns(name, header, layouts)

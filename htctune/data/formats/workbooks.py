@@ -62,7 +62,7 @@ def _records(sheet: Any, name: str) -> Records:
 
 
 def _padded(records: Records, header: list[str]) -> Records:
-    """A sheet does not store the empty cells that end a row."""
+    """Pads each record to the header's width, since a sheet does not store the empty cells that end a row."""
     return ((place, [*cells, *[None] * (len(header) - len(cells))]) for place, cells in records)
 
 

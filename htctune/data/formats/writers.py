@@ -21,7 +21,7 @@ LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # at wh
 
 
 def write_records(path: Path, records: Iterable[Record], columns: list[str], schema: Any = None) -> None:
-    """In the format that the path's ending names. Parquet needs a schema."""
+    """Writes the records in the format that the path's ending names. Parquet needs a schema."""
     if path.suffix == ".parquet":
         _write_parquet(path, records, schema)
         return
@@ -35,7 +35,7 @@ def write_records(path: Path, records: Iterable[Record], columns: list[str], sch
 
 
 def not_a_formula(text: str) -> str:
-    """A spreadsheet would run text that begins as a formula does."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{text}" if FORMULA.match(text) and not SIGNED_NUMBER.fullmatch(text) else text
 
 
@@ -48,7 +48,7 @@ def as_cell(value: Any) -> str:
 
 
 def as_json(value: Any) -> str:
-    """Unlike `json.dumps`, this keeps a number as it was typed."""
+    """Returns the value as JSON. Unlike `json.dumps`, it keeps a number as it was typed."""
     if isinstance(value, Number):
         return str(value)
     if isinstance(value, float) and not math.isfinite(value):  # which JSON lacks
@@ -61,7 +61,7 @@ def as_json(value: Any) -> str:
 
 
 def arrow_schema(types: dict[str, str]) -> Any:
-    """From names such as "string" and "list of int32"."""
+    """Makes a schema from type names such as "string" and "list of int32"."""
     import pyarrow as pa
 
     columns = {}
@@ -72,7 +72,10 @@ def arrow_schema(types: dict[str, str]) -> Any:
 
 
 def column_types(files: list[Path], records: Iterable[Record], columns: list[str]) -> dict[str, Any]:
-    """For Parquet: those that the files declare, or else that fit the cells. Cells of mixed kinds become text."""
+    """Returns each column's type for Parquet: the one that the files declare, or else one that fits the cells.
+
+    Cells of mixed kinds become text.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -54,7 +54,7 @@ class Labels:
 
     @classmethod
     def known(cls, labels: list[str], held: str) -> Self:
-        """Those of a model, to hold other data to."""
+        """Makes a collector with a model's labels, to check other data against."""
         return cls(dict.fromkeys(labels), spellings={_plain(label): label for label in labels}, held=held)
 
     def learn(self, example: Example) -> None:
@@ -83,7 +83,7 @@ class Labels:
 
     @staticmethod
     def declared(names: list[str] | None) -> list[str] | None:
-        """The labels, if a data set declares these names for its column."""
+        """Returns the labels that follow from the names which a data set declares for its column."""
         return names
 
     def check(self) -> None:
@@ -124,7 +124,7 @@ class Labels:
             example.label = first
 
     def _fractions(self) -> list[str]:
-        """The labels that are no whole numbers, if nearly all are numbers."""
+        """Lists the labels that are no whole numbers, if nearly all are numbers."""
         numbers = [
             label
             for label in self.places
@@ -153,7 +153,7 @@ class Labels:
 
 
 def _plain(label: str) -> str:
-    """The same for labels that differ only in how they were typed."""
+    """Normalizes a label, so that those which differ only in how they were typed are equal."""
     visible = "".join(letter for letter in label if unicodedata.category(letter) != "Cf")
     plain = " ".join(unicodedata.normalize("NFKC", visible).casefold().split()).replace("\u2019", "'")
     plain = re.sub(r"""^\[(["'])([^"']*)\1\]$""", r"\2", plain)  # a list of one, in a table's cell

@@ -18,7 +18,7 @@ class SeveralLabels(Labels):
         _for_each_label(example, super().require)
 
     def _refuse_lists(self) -> None:
-        """The lists have been taken apart, so a comma that is left belongs to a label."""
+        """Does nothing: the lists have been taken apart, so a comma that is left belongs to a label."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class EntityKinds(SeveralLabels):
 
     @staticmethod
     def declared(names: list[str] | None) -> None:
-        """A data set names its tags, and not their kinds."""
+        """Returns None, since a data set names its tags, and not their kinds."""
 
     def check(self) -> None:
         if not self.seen:

@@ -16,7 +16,7 @@ FORMS = [
 
 
 def entities_in(tags: list[str], place: str, remarks: list[str]) -> tuple[list[range], list[str]]:
-    """The words that each entity covers, and its kind."""
+    """Returns the words that each entity covers, and its kind."""
     parts = {tag: _parts(tag, place) for tag in tags if tag.upper() != OUTSIDE}
     if bare := [tag for tag, (letter, _) in parts.items() if not letter]:
         if len(bare) < len(parts):
@@ -51,7 +51,7 @@ def as_bio(words: int, entities: list[range], kinds: list[str]) -> list[str]:
 
 
 def _parts(tag: str, place: str) -> tuple[str, str]:
-    """The letter, which may be missing, and the kind of entity."""
+    """Splits a tag into its letter, which may be missing, and the kind of entity."""
     if NUMBER.fullmatch(tag):
         raise UserError(
             f"{place}: the tag {tag!r} is a number, which does not say where an entity begins. Write the tags' names, "

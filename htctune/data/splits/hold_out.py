@@ -14,7 +14,7 @@ WHOLE_NUMBER = re.compile(r"^0*(\d+)(\.0*)?$")  # spreadsheets turn the id 007 i
 
 
 def keys_of(example: Example) -> bytes:
-    """Three checksums, which are the same for texts that differ only in case and spacing."""
+    """Returns three checksums, which are the same for texts that differ only in case and spacing."""
     question = _plain(example.prompt())
     whole_row = question + b"\0" + _plain(example.turns())
     group = _plain(WHOLE_NUMBER.sub(r"\1", example.group))
@@ -30,7 +30,10 @@ def count_overlap(train: np.ndarray, validation: np.ndarray, key: int = QUESTION
 
 
 def hold_out(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
-    """About `count` rows, taken in that order. Equal texts go together, and each class keeps a row for training."""
+    """Picks about `count` validation rows, in that order.
+
+    Equal texts go together, and each class keeps a row for training.
+    """
     rows = _whole_groups(keys[:, QUESTION], classes, order, count)
     if len(rows) < count / 2:  # a few questions with many answers each, such as "Write a poem."
         rows = _whole_groups(keys[:, WHOLE_ROW], classes, order, count)
@@ -41,12 +44,18 @@ def hold_out(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: in
 
 
 def hold_out_groups(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
-    """Groups can be large, so the last may overshoot. If it had to fit, only small ones would ever be held out."""
+    """Picks whole groups for validation.
+
+    They can be large, so the last may overshoot. If it had to fit, only small ones would ever be held out.
+    """
     return _whole_groups(keys[:, GROUP], classes, order, count, may_overshoot=True)
 
 
 def one_row_for_each_class(lists: pa.ChunkedArray, order: np.ndarray) -> np.ndarray:
-    """For rows with several classes. The last row of each gets a number of its own, so that `hold_out` keeps it."""
+    """Numbers rows with several classes for `hold_out`.
+
+    The last row of each class gets a number of its own, and so is kept for training.
+    """
     turns = np.argsort(order)[pc.list_parent_indices(lists).to_numpy()]
     table = pa.table({"class": pc.list_flatten(lists), "turn": turns})
     last_turns = table.group_by("class").aggregate([("turn", "max")])["turn_max"].to_numpy()

@@ -51,12 +51,15 @@ def note_leaks(keys: dict[str, np.ndarray], summary: dict[str, Any], settings: S
 
 
 def is_sample(summary: dict[str, Any], settings: Settings) -> bool:
-    """Whether the training data may have more rows than were prepared."""
+    """Tells whether the training data may have more rows than were prepared."""
     return "unsampled" in summary["train"] and bool(summary["train"]["unsampled"] or settings.dataset_name)
 
 
 def warnings_on_fold(train: Dataset, held_out: Dataset, has_classes: bool, count: int) -> Iterator[str]:
-    """Each row has to be in some fold, however large its group or rare its class."""
+    """Warns of a fold of uneven size, or one that holds all of a class.
+
+    Each row has to be in some fold, however large its group or rare its class.
+    """
     even = (len(train) + len(held_out)) / count
     if abs(len(held_out) - even) > even / 2 + 1:
         yield (

@@ -51,6 +51,6 @@ def shared_archive(record: Record, folder: Path, unaffected_by: Collection[str])
 
 
 def _name(identity: dict[str, Any]) -> str:
-    """Named after all that went into it, so that no change of data, settings or code meets stale tokens."""
+    """Names the archive after all that went into it, so that no change of data, settings or code meets stale tokens."""
     ingredients = [sorted(identity.items()), software.script_checksum(), software.versions()]
     return f"prepared-{xxhash.xxh64_hexdigest(repr(ingredients).encode())}.tar"

@@ -38,7 +38,10 @@ class Publisher:
         self.copy: Future[int | None] | None = None
 
     def check_claim(self) -> None:
-        """Not at every step: a look at staging can take as long as a step on a GPU."""
+        """Raises Superseded if a newer job has taken the run over.
+
+        It looks only now and then, since a look at staging can take as long as a step on a GPU.
+        """
         if time.monotonic() >= self.claim_check_due:
             self.claim_check_due = time.monotonic() + CLAIM_CHECK_SECONDS
             if self.run.claim.is_lost():
@@ -53,14 +56,14 @@ class Publisher:
         return self.copy is None and time.monotonic() >= self.due and not self.deadline.is_near(saves_before=1)
 
     def publish(self, folder: Path, step: int, is_last: bool, in_memory: dict[str, Writer] | None = None) -> None:
-        """Start the copy. The last one before an exit gets several tries."""
+        """Starts the copy. The last one before an exit gets several tries."""
         if not self.must_exit_to_keep:
             self.due = time.monotonic() + self.interval
         pauses = LAST_CHANCE_PAUSES if is_last else (0,)
         self.copy = self.copier.submit(self._copy, folder, in_memory, step, self.run.record.to_json(), pauses)
 
     def wait(self) -> bool:
-        """Whether a copy was under way, and has arrived."""
+        """Waits for the copy that is under way, if any, and returns whether it has arrived."""
         copy, self.copy = self.copy, None
         step = copy.result() if copy else None
         if step is not None:
@@ -69,13 +72,16 @@ class Publisher:
         return step is not None
 
     def close(self) -> None:
-        """A copy that is under way still counts."""
+        """Waits for a copy that is under way, and ends the copying thread."""
         with suppress(Failure):  # which would hide why the job is leaving
             self.wait()
         self.copier.shutdown()
 
     def failed(self, folder: Path, cause: Exception | None) -> None:
-        """A passing fault costs a warning. A lasting one ends the job."""
+        """Handles a checkpoint that could not be written.
+
+        A passing fault costs a warning. A lasting one ends the job.
+        """
         if self.run.claim.is_lost():
             raise Superseded
         now = time.monotonic()
@@ -88,7 +94,10 @@ class Publisher:
         log.warning(message)
 
     def _replace_a_deleted_store(self) -> None:
-        """Only while staging itself is there: its absence is an outage, and the checkpoints will be back."""
+        """Makes the store again if it was deleted.
+
+        If staging itself is absent, that is an outage, and the checkpoints will be back.
+        """
         run = self.run
         if run.staging and Path(run.staging).is_dir() and not run.store.folder.exists():
             log.warning(f"{run.store.folder} was deleted, and the earlier checkpoints with it. Making it again.")
@@ -97,7 +106,10 @@ class Publisher:
     def _copy(
         self, folder: Path, in_memory: dict[str, Writer] | None, step: int, record: bytes, pauses: tuple[int, ...]
     ) -> int | None:
-        """The step, once it is stored. This runs in a thread, and so leaves the run's record alone."""
+        """Copies a checkpoint to the store, and returns its step, or None if that failed.
+
+        It runs in a thread, and so leaves the run's record alone.
+        """
         try:
             for pause in pauses:
                 time.sleep(pause)

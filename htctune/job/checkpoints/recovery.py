@@ -10,7 +10,7 @@ from htctune.storage.store import Store
 
 
 def restore(inventory: Inventory, store: Store, claim: Claim, run_id: str, target: Path) -> int:
-    """Unpack the run's newest sound checkpoint, and return its step. 0 means that there was none."""
+    """Unpacks the run's newest sound checkpoint, and returns its step. 0 means that there was none."""
     for checkpoint in inventory.discarded_checkpoints:
         if checkpoint.path.parent in claim.folders:
             claim.remove(checkpoint.path)
@@ -23,7 +23,10 @@ def restore(inventory: Inventory, store: Store, claim: Claim, run_id: str, targe
 
 
 def _copy_newer_checkpoints(inventory: Inventory, store: Store, claim: Claim) -> None:
-    """So that the store alone is enough from now on. Two, in case the newest is damaged."""
+    """Copies newer checkpoints into the store, so that it alone is enough.
+
+    It takes two, in case the newest is damaged.
+    """
     steps_in_store = [found.step for found in inventory.checkpoints if found.path.parent == store.folder]
     newer = [found.path for found in inventory.checkpoints if found.step > max(steps_in_store, default=0)]
     for path in newer[:2]:

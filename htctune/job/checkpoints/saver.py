@@ -28,7 +28,7 @@ class Checkpoints:
         process.cleanup.callback(self.publisher.close)
 
     def poll(self) -> tuple[int, bool]:
-        """The signal that any of the processes has had, or 0, and whether the clock asks for a checkpoint."""
+        """Returns the signal that any of the processes has had, or 0, and whether the clock asks for a checkpoint."""
         is_due = False
         if ranks.is_main():
             self.publisher.check_claim()
@@ -53,7 +53,10 @@ class Checkpoints:
         self.process.leave_on_signal()
 
     def save_and_pause(self, step: int, save: Save, evaluate: Callable[[], None] | None = None) -> NoReturn:
-        """The evaluation follows the save, so nothing that it changes can reach the rest of the run."""
+        """Saves, evaluates, and ends the process.
+
+        The evaluation follows the save, so nothing that it changes can reach the rest of the run.
+        """
         if not self.save_unless_stored(step, save):
             raise MachineError(f"Step {step} could not be saved, so the run cannot pause there.")
         if evaluate:
@@ -66,7 +69,10 @@ class Checkpoints:
         return ranks.on_main(self._stored_step) == step or self.save(step, save, is_last=True)
 
     def save(self, step: int, save: Save, is_last: bool) -> bool:
-        """Save to scratch and start the copy to the store. The last save waits for it, and says whether it arrived."""
+        """Saves to scratch and starts the copy to the store.
+
+        The last save waits for it, and returns whether it arrived.
+        """
         folder = self.scratch / f"checkpoint-{step}"
         self.saved_step = step
         ranks.on_main(self.publisher.wait)  # all wait, so that scratch holds one checkpoint at a time

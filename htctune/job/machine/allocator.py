@@ -7,13 +7,19 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 def keep_freed_memory() -> None:
-    """Saves time. By default, glibc hands each large tensor back, and the kernel must clear new pages for the next."""
+    """Makes glibc keep freed memory, which saves time.
+
+    By default, it hands each large tensor back, and the kernel must clear new pages for the next.
+    """
     _set(M_MMAP_MAX, 0)
     _set(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def hand_memory_back() -> None:
-    """Saves memory. Weights that are dequantized or gathered for a moment would leave holes as large as the model."""
+    """Makes glibc hand freed memory back.
+
+    Weights that are dequantized or gathered for a moment would leave holes as large as the model.
+    """
     _set(M_MMAP_THRESHOLD, 2**20)
 
 

@@ -23,7 +23,7 @@ class Deadline:
             self.longest_save, self.is_restart = float(self._note.read_text()), True
 
     def is_near(self, saves_before: int = 0) -> bool:
-        """Whether it is time for the last save, or will be after that many others."""
+        """Tells whether it is time for the last save, or will be after that many others."""
         save_time = min(self.usual_save_time, self.end - SAVE_MARGIN * self.longest_save)
         return time.time() + saves_before * self.longest_save >= save_time
 
@@ -31,6 +31,6 @@ class Deadline:
         self.longest_save = max(self.longest_save, seconds)
 
     def pass_on(self) -> None:
-        """To the process that HTCondor starts next in this slot."""
+        """Notes the longest save's duration for the process that HTCondor starts next in this slot."""
         with suppress(OSError):
             self._note.write_text(str(self.longest_save))

@@ -16,7 +16,7 @@ from htctune.job.machine import ranks, slot
 
 
 def has_bf16() -> bool:
-    """Whether all of the job's GPUs have it, since its processes must train in one precision.
+    """Tells whether all of the job's GPUs have bf16, since its processes must train in one precision.
 
     torch.cuda.is_bf16_supported() would count emulation too.
     """
@@ -24,12 +24,15 @@ def has_bf16() -> bool:
 
 
 def _gpu_indices() -> range:
-    """A job has one machine, and each of its processes takes the GPU that has its number."""
+    """Returns the indices of the job's GPUs.
+
+    A job has one machine, and each of its processes takes the GPU that has its number.
+    """
     return range(min(ranks.count(), torch.cuda.device_count()))
 
 
 def usable_gpu() -> bool:
-    """Whether there is a GPU. One that was assigned and does not work is the machine's fault."""
+    """Tells whether there is a GPU, and tests it. One that was assigned and does not work is the machine's fault."""
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if found < slot.assigned_gpus() and slot.must_use_gpu():
         raise MachineError(
@@ -43,7 +46,7 @@ def usable_gpu() -> bool:
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
     built = sorted(divmod(int(number), 10) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list())))
-    # Kernels run on later cards of their own generation.
+    # Kernels run on later GPUs of their own generation.
     if built and not any(kernel <= capability and kernel[0] == capability[0] for kernel in built):
         lowest, highest, card = (".".join(map(str, pair)) for pair in (built[0], built[-1], capability))
         raise MachineError(
@@ -71,13 +74,13 @@ def keep_ranks_on_the_cpu() -> None:
 
 @cache  # it can be registered only once
 def _accept_numbered_cpu() -> None:
-    """With several processes, transformers 5.17 loads the optimizer to "cpu:0", a place that torch does not know."""
+    """Lets torch load tensors to "cpu:0", where transformers 5.17 puts the optimizer if there are several processes."""
     torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
 
 
 @contextmanager
 def tuned_for_slot(deterministic: bool) -> Iterator[None]:
-    """Inside the block, torch uses the slot's cores and, if asked, only kernels that repeat their results."""
+    """Makes torch use the slot's cores inside the block and, if asked, only deterministic kernels."""
     options: Any = torch.utils.deterministic
     threads, fills_memory = torch.get_num_threads(), options.fill_uninitialized_memory
     was_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -97,7 +100,7 @@ def tuned_for_slot(deterministic: bool) -> Iterator[None]:
 
 @contextmanager
 def moved_off_the_gpu(model: torch.nn.Module) -> Iterator[None]:
-    """To make room for another copy of the model."""
+    """Moves the model to the CPU inside the block, to make room for another copy of it."""
     device = next(model.parameters()).device
     if device.type != "cuda":
         yield
@@ -110,7 +113,7 @@ def moved_off_the_gpu(model: torch.nn.Module) -> Iterator[None]:
 
 
 def device_name(device: torch.device) -> str:
-    """The same in all of the job's processes."""
+    """Names the job's devices. The name is the same in all of its processes."""
     names = list(map(torch.cuda.get_device_name, _gpu_indices())) if device.type == "cuda" else [device.type.upper()]
     if len(set(names)) > 1:
         return " + ".join(names)

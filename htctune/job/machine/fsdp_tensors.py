@@ -17,25 +17,25 @@ def is_sharded(model: Any) -> bool:
 
 
 def drop_whole_copies(model: Any) -> None:
-    """After an evaluation, the model still shows whole copies of some weights in place of their shards."""
+    """Drops the whole copies of some weights that the model shows in place of their shards after an evaluation."""
     if is_sharded(model):
         model.reshard()
 
 
 def split_like(tensor: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    """Every process has `whole`, and keeps as much of it as it has of `tensor`."""
+    """Shards `whole`, which every process has, in the same way as `tensor`."""
     if not isinstance(tensor, DTensor):
         return whole
     return distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
 def joined(tensor: torch.Tensor) -> torch.Tensor:
-    """Every process must call this, since each adds its shard."""
+    """Joins a tensor's shards. Every process must call this, since each adds its own."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def joined_on_main(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The first process gets them all in host memory, and the others nothing. A card holds one at a time."""
+    """Joins the tensors in the first process's host memory, and gives the others nothing. A GPU holds one at a time."""
     kept = {}
     for name, tensor in tensors.items():
         whole = joined(tensor.detach())
@@ -46,7 +46,7 @@ def joined_on_main(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def whole_on_main(model: torch.nn.Module) -> Iterator[None]:
-    """Inside the block, the first process has a plain model on the CPU, which it can save and run on its own."""
+    """Gives the first process a plain model on the CPU inside the block, which it can save and run on its own."""
     with ExitStack() as changes:
         if is_sharded(model):
             drop_whole_copies(model)
@@ -72,7 +72,10 @@ def _as_kind_of(tensor: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
 
 
 def _turn_fsdp_off(module: torch.nn.Module, changes: ExitStack) -> None:
-    """torch has no call for this. `fully_shard` has added two hooks, and put a class in front of the module's own."""
+    """Undoes `fully_shard`, which has added two hooks and put a class in front of the module's own.
+
+    torch has no call for this.
+    """
     for kind in ("_forward_pre_hooks", "_forward_hooks"):
         hooks = getattr(module, kind).items()
         others = OrderedDict((key, hook) for key, hook in hooks if ".distributed." not in hook.__module__)

@@ -37,7 +37,7 @@ def is_main() -> bool:
 
 
 def launch(processes: int) -> int:
-    """Run this program once for each GPU, pass signals on, and return the exit code that explains the end."""
+    """Runs this program once for each GPU, passes signals on, and returns the exit code that explains the end."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = os.environ | {
@@ -50,7 +50,7 @@ def launch(processes: int) -> int:
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # or a page of stack frames would bury the reason for stopping
         "OMP_NUM_THREADS": str(max(1, slot.cpus() // processes)),
     }
-    shared.setdefault("NCCL_P2P_LEVEL", "NVL")  # direct copies between cards without NVLink hang on some machines
+    shared.setdefault("NCCL_P2P_LEVEL", "NVL")  # direct copies between GPUs without NVLink hang on some machines
     if slot.lacks_shared_memory():
         shared["NCCL_SHM_DISABLE"] = "1"
     command = [sys.executable, *sys.argv]
@@ -80,7 +80,10 @@ def launch(processes: int) -> int:
 
 
 def end_with_launcher() -> None:
-    """A launcher that is killed can pass no signal on, and its processes would train on unseen."""
+    """Stops this process when its launcher is gone.
+
+    A killed launcher passes no signal on, and its processes would train on unseen.
+    """
 
     def watch(launcher: int) -> None:
         while os.getppid() == launcher:
@@ -92,7 +95,7 @@ def end_with_launcher() -> None:
 
 
 def on_main(work: Callable[[], T]) -> T:
-    """Do the work in the first process. The others wait for it, and get its result too."""
+    """Does the work in the first process. The others wait for it, and get its result too."""
     if count() == 1:
         return work()
     import torch.distributed
@@ -108,7 +111,7 @@ def wait_for_all() -> None:
 
 
 def highest(*values: int) -> list[int]:
-    """Each value's maximum over all processes."""
+    """Returns each value's maximum over all processes."""
     if count() == 1:
         return list(values)
     import torch.distributed
@@ -120,7 +123,10 @@ def highest(*values: int) -> list[int]:
 
 @cache
 def _control_group() -> Any:
-    """On the CPU, and patient: preparing data can outlast the timeout of the group that carries gradients."""
+    """Returns a process group on the CPU with a long timeout.
+
+    Preparing data can outlast the timeout of the group that carries gradients.
+    """
     import torch.distributed
 
     if not torch.distributed.is_initialized():

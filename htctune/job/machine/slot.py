@@ -15,28 +15,28 @@ def under_htcondor() -> bool:
 
 
 def is_sandbox() -> bool:
-    """Whether the current folder is one that HTCondor deletes after the job."""
+    """Tells whether the current folder is one that HTCondor deletes after the job."""
     scratch = os.environ.get("_CONDOR_SCRATCH_DIR")
     return bool(scratch) and Path.cwd().is_relative_to(Path(str(scratch)).resolve())
 
 
 def brings_home(folder: Path) -> bool:
-    """Whether the job's transfer_output_files names the folder."""
+    """Tells whether the job's transfer_output_files names the folder."""
     return is_sandbox() and str(folder) in re.split(r"[,\s]+", _attribute("_CONDOR_JOB_AD", "TransferOutput") or "")
 
 
 def began() -> float:
-    """A file that has changed since this time is the job's own work. Files' clocks lag a little."""
+    """Returns when the job began, so a file that has changed since is its own work. Files' clocks lag a little."""
     return float(os.environ.get("HTCTUNE_BEGAN", "").replace(",", ".") or time.time() - 0.02)
 
 
 def job_id() -> str | None:
-    """The same at every start of one submitted job, and different for every other."""
+    """Returns an id that is the same at every start of one submitted job, and different for every other."""
     return _attribute("_CONDOR_JOB_AD", "GlobalJobId")
 
 
 def cpus() -> int:
-    """The cores that are ours. Libraries would count all those of the host."""
+    """Counts the slot's cores. Libraries would count all those of the host."""
     limits = [_attribute("_CONDOR_MACHINE_AD", "Cpus") or "", os.environ.get("OMP_NUM_THREADS", "")]
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min([usable, *(int(limit) for limit in limits if limit.isdigit())]))
@@ -50,12 +50,15 @@ def assigned_gpus() -> int:
 
 
 def must_use_gpu() -> bool:
-    """The personal pool's GPU is only declared, so train.sub lets its jobs use the CPU."""
+    """Tells whether the job may not fall back on the CPU.
+
+    The personal pool's GPU is only declared, so train.sub lets its jobs use the CPU.
+    """
     return assigned_gpus() > 0 and not os.environ.get("HTCTUNE_ALLOW_CPU")
 
 
 def grace_seconds() -> int:
-    """The time between SIGTERM and the kill."""
+    """Returns the time between SIGTERM and the kill."""
     texts = (_attribute("_CONDOR_MACHINE_AD", "MachineMaxVacateTime"), _attribute("_CONDOR_JOB_AD", "JobMaxVacateTime"))
     products = [text for text in texts if text and re.fullmatch(r"\d+( \* \d+)*", text)]  # often "10 * 60"
     seconds = min((math.prod(map(int, text.split("*"))) for text in products), default=DEFAULT_GRACE_SECONDS)
@@ -67,7 +70,7 @@ def grace_seconds() -> int:
 
 
 def deadline_and_save_time() -> tuple[float, float]:
-    """When the slot's time is up, and when the job should save for that. Infinite if there is no limit."""
+    """Returns when the slot's time is up, and when the job should save for that. Both are infinite without a limit."""
     texts = [_attribute("_CONDOR_JOB_AD", name) or "" for name in ("HtctuneDeadline", "HtctuneSaveTime")]
     deadline, save_time = ((text.isdecimal() and int(text)) or math.inf for text in texts)
     return deadline, save_time
@@ -82,7 +85,7 @@ def on_ospool() -> bool:
 
 
 def earlier_starts() -> int:
-    """How many slots this job has had before."""
+    """Returns how many slots this job has had before."""
     return int(_attribute("_CONDOR_JOB_AD", "NumJobStarts") or 0)
 
 
@@ -91,7 +94,7 @@ def image() -> str | None:
 
 
 def lacks_shared_memory() -> bool:
-    """Docker's default of 64 MB is too little for data-loader workers and for NCCL."""
+    """Tells whether /dev/shm is too small for data-loader workers and for NCCL, as Docker's default of 64 MB is."""
     shm = Path("/dev/shm")
     return os.uname().sysname == "Linux" and (not os.access(shm, os.W_OK) or shutil.disk_usage(shm).free < 2**30)
 

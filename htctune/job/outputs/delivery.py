@@ -16,18 +16,21 @@ RESULTS = (MODEL, PREDICTIONS, TEST_PREDICTIONS, WRITTEN_FILE)  # by any of thes
 
 
 def send_as_archive(draft: Path, archive: Path, claim: Claim) -> None:
-    """`tar -xf` makes the folder again."""
+    """Writes the folder as an archive, from which `tar -xf` makes it again."""
     with claim.replacing(archive) as file:
         write_archive({f"{draft.name}/{name}": path for name, path in files_in(draft).items()}, file)
 
 
 def is_too_large_for_home(draft: Path) -> bool:
-    """Without a pool, nothing travels."""
+    """Tells whether the folder is too large to send home. Without a pool, nothing travels."""
     return slot.under_htcondor() and sum(path.stat().st_size for path in files_in(draft).values()) > LARGE_FILE_BYTES
 
 
 def put_in_place(draft: Path, folder: Path, checksums: dict[str, str], earlier: Record, replacer: Replacer) -> None:
-    """`checksums` are the draft's. The user's own files in the folder stay, and edits to the kit's are set aside."""
+    """Moves the draft's files into the folder.
+
+    `checksums` are the draft's. The user's own files in the folder stay, and edits to the kit's are set aside.
+    """
     files = files_in(draft)
     _refuse_a_mixture(folder, set(files))
     for path in files.values():
@@ -46,7 +49,7 @@ def put_in_place(draft: Path, folder: Path, checksums: dict[str, str], earlier: 
     differing = {name for name in present | checksums if present.get(name) != checksums.get(name)}
     is_same_model = differing == {CARD} or (earlier.checksums | {CARD: ""}) == (checksums | {CARD: ""})
     if is_same_model and present.get(CARD) not in (None, earlier.checksums.get(CARD)):
-        differing -= {CARD}  # the user's card still describes this model
+        differing -= {CARD}  # the user's model card still describes this model
     for name in sorted(differing):
         replacer.make_room(folder / name, earlier.checksums.get(name))
         (folder / name).unlink(missing_ok=True)
@@ -56,7 +59,10 @@ def put_in_place(draft: Path, folder: Path, checksums: dict[str, str], earlier: 
 
 
 def set_model_aside(results: Path, replacer: Replacer) -> None:
-    """For --start_over. A slot has only a copy of the folder; before-queue.sh does this at home."""
+    """Sets the run's results aside, for --start_over.
+
+    A slot has only a copy of the folder, so before-queue.sh does this at home.
+    """
     if slot.under_htcondor() or not any((results / name).exists() for name in RESULTS):
         return
     archives = Store(results).archives(*ARCHIVES)
@@ -67,7 +73,10 @@ def set_model_aside(results: Path, replacer: Replacer) -> None:
 
 
 def _refuse_a_mixture(model: Path, new_files: set[str]) -> None:
-    """HTCondor overwrites files at home, but never deletes one. An adapter left beside weights would be applied."""
+    """Refuses to deliver beside the files of another form of model.
+
+    HTCondor overwrites files at home, but never deletes one. An adapter left beside weights would be applied.
+    """
     left_over = sorted(name for name in files_in(model).keys() - new_files if _is_loaded(name))
     if slot.under_htcondor() and left_over:
         raise UserError(
@@ -77,5 +86,5 @@ def _refuse_a_mixture(model: Path, new_files: set[str]) -> None:
 
 
 def _is_loaded(name: str) -> bool:
-    """A user's own notes beside the model do no harm."""
+    """Tells whether loading the model would read this file. A user's own notes beside the model do no harm."""
     return "/" not in name and name.endswith((".safetensors", ".bin", "config.json", ".index.json", ".jinja", ".model"))

@@ -30,7 +30,10 @@ def blame(path: Path, error: OSError, store: Path, staging: str) -> Failure:
 
 
 def kind_of_fault(path: Path, error: Exception | None, staging: str) -> type[Failure]:
-    """In a slot, only a lack of room on staging is the user's to mend. All else may work on another machine."""
+    """Returns UserError or MachineError for a failed write.
+
+    In a slot, only a lack of room on staging is the user's to mend. All else may work on another machine.
+    """
     has_no_room = isinstance(error, OSError) and error.errno in NO_ROOM
     if has_no_room:
         return UserError if _is_on_staging(path, staging) else MachineError

@@ -11,7 +11,10 @@ from htctune.storage.store import LOGS, earlier_log
 
 
 def keep_for(results: Path) -> None:
-    """In a slot, each start has a file of its own, so that no transfer can put an older one over a newer one."""
+    """Starts copying the log to a file.
+
+    In a slot, each start has a file of its own, so that no transfer can put an older one over a newer one.
+    """
     name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.getpid()}.txt"
     in_a_slot = os.environ.get("_CONDOR_SCRATCH_DIR")
     log_copy.keep_in(results / LOGS / name if in_a_slot else earlier_log(results.name).absolute())

@@ -8,7 +8,7 @@ from htctune.secrets import redact
 from htctune.storage.record import Record, to_json
 from htctune.storage.store import CARD
 
-PLACE = "<!-- the run -->"  # where whoever began the card wants the run described
+PLACE = "<!-- the run -->"  # where whoever began the model card wants the run described
 
 
 def fill_in(folder: Path, record: Record, metrics: dict[str, Any]) -> None:
@@ -28,6 +28,6 @@ def fill_in(folder: Path, record: Record, metrics: dict[str, Any]) -> None:
 
 
 def _section(title: str, note: str, values: dict[str, Any]) -> str:
-    """As JSON in a code block, where users' text can be nothing but text."""
+    """Writes the values as JSON in a code block, where users' text can be nothing but text."""
     block = json.dumps(json.loads(to_json(values)), indent=2, ensure_ascii=False)
     return "\n\n".join(filter(None, [f"## {title}", note, f"```json\n{block}\n```"]))

@@ -67,7 +67,10 @@ def collect(run: Run, folders: list[Path], since: float, has_begun: bool) -> Non
 
 
 def _new_files(folder: Path, since: float, run: Run) -> Iterator[Path]:
-    """An output_dir is often `results` or `.`, where other runs have their files too."""
+    """Yields the files that the script has written in the folder.
+
+    An output_dir is often `results` or `.`, where other runs have their files too.
+    """
     is_on_staging = bool(run.staging) and folder.is_relative_to(Path(run.staging).resolve())
     if folder.is_relative_to(run.results) or (is_on_staging and not folder.is_relative_to(run.home)):
         return  # it is safe where it is
@@ -86,7 +89,10 @@ def _is_the_kits(path: Path, run: Run, ignored: tuple[str, ...]) -> bool:
 
 
 def _copies_of_model(paths: list[Path], delivered: dict[str, str]) -> set[Path]:
-    """What `trainer.save_model()` has written again. A folder with other weights is another model, and stays whole."""
+    """Finds the model's files that `trainer.save_model()` has written again.
+
+    A folder with other weights is another model, and stays whole.
+    """
     candidates = {str(path): path for path in paths if path.name in delivered}
     same = {Path(name) for name, checksum in checksums_of(candidates).items() if delivered[Path(name).name] == checksum}
     folders = {path.parent for path in same if path.suffix == ".safetensors"}
@@ -94,7 +100,7 @@ def _copies_of_model(paths: list[Path], delivered: dict[str, str]) -> set[Path]:
 
 
 def _flush_open_files() -> None:
-    """Python would close those that the script has left open only after they were copied."""
+    """Flushes the files that the script has left open. Python would close them only after they were copied."""
     for file in (each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter)):
         with suppress(OSError, ValueError, RuntimeError):
             file.flush()

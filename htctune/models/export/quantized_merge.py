@@ -1,6 +1,7 @@
 """Merges an adapter into a base in 4 bits, and writes plain weights, a few layers at a time.
 
-Rounding the sum to 4 bits again would undo the training, and merging into the unrounded base would give a model that
+Quantizing the sum to 4 bits again would undo the training, and merging into the unquantized base would give a model
+that
 was never trained or scored.
 """
 
@@ -23,7 +24,7 @@ FILE_BYTES = 1_000_000_000  # which is all of the model that is ever held unpack
 
 
 def write_merged(adapted: Any, folder: Path) -> None:
-    """The weights and config.json."""
+    """Writes the merged weights and config.json."""
     adapters = {}
     for name, adapter in list(adapted.named_modules()):
         if isinstance(adapter, LoraLayer) and quantization.is_quantized(layer := adapter.get_base_layer()):

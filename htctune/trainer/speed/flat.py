@@ -24,7 +24,7 @@ ATTENTION = "htctune_within_rows"
 
 
 def longest_row(model: Any) -> int:
-    """Of those that this model can take flat: 0 for none. A sliding window would cut into longer ones."""
+    """Returns the longest row that this model can take flat, or 0 for none. A sliding window would cut longer ones."""
     if packing.can_pack(model):
         return sys.maxsize
     config = model.config
@@ -37,7 +37,7 @@ def longest_row(model: Any) -> int:
 
 @contextmanager
 def flattened(model: Any, lengths: list[int]) -> Iterator[None]:
-    """For both passes of one micro-batch, whose rows have these lengths and are padded on the right."""
+    """Flattens one micro-batch for both passes. Its rows have these lengths, and are padded on the right."""
     body = unwrapped(model).base_model
     is_decoder = model.config.model_type in DECODERS
     layers = body if is_decoder else body.encoder
@@ -89,6 +89,9 @@ def _attend(
 def within_rows(
     query: Any, key: Any, value: Any, bounds: Any, longest: int, dropout: float, is_causal: bool, scale: float
 ) -> torch.Tensor:
-    """By flash attention. torch's varlen_attn calls the same kernel, but leaves out the dropout that BERT needs."""
+    """Computes attention within each row, by flash attention.
+
+    torch's varlen_attn calls the same kernel, but leaves out the dropout that BERT needs.
+    """
     flash = torch.ops.aten._flash_attention_forward
     return flash(query, key, value, bounds, bounds, longest, longest, dropout, is_causal, False, scale=scale)[0]

@@ -26,13 +26,16 @@ Autocast = Callable[[], AbstractContextManager]
 
 
 def can_run_flat(args: Any) -> bool:
-    """Flash attention needs a GPU of capability 8.0, and half precision. NEFTune's noise depends on the padding."""
+    """Tells whether the device and the settings allow flat micro-batches.
+
+    Flash attention needs a GPU of capability 8.0, and half precision. NEFTune's noise depends on the padding.
+    """
     is_recent = args.device.type == "cuda" and torch.cuda.get_device_capability(args.device) >= (8, 0)
     return is_recent and (args.bf16 or args.fp16) and not args.neftune_noise_alpha
 
 
 def proven_longest_row(model: Any, autocast: Autocast) -> int:
-    """As `flat.longest_row`, but 0 if the comparison fails."""
+    """Returns `flat.longest_row`, or 0 if flat micro-batches differ from padded ones in a test."""
     longest = flat.longest_row(model)
     if not longest:
         return 0
@@ -55,7 +58,7 @@ def _stay_padded(reason: str) -> int:
 
 
 def _kernel_error(model: Any, autocast: Autocast) -> float:
-    """Compare flash attention and its gradients with attention in fp32, on random heads of this model's shape."""
+    """Compares flash attention and its gradients with attention in fp32, on random heads of this model's shape."""
     config, generator = model.config, torch.Generator().manual_seed(0)
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -88,7 +91,7 @@ def _kernel_error(model: Any, autocast: Autocast) -> float:
 
 @torch.no_grad()
 def _model_error(model: Any, lengths: list[int], autocast: Autocast) -> float:
-    """Compare the last layer's output with that of a padded batch. That shows wrong positions or a wrong mask."""
+    """Compares the last layer's output with that of a padded batch. That shows wrong positions or a wrong mask."""
     body, generator = unwrapped(model).base_model, torch.Generator().manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)), generator=generator).to(model.device)
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(ids)

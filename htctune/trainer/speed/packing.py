@@ -18,7 +18,7 @@ from htctune.models.stock import is_stock, unwrapped
 # In these, a token's position enters with its embedding, and nothing in the encoder depends on it.
 FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 MAX_WIDTH = 128  # beside a longer row, the short ones would pay too much for attention
-# Sizes are rounded up to multiples of these, since oneDNN writes new code for each shape of product that it meets.
+# Sizes are padded to multiples of these, since oneDNN writes new code for each shape of product that it meets.
 ROUND_TOKENS, ROUND_WIDTH = 32, 16
 GAP = -1  # a place that holds no token
 ATTENTION = "htctune_in_lines"
@@ -122,7 +122,7 @@ def _picked(states: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
 
 
 def _lines(lengths: list[int]) -> _Layout:
-    """Each row goes into the first line that has room."""
+    """Lays the rows out in lines. Each goes into the first line that has room."""
     width = max(lengths) + -max(lengths) % ROUND_WIDTH
     filled: list[int] = []
     starts = []
