@@ -78,14 +78,14 @@ def test_the_trainer_knows_nothing_of_checkpoints():
 
 
 def test_only_a_task_knows_which_task_it_is():
-    """Apart from the default of --task, and the self-test, which makes up rows for each."""
+    """Apart from the default of --task, the self-test, and transformers' own problem_type "regression"."""
     knowing = {
         module
         for module, tree in MODULES.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and node.value in TASKS and room_of(module) not in ("tasks", "selftest")
     }
-    assert knowing == {"htctune.settings.declarations"}
+    assert knowing == {"htctune.settings.declarations", "htctune.models.heads"}
 
 
 def test_the_record_has_one_writer():

@@ -341,7 +341,7 @@ def pack(words: Words = None, to: Annotated[Path, typer.Option(help="The folder 
 def selftest(
     words: Annotated[list[str] | None, typer.Argument(metavar="[name=value ...]", help="train.sub's macros.")] = None,
 ) -> None:
-    """Prove the image, the card, the store and a resume with one small job, and print the verdict."""
+    """Prove the image, the GPU, the store and a resume with one small job, and print the verdict."""
     from htctune.cli import selftest_job as testing
 
     request = testing.request_for(words or [])

@@ -12,6 +12,8 @@ from htctune.errors import UserError
 MAX_LINE_CHARACTERS = 16_000_000  # of a whole row, with its unused columns
 NO_TEXT = re.compile("[\0\ud800-\udfff]")  # these decode without an error, but no real text has them
 
+NO_LABEL = -100  # a token's target that torch's losses skip
+
 Encoded = dict[str, Any]  # a row as tokens: its input_ids, and what the task adds
 
 

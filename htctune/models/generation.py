@@ -17,8 +17,8 @@ NEW_TOKENS = 256  # unless the model's generation_config says how many
 def generate_seq2seq(model: Any, tokenizer: Any, inputs: dict[str, torch.Tensor]) -> list[dict[str, Any]]:
     """Generates greedily with an encoder and a decoder."""
     config = _greedy(model, tokenizer)
-    written = model.generate(**inputs, generation_config=config)[:, 1:]  # after the decoder's start
-    return [_answer(ids, config.eos_token_id, tokenizer) for ids in written.tolist()]
+    generated = model.generate(**inputs, generation_config=config)[:, 1:]  # after the decoder's start
+    return [_prediction(ids, config.eos_token_id, tokenizer) for ids in generated.tolist()]
 
 
 @torch.no_grad()
@@ -36,11 +36,11 @@ def generate_causal(
     ids = stops.new_tensor([prompt[:1] * gap + prompt for prompt, gap in zip(prompts, gaps, strict=True)])
     mask = (torch.arange(ids.shape[1]) >= torch.tensor(gaps)[:, None]).to(ids)
 
-    written: list[list[int]] = [[] for _ in prompts]
-    going_on, leg = written, TOKENS_PER_CALL
+    generated: list[list[int]] = [[] for _ in prompts]
+    going_on, per_call = generated, TOKENS_PER_CALL
     cache = _with_room(_read_in_groups(model, ids, mask), left)
     while left and going_on:
-        config.max_new_tokens = min(leg, left)
+        config.max_new_tokens = min(per_call, left)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # older versions lack the newer name
             handed_on = {"past_key_values": cache} if cache else {}
             output = model.generate(input_ids=ids, attention_mask=mask, generation_config=config, **handed_on)
@@ -54,10 +54,10 @@ def generate_causal(
         cache = _with_room(output.past_key_values, left) if kept and left else None
         if cache and len(kept) < len(new):
             cache.reorder_cache(ids.new_tensor(kept))
-        leg = (
+        per_call = (
             TOKENS_PER_CALL if cache else left
         )  # without a cache, the rows are read once more, and generated to their end
-    return [_answer(row, config.eos_token_id, tokenizer) for row in written]
+    return [_prediction(row, config.eos_token_id, tokenizer) for row in generated]
 
 
 def _rows_going_on(has_ended: list[bool]) -> list[int]:
@@ -153,7 +153,7 @@ def _greedy(model: Any, tokenizer: Any) -> Any:
     return config
 
 
-def _answer(ids: list[int], stops: list[int], tokenizer: Any) -> dict[str, Any]:
+def _prediction(ids: list[int], stops: list[int], tokenizer: Any) -> dict[str, Any]:
     end = next((index for index, token in enumerate(ids) if token in stops), None)
-    answer = {"prediction": tokenizer.decode(ids[:end], skip_special_tokens=True)}
-    return answer | {"is_unfinished": True} if end is None else answer
+    prediction = {"prediction": tokenizer.decode(ids[:end], skip_special_tokens=True)}
+    return prediction | {"is_unfinished": True} if end is None else prediction

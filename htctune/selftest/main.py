@@ -21,7 +21,7 @@ from htctune.selftest import proofs
 from htctune.settings.flags import run_name
 
 HEADING = "htctune self-test"
-TOPICS = ["image", "card", "precision", "store", "resume", "classifier", "adapter"]
+TOPICS = ["image", "gpu", "precision", "store", "resume", "classifier", "adapter"]
 
 
 class Verdict:
@@ -68,8 +68,8 @@ def main() -> None:
         folder = Path(name)
         # Some GPUs serve one process at a time, so train.py has its turn before this process takes the GPU.
         verdict.prove("resume", partial(proofs.resume, run, folder), after="image store")
-        verdict.prove("card", proofs.card, after="image")
-        verdict.prove("precision", proofs.precision, after="card")
+        verdict.prove("gpu", proofs.gpu, after="image")
+        verdict.prove("precision", proofs.precision, after="gpu")
         verdict.prove("classifier", partial(proofs.step, "classification", folder), after="precision")
         verdict.prove("adapter", partial(proofs.step, "causal", folder), after="precision")
 

@@ -72,7 +72,7 @@ def resume(run: str, folder: Path) -> str:
     return f"train.py saved on SIGTERM at step {step} of {STEPS}, and resumed to the bytes of an unbroken run."
 
 
-def card() -> str:
+def gpu() -> str:
     import torch
 
     from htctune.job.machine.device import usable_gpu

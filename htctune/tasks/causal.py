@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from htctune.data.chats.conversations import read_conversation, read_question
 from htctune.data.columns import Layout
 from htctune.data.examples import Example
-from htctune.data.rows import Encoded, Row
+from htctune.data.rows import NO_LABEL, Encoded, Row
 from htctune.models.heads import CausalHead
 from htctune.tasks.generating import GENERATING_SETTINGS, Generating
-from htctune.trainer.task_loss import NO_LABEL, Backward, Prediction
+from htctune.trainer.task_loss import Backward, Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -15,12 +15,12 @@ from htctune.data.examples import Example
 from htctune.data.formats.list_cells import list_in
 from htctune.data.labels.label_sets import EntityKinds
 from htctune.data.labels.tags import OUTSIDE, as_bio, entities_in
-from htctune.data.rows import Encoded, Row, cell_text, has_content
+from htctune.data.rows import NO_LABEL, Encoded, Row, cell_text, has_content
 from htctune.errors import UserError
 from htctune.models.heads import TagHead
 from htctune.tasks.metrics.entities import Entities
 from htctune.tasks.task import Task, column
-from htctune.trainer.task_loss import NO_LABEL, Prediction
+from htctune.trainer.task_loss import Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from htctune.data.rows import Encoded, lengths
+from htctune.data.rows import NO_LABEL, Encoded, lengths
 from htctune.job.machine.fsdp_tensors import is_sharded
 from htctune.sizes import CUDA_OVERHEAD, activation_bytes
 from htctune.trainer.speed import gpu, packing
-from htctune.trainer.task_loss import NO_LABEL
 
 CPU_TOKENS, MAX_GPU_TOKENS = 1024, 32_768
 # Another micro-batch has a fixed cost, which is about that of this many tokens of padding.

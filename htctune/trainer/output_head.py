@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.func import functional_call
 
+from htctune.data.rows import NO_LABEL
 from htctune.models.precision import autocast_dtype
 from htctune.trainer.speed.gpu import to_device
-from htctune.trainer.task_loss import NO_LABEL, Autocast, Backward
+from htctune.trainer.task_loss import Autocast, Backward
 
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26}
 

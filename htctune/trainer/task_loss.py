@@ -16,8 +16,6 @@ from htctune.settings import Settings
 if TYPE_CHECKING:
     from torch import Tensor
 
-NO_LABEL = -100  # which torch's losses skip
-
 Autocast = Callable[[], AbstractContextManager]
 Backward = Callable[["Tensor"], None]
 Prediction = dict[str, Any]  # a row's "prediction", and what the task adds, such as a "score"

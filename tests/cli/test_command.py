@@ -14,7 +14,7 @@ import yaml
 
 from htctune.cli.runs.status import explain_hold
 from htctune.cli.runs.views import JobEvent
-from htctune.cli.study.sweep_file import expand
+from htctune.cli.study.sweep_file import read_sweep
 from htctune.cli.submit.request import parse_request
 from htctune.errors import UserError
 from tests.harness import KIT, QUICK_START, Job, read_record, wait_until
@@ -172,7 +172,10 @@ def test_a_sampled_sweep_is_seeded_and_capped(tmp_path):
     def runs(**extra):
         grid = {name: list(range(1, 1001)) for name in ("seed", "batch_size", "max_length")}
         (tmp_path / "s.yaml").write_text(yaml.safe_dump({"grid": grid, "warmup_steps": 3} | extra))
-        return [(request.run, request.values) for request in expand(tmp_path / "s.yaml", parse_request([]), 100)]
+        return [
+            (request.run, request.values)
+            for request in read_sweep(tmp_path / "s.yaml", parse_request([]), 100).requests
+        ]
 
     assert runs(samples=3) == runs(samples=5)[:3] != runs(samples=3, sample_seed=1)
     assert runs(samples=1)[0][1]["warmup_steps"] == "3"

@@ -13,7 +13,7 @@ import yaml
 from htctune.cli.report.markup import as_latex, as_markdown
 from htctune.cli.report.methods import describe_methods
 from htctune.cli.study.reuse import has_work_left
-from htctune.cli.study.sweep_file import expand
+from htctune.cli.study.sweep_file import read_sweep
 from htctune.cli.submit.request import Request, parse_request
 from htctune.errors import UserError
 from htctune.storage.record import Record
@@ -23,7 +23,7 @@ from tests.harness import Job, read_record
 
 def runs_of(folder, **sweep):
     (folder / "s.yaml").write_text(yaml.safe_dump(sweep))
-    return {request.run: request.values for request in expand(folder / "s.yaml", parse_request([]), 100)}
+    return {request.run: request.values for request in read_sweep(folder / "s.yaml", parse_request([]), 100).requests}
 
 
 def test_each_setting_gets_every_seed_and_fold(tmp_path):

@@ -16,6 +16,7 @@ from htctune.data.formats.files import read_file, read_options, refuse_idle_opti
 from htctune.data.rows import MAX_LINE_CHARACTERS
 from htctune.errors import UserError
 from htctune.settings import Settings
+from htctune.storage.migrations import rules_of_begun_run
 from htctune.tasks import TASKS
 
 ROWS = [("NA", "None"), ("007", "1"), ('Süß, "gut"; a\tb\nzweite Zeile', "-1"), ("null", "01"), ("1.50", "true")]
@@ -76,9 +77,7 @@ FORMS = {
     "header.csv": table((" TEXT", "Label ")),
     "title.csv": 'My "survey, 2025\n\n' + table(),
     "empty-rows.csv": table(rows=[(), ROWS[0], ("", ""), *ROWS[1:], (" ",)]),
-    "unused.csv": table(("", "label", "x", "x", "text"), [("", b, "@", "", a) for a, b in ROWS])
-    .encode()
-    .replace(b"@", b"\xff"),
+    "unused.csv": table(("", "label", "x", "x", "text"), [("", b, "@", "", a) for a, b in ROWS]),
     "twice-the-header.csv": table(rows=[*ROWS[:2], ("text", "label"), *ROWS[2:]]),
     "form.csv": table(("text", "label", "Comments\n(age, sex, other)"), [(*row, "") for row in ROWS]),
     "zipped.csv.gz": gzip.compress(table().encode(), mtime=0),
@@ -102,9 +101,17 @@ def test_the_same_rows_in_every_form(tmp_path, name):
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_other_encodings_are_refused_until_named(tmp_path, name, encoding):
     content = (table() if name == "a.csv" else json.dumps(RECORDS, ensure_ascii=False)).encode(encoding)
-    with pytest.raises(UserError, match=rf"{name}, line \d.*not UTF-8.*--encoding"):
+    with pytest.raises(UserError, match=rf"{name}, near b.*not UTF-8.*--encoding"):
         read(tmp_path, name, content)
     assert [example.text for example in read(tmp_path, name, content, encoding=encoding)] == [text for text, _ in ROWS]
+
+
+def test_only_a_run_that_has_begun_passes_over_bad_bytes_in_an_unused_column(load, bert, tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"text,label,note\nheld,a,\xff\nidle,b,\n")
+    flags = f"--train_file {tmp_path}/a.csv --validation_share 0"
+    assert len(load(bert, flags=flags, rules=rules_of_begun_run(2, {}))[0].train) == 2
+    with pytest.raises(UserError, match="not UTF-8"):
+        load(bert, flags=flags)
 
 
 def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
@@ -171,7 +178,7 @@ def test_empty_cells_drop_their_row(tmp_path):
         ("a.csv", "text,label\nx,1\nx, y,2\n", "a.csv, line 3: found 3 cells where the header has 2"),
         ("a.csv", 'text,label\nx,1\n"open,2\nx,3\n', "a.csv, line 3: a quoted cell does not end"),
         ("a.csv", "text,label,label\nx,1,2\n", "more than one column is named 'label'"),
-        ("a.csv", b"text,label\nx,1\n\xe9,2\n", "a.csv, line 3, column 'text': the text is not UTF-8"),
+        ("a.csv", b"text,label\nx,1\n\xe9,2\n", "a.csv, near b'text,label.*xe9,2.*: the text is not UTF-8"),
         ("a.csv", "text,label\n" + "x" * 1_000_001 + ",1", "line 2: the text is over the limit"),
         ("a.csv", "text,label\n" + "x" * MAX_LINE_CHARACTERS, "line 2: the row is over the limit"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text": x}\n', "a.jsonl, line 2: the row that starts here"),

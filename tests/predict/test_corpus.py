@@ -126,12 +126,12 @@ def test_a_column_of_the_input_is_not_overwritten(tmp_path):
     ("name", "content", "flags", "message"),
     [
         ("a.csv", "id,text\n1,x\n2,y,z\n", "", "a.csv, line 3: found 3 cells"),
-        ("a.csv", b"id,text\n\xe9,x\n", "", "line 2, column 'id': the text is not UTF-8"),
+        ("a.csv", b"id,text\n\xe9,x\n", "", "a.csv, near .*xe9,x.*: the text is not UTF-8"),
         ("a.jsonl", '{"body": "x"}\n{"body": "y"}\n', "", "line 1: expected the columns .* but found 'body'"),
         ("a.csv", "id,text\n1,\n", "", "has no row with a text"),
         ("a.csv", "id,text\n1,x\n", "--keep_columns key", "names 'key', but the input's columns are 'id', 'text'"),
         ("a.csv", "text,gold\nx,c\n", "--label_column gold", "line 2: the label 'c' is in the input data"),
-        ("a.csv", "text\nx\n", "--label_column gold", "has no answers to score"),
+        ("a.csv", "text\nx\n", "--label_column gold", "has no labels to score"),
         ("a.csv", "text\nx\n", "--batch_size 8", "predict.py has no setting named batch_size"),
     ],
 )
@@ -144,7 +144,7 @@ def test_answers_are_scored_if_they_are_the_models(tmp_path):
     assert [item.label for item in read(tmp_path / "a.csv", "text,label\nx, A\ny,\n")[0]] == ["a", None]
     _, survey = read(tmp_path / "a.csv", "text,label\nx,a\ny,spam\n")
     assert not survey.labelled and "not scored" in survey.remarks[-1] and survey.kept_columns(None) == ["label"]
-    assert not read(tmp_path / "a.csv", "text,label\nx,\ny,\n", task="multi_label")[1].answered
+    assert not read(tmp_path / "a.csv", "text,label\nx,\ny,\n", task="multi_label")[1].labelled
 
 
 def test_an_interval_without_width_is_warned_of(tmp_path, monkeypatch):
@@ -165,7 +165,7 @@ def test_a_pattern_has_to_find_the_right_answers(tmp_path):
     assert (
         "line 3: --answer_pattern" in read(tmp_path / "a.csv", content, "--answer_pattern #.", "causal")[1].remarks[0]
     )
-    with pytest.raises(UserError, match="finds nothing in any right answer"):
+    with pytest.raises(UserError, match="finds nothing in any true completion"):
         read(tmp_path / "a.csv", content, "--answer_pattern ##", "causal")
 
 
@@ -188,9 +188,9 @@ def test_a_chats_last_answer_is_the_truth_and_never_in_the_question(tmp_path):
     turns = [{"role": role, "content": f"{role} {n}"} for n in (1, 2) for role in ("user", "assistant")]
     rows = [{"messages": turns}, {"messages": turns[:3]}, {"instruction": "Add", "input": "1 1"}, {"messages": []}]
     answered, open_ended, alpaca, empty = read(write_jsonl(tmp_path / "a.jsonl", rows), task="causal")[0]
-    assert answered.question.messages == open_ended.question.messages == turns[:3]
-    assert (answered.truth, open_ended.truth, empty.question) == ("assistant 2", None, None)
-    assert alpaca.question.as_text() == "Add\n\n1 1"
+    assert answered.example.messages == open_ended.example.messages == turns[:3]
+    assert (answered.label, open_ended.label, empty.example) == ("assistant 2", None, None)
+    assert alpaca.example.as_text() == "Add\n\n1 1"
 
 
 @pytest.mark.parametrize(

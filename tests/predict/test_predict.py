@@ -22,7 +22,7 @@ def _in_small_windows(*_):
     sys.modules["htctune.predict.loop"].WINDOW_ROWS = 70
 
 
-SMALL = At("htctune.predict.loop:PredictionLoop.answered", 1, _in_small_windows)
+SMALL = At("htctune.predict.loop:PredictionLoop.predicted", 1, _in_small_windows)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from htctune.cli.pool import condor
 from htctune.cli.runs.views import RunView, inventory_of, run_names, view_of
-from htctune.cli.spread.shard_plan import SHARES, ShardPlan
+from htctune.cli.spread.shard_plan import SHARDS, ShardPlan
 from htctune.cli.study import dag
 from htctune.cli.study.study_plan import Study
 from htctune.errors import MachineError, UserError
@@ -59,7 +59,7 @@ def find_usage(staging: str | None, name: str | None = None) -> list[Usage]:
         study = next((study for study in studies if run.name in study.values), None)
         found += _of_run(run, run.name in queue, staging, study, is_named=bool(study and study.name == name))
     staging = staging or os.environ.get("STAGING")
-    found += [usage for plan in plans for usage in _of_shares(plan, staging)]
+    found += [usage for plan in plans for usage in _of_shards(plan, staging)]
     found += _of_prepared_data([run for run in runs if name in (None, _sweep_of(run))], studies)
     if name:
         return [usage for usage in found if usage.paths]
@@ -130,13 +130,13 @@ def _holds_only(folder: Path, spare: set[Path], inventory: Inventory) -> bool:
     return is_same_run and {path.name for path in folder.iterdir() if path not in spare} <= {"run.json"}
 
 
-def _of_shares(plan: ShardPlan, staging: str | None) -> Iterator[Usage]:
+def _of_shards(plan: ShardPlan, staging: str | None) -> Iterator[Usage]:
     """Yields the disk usage of a prediction's shards, which are copies of its input."""
     is_whole = plan.is_whole()
     remembered = [Path("logs", f"{run}.staging") for run in plan.rows]
     stagings = {"", staging or "", *(path.read_text().strip() for path in remembered if path.is_file())}
     for each in sorted(stagings):
-        folder = run_folder(plan.name, each) / SHARES
+        folder = run_folder(plan.name, each) / SHARDS
         found = {run: path for run in plan.rows if (path := plan.shard_file(run, each)).is_file()}
         present = checksums_of(found) if is_whole else {}
         files = [path for run, path in found.items() if not is_whole or plan.inputs.get(run) in (None, present[run])]

@@ -19,7 +19,7 @@ from htctune.storage.record import Record
 from htctune.storage.replacing import Replacer
 from htctune.storage.store import PREDICTIONS, Store, changes_between, run_folder
 
-PLAN_FILE, SHARES = "shares.json", "shares"
+PLAN_FILE, SHARDS = "shares.json", "shares"
 OF_THE_FILES = ("encoding", "columns", "separator", "quote")  # which a shard, being JSON or Parquet, does without
 # What a shard need not have in common with the whole: it gets its own, or they have no say in a prediction.
 NOT_COMPARED = (*OF_THE_FILES, *LABEL_COLUMNS, "answer_pattern", "model_revision")
@@ -58,7 +58,7 @@ class ShardPlan:
         It is Parquet for a Parquet output, since no other format keeps the types.
         """
         ending = "parquet" if self.identity["output_format"] == "parquet" else "jsonl"
-        return run_folder(self.name, staging) / SHARES / f"{run}.{ending}"
+        return run_folder(self.name, staging) / SHARDS / f"{run}.{ending}"
 
     def refuse_a_stranger(self, run: str, record: Record) -> None:
         """Refuses a run that has a shard's name, but is left from another prediction by this name."""

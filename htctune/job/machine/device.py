@@ -48,9 +48,9 @@ def usable_gpu() -> bool:
     built = sorted(divmod(int(number), 10) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list())))
     # Kernels run on later GPUs of their own generation.
     if built and not any(kernel <= capability and kernel[0] == capability[0] for kernel in built):
-        lowest, highest, card = (".".join(map(str, pair)) for pair in (built[0], built[-1], capability))
+        lowest, highest, own = (".".join(map(str, pair)) for pair in (built[0], built[-1], capability))
         raise MachineError(
-            f"The GPU {name} has capability {card}, but this torch supports {lowest} to {highest}. "
+            f"The GPU {name} has capability {own}, but this torch supports {lowest} to {highest}. "
             "See docs/image.md for a build that fits."
         )
     try:
