@@ -8,7 +8,7 @@ OLDEST := $(VENV)/oldest
 INSTALLER_TEST := tests/cli/test_install.py::test_install_on_python_3_9_after_ctrl_c_and_upgrade
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-install test-oldest test-container gpu lint docs benchmark benchmark-tasks benchmark-prediction benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints benchmark-report
+.PHONY: help install demo pool test test-install test-oldest test-container gpu lint docs benchmark benchmark-prediction benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -62,9 +62,6 @@ docs: $(INSTALLED) ## Write docs/settings.md from htctune/settings/declarations.
 benchmark: $(INSTALLED) ## Speed against stock Trainer and TRL; DATA= names the folder with the data
 	$(BIN)/python -m benchmarks.speed --data $(DATA) $(FLAGS)
 
-benchmark-tasks: $(INSTALLED) ## Speed and scores of four more tasks against stock Trainer; DATA= as above
-	$(BIN)/python -m benchmarks.tasks --data $(DATA) $(FLAGS)
-
 benchmark-prediction: $(INSTALLED) ## Speed and memory of predict.py against pipeline; DATA= as above
 	$(BIN)/python -m benchmarks.prediction --data $(DATA) $(FLAGS)
 
@@ -79,8 +76,5 @@ benchmark-large: $(INSTALLED) ## Each process's memory with --fsdp and with --lo
 
 benchmark-checkpoints: $(INSTALLED) ## What saving and resuming bert-base-cased costs
 	$(BIN)/python -m benchmarks.checkpoints $(FLAGS)
-
-benchmark-report: $(INSTALLED) ## Time and memory of the report for 1,000 runs; DATA= as above
-	$(BIN)/python -m benchmarks.report --data $(DATA) $(FLAGS)
 
 include scripts/image.mk
