@@ -41,7 +41,7 @@ def at_home(kit, run, flags=FLAGS):
 def slow_down(desk):
     """Until the file that this returns is deleted, train.py takes a tenth of a second more for each step."""
     (brake := desk.folder / "brake").touch()
-    pause = f"lambda *_, **__: __import__('time').sleep(0.1 * os.path.exists('{brake}'))"
+    pause = f"lambda *_, **__: __import__('time').sleep(0.1 * __import__('os').path.exists('{brake}'))"
     callback = f"type('Brake', (__import__('transformers').TrainerCallback,), {{'on_step_end': {pause}}})()"
     script = desk.folder / "train.py"
     assert "task=task," in script.read_text()

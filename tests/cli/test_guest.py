@@ -71,7 +71,8 @@ from htctune.cli import main
 check = main.run_checks
 def watched(*arguments):
     import os, psutil
-    main.use_one_thread(), main.import_without_torch()
+    from htctune.cli import libraries
+    libraries.use_one_thread(), libraries.import_without_torch()
     from htctune.data import preparation
     preparation.SAMPLE_SECONDS = 0
     check(*arguments)
@@ -88,7 +89,7 @@ def test_check_steers_large_files_in_both_directions(kit):
     output = htctune(kit, *CHECK, "pool=ospool", "inputs=htctune-pack-1.tar", code=2)
     assert "15.0 GB" in output and "inputs=osdf:///ospool/apXX/data/USER/htctune-pack-1.tar" in output
 
-    large = "from htctune.cli import main; main.import_without_torch()\n"
+    large = "from htctune.cli import libraries; libraries.import_without_torch()\n"
     large += "from htctune.cli.check import preview; preview.model_facts = lambda _: (7_000_000_000, False)"
     assert "model_to=osdf:///chtc/staging/" in htctune(kit, *CHECK, before=large)
     assert "model_to=" not in htctune(kit, *CHECK, "model_to=osdf:///chtc/staging/a/ann", before=large)

@@ -178,7 +178,7 @@ def test_empty_cells_drop_their_row(tmp_path):
         ("a.csv", "text,label\nx,1\nx, y,2\n", "a.csv, line 3: found 3 cells where the header has 2"),
         ("a.csv", 'text,label\nx,1\n"open,2\nx,3\n', "a.csv, line 3: a quoted cell does not end"),
         ("a.csv", "text,label,label\nx,1,2\n", "more than one column is named 'label'"),
-        ("a.csv", b"text,label\nx,1\n\xe9,2\n", "a.csv, near b'text,label.*xe9,2.*: the text is not UTF-8"),
+        ("a.csv", b"text,label\nx,1\n\xe9,2\n", "a.csv, near b'text,label\\nx,1\\n\\xe9,2\\n': the text is not UTF-8"),
         ("a.csv", "text,label\n" + "x" * 1_000_001 + ",1", "line 2: the text is over the limit"),
         ("a.csv", "text,label\n" + "x" * MAX_LINE_CHARACTERS, "line 2: the row is over the limit"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text": x}\n', "a.jsonl, line 2: the row that starts here"),

@@ -72,7 +72,7 @@ def test_each_task_learns_and_is_tested_as_on_the_cpu(tmp_path, models, task, mo
     assert "on Simulated 8.0 in bf16" in recent.output and (FLAT in recent.output) == (model != "t5")
     for process in (old, recent):
         assert_learns_alike(process, on_cpu)
-        assert "Predicting with" in process.output and "answers as the trained one does" in process.output
+        assert "Predicting with" in process.output and "predicts as the trained one does" in process.output
         assert len(read_table(process.results / "test_predictions.csv")) == process.record["test"]["scored"] > 2
 
 

@@ -73,7 +73,7 @@ def test_classifiers_of_each_family_score_what_the_run_reported(tmp_path, bert, 
             [a["score"] if a["label"] == label else 1 - a["score"] for a, label in zip(answers, labels, strict=True)]
         )
         metrics = processes[family].record["metrics"]
-        assert "answers as the trained one does" in processes[family].output, family
+        assert "predicts as the trained one does" in processes[family].output, family
         assert (shares > 0.5).float().mean().item() == pytest.approx(metrics["eval_accuracy"]), family
         assert -shares.log().mean().item() == pytest.approx(metrics["eval_loss"], abs=1e-4), family
 
@@ -116,7 +116,7 @@ def test_pipeline_uses_the_template_that_an_adapter_was_trained_with(tmp_path, t
     process = Job(
         tmp_path / "job", f"{CHAT} --model_name_or_path {model} --lora_rank 8 --max_length 99 {flags}"
     ).finish()
-    assert "answers as the trained one does" in process.output
+    assert "predicts as the trained one does" in process.output
     write = transformers.pipeline("text-generation", model=str(process.results / "model"))
     assert ("system\nHello" if flags else "### User:") in write.tokenizer.apply_chat_template(QUESTION, tokenize=False)
     assert write.tokenizer.model_max_length == 99

@@ -85,7 +85,7 @@ def test_pipeline_answers_as_the_test_did(runs):
     for form, (guesses, _) in zip(plain, answers, strict=True):
         expected = answers_in_the_test(runs[form])
         assert guesses == (pytest.approx(list(map(float, expected)), rel=1e-4) if form == "numbers" else expected), form
-        assert "answers as the trained one does" in runs[form].output
+        assert "predicts as the trained one does" in runs[form].output
 
     merged = runs["merged"].results / "model"
     assert "quantization_config" not in (merged / "config.json").read_text()
@@ -136,11 +136,11 @@ def test_predict_refuses_an_adapter_that_needs_its_merged_model(runs, tmp_path, 
 @pytest.mark.parametrize(
     ("named", "is_said"), [("alone", True), ("merged/adapter", True), ("merged", False), ("beside-its-base", False)]
 )
-def test_a_run_says_when_it_starts_from_the_unrounded_base(runs, tmp_path, monkeypatch, named, is_said):
+def test_a_run_says_when_it_starts_from_the_unquantized_base(runs, tmp_path, monkeypatch, named, is_said):
     warnings, (form, _, part) = [], named.partition("/")
     monkeypatch.setattr("htctune.log.log.warning", warnings.append)
     build(tmp_path, runs[form].results / "model" / part, "--task causal")
-    assert any("unrounded base" in line for line in warnings) == is_said
+    assert any("unquantized base" in line for line in warnings) == is_said
 
 
 @together
@@ -161,7 +161,7 @@ def test_a_base_that_was_saved_in_4_bits_gets_a_head_that_can_learn(tmp_path, de
     transformers.AutoModelForCausalLM.from_pretrained(decoder, quantization_config=rounding).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(decoder).save_pretrained(tmp_path)
     process = Job(tmp_path / "job", f"{QLORA} --model_name_or_path {tmp_path} --max_steps 2").finish()
-    assert "answers as the trained one does" in process.output
+    assert "predicts as the trained one does" in process.output
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -104,7 +104,7 @@ def test_a_new_adapter_on_an_old_one_resumes_and_comes_home_whole(tmp_path, deli
     last = job.finish()
     assert last.outcome == Job(tmp_path / "whole", flags).finish().outcome
     assert (
-        "answers as the trained one does" in last.output and not (last.results / "model/adapter_config.json").exists()
+        "predicts as the trained one does" in last.output and not (last.results / "model/adapter_config.json").exists()
     )
     with pytest.raises(UserError, match="Name the merged model"):
         build(tmp_path, last.results / "model/adapter", "--task causal")

@@ -127,7 +127,7 @@ def test_an_evicted_run_ends_with_an_unbroken_runs_bytes(tmp_path, request, task
     job.start("", At(EVALUATION, 1)).wait(143)
     last = job.finish()
     assert last.outcome == Job(tmp_path / "whole", flags).finish().outcome
-    assert len(last.record["starts"]) == 3 and "answers as the trained one does" in last.output
+    assert len(last.record["starts"]) == 3 and "predicts as the trained one does" in last.output
     best = {"multi_label": "highest micro_f1", "regression": "lowest mse", "token_classification": "highest f1"}
     assert f"the one with the {best.get(task, 'lowest loss')}" in last.output
     if "--lora_dropout" in flags:
@@ -153,4 +153,4 @@ def test_trainers_own_evaluation_gives_the_same_loss_and_takes_a_metric(tmp_path
 @pytest.mark.parametrize("task", ["multi_label", "regression", "token_classification"])
 def test_t5_is_delivered_for_the_tasks_with_a_head_too(tmp_path, t5, task):
     process = Job(tmp_path, f"--task {task} --model_name_or_path {t5} --max_steps 1").finish()
-    assert "answers as the trained one does" in process.output
+    assert "predicts as the trained one does" in process.output

@@ -100,7 +100,7 @@ def test_4_bits_resume_exactly_and_are_delivered(tmp_path, decoder, task, precis
     flags = f"--model_name_or_path {decoder} --deterministic {QLORA} {task} {precision}"
     job, whole = Job(tmp_path / "evicted", flags), Job(tmp_path / "whole", flags).finish(test)
     job.evict_at(9)
-    assert job.finish().outcome == whole.outcome and "answers as the trained one does" in whole.output
+    assert job.finish().outcome == whole.outcome and "predicts as the trained one does" in whole.output
 
 
 def leave_little_room(*_):
