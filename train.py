@@ -14,8 +14,10 @@ def main() -> None:
     job = htctune.start(htctune.Settings)
     task = htctune.task_of(job)
 
-    # `begin` fetches the run's newest checkpoint. It refuses one that was made with other settings, model or data.
+    # `base` is the pretrained model. The `pins` are checksums or revisions, which identify it and the data.
     base, files = htctune.find_model_and_data(job)
+
+    # This fetches the run's newest checkpoint, and refuses one that was made with other settings, model or data.
     job.begin(job.settings.identity() | base.pins | files.pins)
 
     data = htctune.load_data(job, files, base, task)

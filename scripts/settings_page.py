@@ -81,8 +81,8 @@ These are refused:
 |---|---|
 {refused}
 
-These would do nothing, so a new run is refused if you turn them on, or turn off one of
-{", ".join(f"`{name}`" for name in ALWAYS_ON)}. They are accepted if your trainer has one of the
+These flags would have no effect, so a new run refuses them. Only {", ".join(f"`{name}`" for name in ALWAYS_ON)}
+can be turned on, and the others off. They are accepted if your trainer has one of the
 [hooks](changing.md) in the last column, or if you [declare the flag](changing.md#add-a-flag) yourself.
 
 | Names | Why | Hooks |

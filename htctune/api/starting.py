@@ -2,8 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
 from htctune.errors import UserError
@@ -24,9 +22,31 @@ if TYPE_CHECKING:
 class Job(TrainingJob[S]):
     """What `start` returns."""
 
-    def __init__(self, read: Callable[[list[str]], S], tasks: "dict[str, type[Task]]") -> None:
-        super().__init__(read)
-        self.tasks = tasks  # those that --task can name
+    def __init__(self, kind: type[S], own_task: "type[Task] | None") -> None:
+        self.kind, self.own_task = kind, own_task
+        super().__init__(self._read_settings)
+        if isinstance(self.settings, PredictionSettings) and ranks.count() > 1:
+            raise UserError("A prediction uses one GPU. Give gpus=1, and for more speed: htctune predict --jobs N")
+        if isinstance(self.settings, Settings) and not self.run.pinned():  # a run that has begun keeps its flags
+            raise_all(list(idle_arguments(self.settings.trainer, ALL_HOOKS)))
+
+    @property
+    def tasks(self) -> "dict[str, type[Task]]":
+        """The tasks that --task can name. The first is the default."""
+        from htctune.tasks import TASKS
+
+        own = {self.own_task.name: self.own_task} if self.own_task else {}
+        return own | {name: task for name, task in TASKS.items() if name not in own}
+
+    def _read_settings(self, arguments: list[str]) -> Any:
+        if not issubclass(self.kind, Settings):
+            return take_job_settings(arguments)
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # such as "the new head is untrained"
+        if self.own_task:
+            raise_all(list(self.own_task.mistakes()))
+        if issubclass(self.kind, PredictionSettings):
+            return read_prediction_settings(arguments)
+        return read_settings(arguments, self.tasks, self.kind)
 
 
 @overload
@@ -44,19 +64,4 @@ def start(settings: type[JobSettings] = JobSettings, task: "type[Task] | None" =
     start_logging(quiet=not ranks.is_main())
     prepare_process()
     ranks.end_with_launcher()
-    if not issubclass(settings, Settings):
-        return Job(take_job_settings, {})
-
-    from htctune.tasks import TASKS
-
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # such as "the new head is untrained"
-    tasks = {task.name: task} | TASKS | {task.name: task} if task else TASKS  # the first is the default
-    if issubclass(settings, PredictionSettings):
-        predicting = Job(read_prediction_settings, tasks)
-        if ranks.count() > 1:
-            raise UserError("A prediction uses one GPU. Give gpus=1, and for more speed: htctune predict --jobs N")
-        return predicting
-    job = Job(partial(read_settings, tasks=tasks, kind=settings), tasks)
-    if not job.run.pinned():  # a run that has begun keeps its flags
-        raise_all(list(idle_arguments(job.settings.trainer, ALL_HOOKS)))
-    return job
+    return Job(settings, task)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from htctune.errors import UserError
 
 Layout = dict[str, str]  # a role, such as "label", and the name of its column
-INPUT_ROLES = ("text", "pair", "words", "prompt", "context", "messages")  # the others hold the label
+MARK = "mark for "  # begins the role of a column of 0 and 1
 NO_HEADER = "name all of its columns in order, such as --columns text,label."
 
 # Columns that change what a conversation means, whichever layout it has. conversations.py reads or refuses them.
@@ -52,6 +52,11 @@ def advice_on_columns(advice_for: Callable[[Sequence[str]], str]) -> Iterator[No
         elif error.has_header is None:
             advice += f" If that line is a row and no header, leave those flags out and {NO_HEADER}"
         raise UserError(f"{error} {advice}") from None
+
+
+def is_label_role(role: str) -> bool:
+    """Tells the roles that a row to predict can do without."""
+    return role in ("label", "completion") or role.startswith(MARK)
 
 
 def match_header(header: Sequence[str], layouts: list[Layout], place: str) -> dict[str, int] | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from htctune.data.columns import INPUT_ROLES, Layout, fold
+from htctune.data.columns import Layout, fold, is_label_role
 from htctune.data.examples import Example, text_example
 from htctune.data.labels.collecting import Labels
 from htctune.data.rows import Encoded, Row
@@ -30,6 +30,7 @@ TELLING_COLUMNS = {
 class TaskFormat(TaskFacts):
     """The defaults suit a task that gives each text, or pair of texts, one label."""
 
+    own_settings: ClassVar[tuple[str, ...]] = ("text_pair_column",)
     label_type: ClassVar[type] = str  # or float, or int
     label_collector: ClassVar[type[Labels] | None] = None  # for a task whose labels are classes
     column_advice: ClassVar[str] = "Name yours with --text_column and --label_column."
@@ -42,13 +43,23 @@ class TaskFormat(TaskFacts):
         return [self.text_columns() | {"label": self.settings.label_column}]
 
     def parse(self, row: Row) -> Example | None:
-        """Checks a row. None drops it, and a ValueError stops the run with the row's file and line."""
-        raise NotImplementedError
+        """Checks a row to train on. It gives None, which drops the row, if the text or the label is empty."""
+        example = self.parse_text(row)
+        example.label = self.parse_label(row)
+        return example if example.text.strip() and example.label not in (None, "") else None
+
+    def parse_text(self, row: Row) -> Example:
+        """Makes the model's input from a row, for training and for predicting alike."""
+        return text_example(row)
+
+    def parse_label(self, row: Row) -> Any:
+        """Converts the row's label, if it has one. A ValueError stops the run with the row's file and line."""
+        return self.label_type(text) if (text := row.text("label").strip()) else None
 
     def encode(self, examples: list[Example], tokenization: "Tokenization") -> list[Encoded]:
         """Tokenizes examples. Each result has the keys of `row_types`, and may have "is_truncated"."""
         rows = zip(examples, tokenization.tokenize_texts(examples), strict=True)
-        return [row | {"label": example.label} for example, row in rows]
+        return [row | {"label": self.label_type(example.label)} for example, row in rows]
 
     def row_types(self) -> dict[str, str]:
         """Gives the Arrow type of each key of an encoded row."""
@@ -81,17 +92,14 @@ class TaskFormat(TaskFacts):
     # Rows to predict, which may come with their true label
 
     def input_columns(self) -> list[Layout]:
-        return [{role: each[role] for role in each if role in INPUT_ROLES} for each in self.columns()]
+        return [{role: each[role] for role in each if not is_label_role(role)} for each in self.columns()]
 
     def parse_input(self, row: Row) -> Example | None:
         """Checks a row to predict. It gives None if the row has no text."""
-        if row.cells.keys() - INPUT_ROLES and (example := self.parse(row)):
+        if any(map(is_label_role, row.cells)) and (example := self.parse(row)):
             return replace(example, is_labelled=True)
-        example = self.parse_unlabelled(row)
+        example = self.parse_text(row)
         return example if example.text.strip() else None
-
-    def parse_unlabelled(self, row: Row) -> Example:
-        return text_example(row)
 
     def true_label(self, example: Example) -> Any:
         """Gives the example's label in the form of a prediction, so that the two can be compared."""

@@ -97,7 +97,7 @@ class Causal(Generating):
     def loss(self, micro_batch: list[Encoded], backward: Backward | None) -> "Tensor":
         # Padding is on the right, where no real token looks, so no attention mask is needed.
         batch = self.padded([{"input_ids": row["input_ids"], "labels": self.target(row)} for row in micro_batch])
-        return self.output_head.loss(batch["input_ids"], batch["labels"], self.summed_loss, backward)
+        return self.output_head.loss(batch["input_ids"], batch["labels"], self.checked_loss, backward)
 
     def predict(self, rows: list[Encoded], max_new_tokens: int | None = None) -> list[Prediction]:
         """Generates greedily. In a row with an answer, it starts where that answer does."""

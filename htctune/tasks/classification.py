@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from htctune.data.examples import Example, text_example
 from htctune.data.labels.collecting import Labels, label_of
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
@@ -31,10 +30,8 @@ class Classification(Task):
     metrics = OneLabel
     runs_flat = True
 
-    def parse(self, row: Row) -> Example | None:
-        example = text_example(row)
-        example.label = label_of(row)
-        return example if example.text.strip() and example.label else None
+    def parse_label(self, row: Row) -> str:
+        return label_of(row)
 
     def target(self, row: Encoded) -> int:
         if row["label"] not in self.model.config.label2id:

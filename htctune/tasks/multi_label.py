@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from htctune.data.columns import Layout
-from htctune.data.examples import Example, text_example
+from htctune.data.columns import MARK, Layout
+from htctune.data.examples import Example
 from htctune.data.formats.list_cells import list_in
 from htctune.data.labels.label_sets import Topics
 from htctune.data.rows import Encoded, Row, cell_text
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from htctune.data.tokenization import Tokenization
 
-MARK = "mark for "  # begins the role of a column of 0 and 1
 MARKS = dict.fromkeys(["1", "1.", "1.0", "true", "yes"], True)
 MARKS |= dict.fromkeys(["0", "0.", "0.0", "false", "no", ""], False)
 
@@ -47,7 +46,7 @@ class MultiLabel(Task):
         return [texts | {"label": name} for name in names]
 
     def parse(self, row: Row) -> Example | None:
-        example = text_example(row)
+        example = self.parse_text(row)
         example.labels = _listed(row) if "label" in row.cells else _marked(row)
         return example if example.text.strip() else None
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from htctune.data.examples import Example, text_example
+from htctune.data.examples import Example
 from htctune.data.labels.collecting import MISSING, NUMBER
 from htctune.data.labels.outliers import outliers
 from htctune.data.rows import Encoded, Row
@@ -40,11 +40,9 @@ class Regression(Task):
 
     spread = 1.0  # the standard deviation of the training labels
 
-    def parse(self, row: Row) -> Example | None:
+    def parse_label(self, row: Row) -> str | None:
         """Keeps the number as text, so that `check_rows` can see how it was typed."""
-        example = text_example(row)
-        example.label = _number_of(row)
-        return example if example.text.strip() and example.label else None
+        return _number_of(row)
 
     def check_rows(self, rows: Any, config: Any) -> list[str]:
         numbers = _unambiguous(column(rows, "label"))

@@ -77,7 +77,7 @@ class Seq2Seq(Generating):
         usual = ["prompt", "source", "text"] if settings.text_column == "text" else [settings.text_column]
         return [{"prompt": name} for name in ([settings.prompt_column] if settings.prompt_column else usual)]
 
-    def parse_unlabelled(self, row: Row) -> Example:
+    def parse_text(self, row: Row) -> Example:
         return Example(row.place, _texts(row)["prompt"])
 
     def target(self, row: Encoded) -> list[int]:
@@ -87,7 +87,7 @@ class Seq2Seq(Generating):
         inputs = self.padded([self.inputs(row) | {"labels": self.target(row)} for row in micro_batch])
         labels = inputs.pop("labels")
         inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels)
-        return self.output_head.loss_on(inputs, labels, self.summed_loss, backward)
+        return self.output_head.loss_on(inputs, labels, self.checked_loss, backward)
 
     def predict(self, rows: list[Encoded]) -> list[Prediction]:
         from htctune.models.generation import generate_seq2seq

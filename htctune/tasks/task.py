@@ -1,6 +1,6 @@
 """What a model is trained to do. docs/changing.md shows how to write a task of your own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from htctune.data.examples import Example
@@ -26,6 +26,20 @@ class Task(TaskLoss):
     def directions(cls) -> dict[str, bool]:
         return {"loss": False} | cls.metrics.higher_is_better
 
+    @classmethod
+    def mistakes(cls) -> Iterator[str]:
+        """Gives a message for each mistake in a task that a script has defined."""
+        missing = [name for name in ("name", "head", "metrics") if not hasattr(cls, name)]
+        for name in missing + ["decode"] * (cls.decode is Task.decode and not cls.generates):
+            yield f"{cls.__name__} lacks `{name}`. docs/api.md lists what a task needs."
+        if cls.label_type is str and cls.target is Task.target:
+            yield (
+                f"The labels of {cls.__name__} are texts, which a loss cannot take. Set label_type to float or int, "
+                'define `target`, or for named classes subclass htctune.TASKS["classification"].'
+            )
+        if _is_own(cls.parse) and not _is_own(cls.parse_text) and not _is_own(cls.parse_input):
+            yield f"{cls.__name__}.parse would not see rows to predict. Define parse_text and parse_label in its place."
+
     def prediction_types(self) -> dict[str, str]:
         """Gives the Arrow type of each column that a prediction adds to its row."""
         return {"prediction": ARROW_TYPES[self.label_type]}
@@ -42,6 +56,10 @@ class Task(TaskLoss):
         for label, prediction in scored:
             metrics.count(label, prediction)
         return metrics.scores()
+
+
+def _is_own(method: Any) -> bool:
+    return not method.__module__.startswith("htctune.")
 
 
 def column(rows: Any, name: str) -> Iterable[Any]:

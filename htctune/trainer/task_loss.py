@@ -36,6 +36,7 @@ class TaskLoss(TaskFormat):
         self.smoothing = 0.0
         self.class_weights: Tensor | None = None
         self.weight_of_class: dict[str, float] = {}
+        self.is_loss_checked = type(self).summed_loss.__module__.startswith("htctune.")
 
     def attach(self, model: Any, tokenizer: Any, autocast: Autocast = nullcontext) -> None:
         """Gives the task the model to compute with."""
@@ -76,7 +77,7 @@ class TaskLoss(TaskFormat):
 
     def loss(self, micro_batch: list[Encoded], backward: Backward) -> "Tensor":
         """Trains on a micro-batch: computes its summed loss, and hands that to `backward`."""
-        loss = self.summed_loss(self.logits(micro_batch), self._targets(micro_batch))
+        loss = self.checked_loss(self.logits(micro_batch), self._targets(micro_batch))
         backward(loss)
         return loss.detach()
 
@@ -93,6 +94,15 @@ class TaskLoss(TaskFormat):
         return self.count_targets(rows)
 
     # Helpers
+
+    def checked_loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+        """Calls `summed_loss`. One that a script has defined is checked at its first use in training."""
+        if self.model.training and not self.is_loss_checked:
+            from htctune.trainer.loss_check import check_loss
+
+            check_loss(self, logits, targets)
+            self.is_loss_checked = True
+        return self.summed_loss(logits, targets)
 
     def inputs(self, row: Encoded) -> dict[str, Any]:
         return {name: row[name] for name in ("input_ids", "token_type_ids") if row.get(name)}

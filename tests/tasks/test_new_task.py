@@ -4,11 +4,15 @@ import csv
 import re
 
 import pytest
+import torch
 
+from htctune import TASKS, Example, PredictionSettings, UserError
+from htctune.data.corpus.items import input_corpus
 from tests.changes import NEW_TASK, OWN_SETTINGS, TASK_CLASSES, changed
 from tests.cli.test_command import htctune
 from tests.harness import KIT, Job, ask_pipeline, events
 from tests.predict.rows import predictions
+from tests.trainers import build
 
 with (KIT / "data/sample.csv").open() as file:
     TEXTS = [row["text"] for row in csv.DictReader(file)]
@@ -81,7 +85,61 @@ def test_check_says_what_it_cannot_check_and_the_recipe_travels(kit):
 
 def test_a_flag_of_ones_own_is_read_recorded_and_fixed(kit, tmp_path, bert):
     script = (KIT / "train.py").read_text().replace("start(htctune.Settings)", "start(MySettings)")
-    (kit / "mine.py").write_text(script.replace("def main", f"import dataclasses\n{OWN_SETTINGS}\n\ndef main"))
+    (kit / "mine.py").write_text(script.replace("def main", f"{OWN_SETTINGS}\n\ndef main"))
     job = Job(tmp_path / "job", f"--model_name_or_path {bert} --gamma 0.5", script=kit / "mine.py")
     assert job.evict_at(2).record["settings"]["gamma"] == 0.5
     assert "gamma" in job.start("--gamma 1").wait(2).output
+
+
+def test_its_own_input_is_used_for_rows_without_a_label_too(tmp_path):
+    class Prefixed(TASKS["regression"]):
+        def columns(self):
+            return [{"text": "text", "topic": "topic", "label": "label"}]
+
+        def parse_text(self, row):
+            return Example(row.place, f"rate: {row.text('text')}", row.text("topic"))
+
+    for name, content in {
+        "with.csv": "text,topic,label\nheld,queue,1\n",
+        "without.csv": "text,topic\nheld,queue\n",
+    }.items():
+        (tmp_path / name).write_text(content)
+        (item,) = input_corpus(Prefixed(PredictionSettings("run")), [tmp_path / name], [])
+        assert (item.example.text, item.example.pair) == ("rate: held", "queue")
+
+
+@pytest.mark.parametrize(
+    ("reduction", "flags", "message"),
+    [
+        ("mean", "", "not a mean"),
+        ("none", "", "the sum over its rows"),
+        ("sum", "--class_weights balanced", "class_weights would do nothing"),
+        ("sum", "--label_smoothing_factor 0.1", "label_smoothing_factor would do nothing"),
+    ],
+)
+def test_a_loss_that_would_train_a_wrong_model_is_refused(tmp_path, bert, monkeypatch, reduction, flags, message):
+    class Mine(TASKS["classification"]):
+        def summed_loss(self, logits, targets):
+            return torch.nn.functional.cross_entropy(logits, targets, reduction=reduction)
+
+    monkeypatch.setitem(TASKS, "classification", Mine)
+    trainer, rows = build(tmp_path, bert, flags)
+    with pytest.raises(UserError, match=message):
+        trainer.training_step(trainer.model, {"rows": rows})
+
+
+@pytest.mark.parametrize(
+    ("sound", "broken", "message"),
+    [
+        ("    metrics = Errors\n", "", "Rating lacks `metrics`"),
+        ("def decode", "def decoded", "Rating lacks `decode`"),
+        ("    label_type = float\n", "", "The labels of Rating are texts"),
+        ("    def decode", "    def parse(self, row): ...\n    def decode", "would not see rows to predict"),
+        ('{"mae": False}', '{"error": False}', "higher_is_better lists error, but compute gives mae"),
+        (": number}", ": str(number)}", "decode gave '"),
+    ],
+)
+def test_a_mistake_in_the_class_is_named(kit, tmp_path, sound, broken, message):
+    (kit / "train.py").write_text((kit / "train.py").read_text().replace(sound, broken))
+    output = Job(tmp_path / "job", FLAGS.format(kit), script=kit / "train.py").start("--max_steps 1").wait(2).output
+    assert message in output and "Traceback" not in output

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from htctune.data.columns import INPUT_ROLES, Layout, MissingColumns, advice_on_columns, missing_columns
+from htctune.data.columns import Layout, MissingColumns, advice_on_columns, is_label_role, missing_columns
 from htctune.data.examples import Example
 from htctune.data.formats.files import read_file, read_options, refuse_idle_options
 from htctune.data.labels.collecting import Labels
@@ -101,7 +101,7 @@ def input_corpus(task: TaskFormat, files: list[Path], classes: list[str]) -> Cor
 
 
 def text_columns(row: Row) -> list[str]:
-    return [name for role, name in row.columns.items() if role in INPUT_ROLES]
+    return [name for role, name in row.columns.items() if not is_label_role(role)]
 
 
 def _with_a_text(rows: Iterator[Row], layouts: list[Layout]) -> Iterator[Row]:

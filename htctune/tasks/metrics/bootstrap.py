@@ -47,6 +47,8 @@ class Metrics:
 
     def outcome(self, label: Any, prediction: Prediction) -> Hashable:
         """Reduces a row to what the metrics need to know of it."""
+        if isinstance(label, str) != isinstance(prediction["prediction"], str):
+            raise UserError(f"decode gave {prediction['prediction']!r}, but the labels are like {label!r}. Convert it.")
         return label, prediction["prediction"]
 
     def table(self) -> Any:
@@ -88,6 +90,8 @@ class Metrics:
 
     def scores(self) -> dict[str, float]:
         scores = self.weighted(self.table(), np.array(list(self.outcomes.values())))
+        if missing := self.higher_is_better.keys() - scores.keys():
+            raise UserError(f"higher_is_better lists {min(missing)}, but compute gives {', '.join(scores)}.")
         return {name: float(score) for name, score in scores.items()}
 
     def summary(self, heed_signal: Callable[[], None] = lambda: None) -> dict[str, Any]:
