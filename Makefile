@@ -8,7 +8,7 @@ OLDEST := $(VENV)/oldest
 INSTALLER_TEST := tests/cli/test_install.py::test_install_on_python_3_9_after_ctrl_c_and_upgrade
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-install test-oldest test-container gpu lint docs benchmark benchmark-prediction benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints
+.PHONY: help install demo pool test test-all test-install test-oldest test-container gpu lint docs benchmark benchmark-prediction benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -28,8 +28,13 @@ pool: $(INSTALLED) ## Open a shell with a personal HTCondor pool, to follow the 
 	@scripts/pool.sh shell "$$(mktemp -u /tmp/htctune-pool.XXXXXX)" $(VENV)
 
 # More workers than a small machine has cores, since many tests wait for a pool or a clock.
-test: $(INSTALLED) ## Run the tests, on real processes and a personal pool
-	$(BIN)/python -m pytest -n 4 --dist loadgroup --ignore tests/container --deselect $(INSTALLER_TEST)
+PYTEST := $(BIN)/python -m pytest -n 4 --dist loadgroup --ignore tests/container --deselect $(INSTALLER_TEST)
+
+test: $(INSTALLED) ## Run the quick tests, with an eviction on a personal pool
+	$(PYTEST) -m quick
+
+test-all: $(INSTALLED) test-oldest ## Run the tests that `make test` leaves out
+	$(PYTEST) -m "not quick"
 
 test-install: $(INSTALLED) ## Install the command in an empty account, which downloads a Python and the libraries
 	$(BIN)/python -m pytest $(INSTALLER_TEST)

@@ -17,6 +17,14 @@ from tests.pool import copy_kit, running_pool  # noqa: E402
 from tests.servers import Hub  # noqa: E402
 
 POOL_OF_FILE = {"test_pool.py": 2, "test_dag.py": 2, "test_docs.py": 2, "test_any_pool.py": 3}
+# What `make test` runs, apart from the tests in these files that need a pool. `make test-all` runs the rest.
+QUICK = """
+    data/ settings/ storage/ resume/test_guard.py resume/test_resume.py test_docs.py test_promises.py test_shape.py
+    predict/test_corpus.py predict/test_predict.py predict/test_scores.py tasks/test_causal.py
+    tasks/test_classification.py tasks/test_every_task.py tasks/test_multi_label.py tasks/test_regression.py
+    tasks/test_token_classification.py trainer/test_flat.py trainer/test_kernels.py trainer/test_micro_batches.py
+    trainer/test_output_head.py
+""".split()
 
 torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and the processes under test would inherit that.
@@ -26,6 +34,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "pool" not in item.fixturenames and item.nodeid.removeprefix("tests/").startswith(tuple(QUICK)):
+            item.add_marker(pytest.mark.quick)
         if "pool" in item.fixturenames:  # three workers run them, each on a pool of its own and for about as long
             item.add_marker(pytest.mark.xdist_group(f"pool-{POOL_OF_FILE.get(item.path.name, 1)}"))
 

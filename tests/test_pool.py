@@ -32,6 +32,7 @@ def test_a_vacated_job_resumes_where_it_stopped(desk, whole, has_staging):
     assert desk.log("vacated", "out").count("Training on CPU") == 2
 
 
+@pytest.mark.quick
 def test_entities_are_learnt_through_an_eviction_and_their_model_starts_a_new_run(desk, tmp_path, bert):
     flags = f"{FLAGS} --task token_classification --train_file data/names.conll"
     desk.linger()
@@ -151,7 +152,9 @@ def test_a_job_is_told_when_its_pilot_ends(desk):
     desk.run("condor_reconfig")
     try:
         wait_until(lambda: "undefined" not in desk.run("condor_status", "-af", "GLIDEIN_ToDie"), pause=0.2)
-        desk.submit("pilot", desk.stand_in("from htctune.job import slot; print(*slot.deadline_and_save_time())"))
+        desk.submit(
+            "pilot", desk.stand_in("from htctune.job.machine import slot; print(*slot.deadline_and_save_time())")
+        )
         desk.wait_for("pilot", "Job terminated.")
     finally:
         config.write_text(usual)

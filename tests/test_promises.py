@@ -1,4 +1,4 @@
-"""What each release stored still opens, and what was written against the first still runs."""
+"""What each release stored still opens, and its runs go on."""
 
 import json
 import shutil
@@ -23,10 +23,15 @@ def unpack(folder, path=ARCHIVE):
     return folder
 
 
+def upgraded(kit):
+    shutil.copy(KIT / "train.py", kit)
+    return kit
+
+
 @pytest.fixture
 def old(tmp_path):
-    """Today's kit, with that release's scripts and all that it stored."""
-    return unpack(copy_kit(tmp_path / "sandbox"))
+    """Today's kit, with that release's submit file and examples, and all that it stored."""
+    return upgraded(unpack(copy_kit(tmp_path / "sandbox")))
 
 
 def assert_is_like_the_finished_run(results, finished):
@@ -38,11 +43,10 @@ def assert_is_like_the_finished_run(results, finished):
     assert [event["step"] for event in events(results)] == [event["step"] for event in events(finished)]
 
 
-@pytest.mark.parametrize("script", ["its own", "today's"])
 @pytest.mark.parametrize(("run", "staging"), [("spooled", ""), ("staged", "staging")])
-def test_an_unfinished_run_goes_on(old, tmp_path, run, staging, script):
+def test_an_unfinished_run_goes_on(old, tmp_path, run, staging):
     before = read_record(old / staging / "results" / run)
-    job = Job(tmp_path, FLAGS, False, run, (old if script == "its own" else KIT) / "train.py", STAGING_DIR=staging)
+    job = Job(tmp_path, FLAGS, False, run, old / "train.py", STAGING_DIR=staging)
     hooks = (
         [At("htctune.data.tokenization:Tokenization.tokenize", 1, RuntimeError("tokenized again"))] if staging else []
     )
@@ -61,6 +65,13 @@ def test_a_finished_run_delivers_again_and_is_protected(old, tmp_path):
     (job.store / "checkpoint-140.tar").unlink()
     assert "seed: was the default" in job.start("--seed 1").wait(2).output
     assert (job.store / "model/model.safetensors").read_bytes() == weights
+
+
+def test_its_train_py_is_told_how_to_upgrade(old):
+    output = htctune(unpack(old), "check", "image=run.sh", code=2)
+    assert "train.py, line 12: the kit has no htctune.flags" in output and "CHANGELOG.md" in output
+    shutil.rmtree(old / "htctune/api")
+    assert "htctune init --upgrade" in htctune(old, "check", "image=run.sh", code=2, PYTHONSAFEPATH="1")
 
 
 def test_its_example_goes_on(old, tmp_path):
@@ -87,7 +98,7 @@ def test_the_commands_read_it_all(old):
 
 
 def test_its_train_sub_submits_todays_package(desk):
-    unpack(desk.folder)
+    upgraded(unpack(desk.folder))
     desk.submit("spooled", f"args={FLAGS}")
     desk.wait_for("spooled", "Job terminated.")
     assert_is_like_the_finished_run(desk.results("spooled"), desk.results("finished"))

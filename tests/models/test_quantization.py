@@ -171,7 +171,7 @@ def test_a_base_that_was_saved_in_8_bits_is_unpacked(tmp_path, decoder):
     transformers.AutoTokenizer.from_pretrained(decoder).save_pretrained(folder)
     unpacked, original = (build(tmp_path, each, "--task causal")[0].model.state_dict() for each in (folder, decoder))
     torch.testing.assert_close(unpacked, original, atol=1e-3, rtol=0)
-    with pytest.raises(UserError, match="rounded in another way"):
+    with pytest.raises(UserError, match="quantized in another way"):
         build(tmp_path, folder, QLORA)
 
 
@@ -209,7 +209,7 @@ def test_kernels_that_fail_their_test_send_the_job_to_another_machine(tmp_path, 
 
 
 def test_a_model_with_nothing_to_round_is_refused(tmp_path):
-    with pytest.raises(UserError, match="no layers that can be rounded"):
+    with pytest.raises(UserError, match="no layers that can be quantized"):
         build(tmp_path, tiny.make_decoder(tmp_path / "falcon", config_class=transformers.FalconConfig), QLORA)
 
 

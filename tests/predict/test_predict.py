@@ -114,7 +114,7 @@ def test_a_model_that_would_answer_at_random_is_refused(job, bert, tmp_path):
     assert "has not been trained for any task" in job.start(f"--model_name_or_path {bert}").wait(2).output
     config = shutil.copytree(bert, tmp_path / "headless") / "config.json"
     config.write_text(config.read_text().replace("ForMaskedLM", "ForSequenceClassification"))
-    assert "so it would answer at random" in job.start(f"--model_name_or_path {config.parent}").wait(2).output
+    assert "so it would predict at random" in job.start(f"--model_name_or_path {config.parent}").wait(2).output
     assert "is a model for --task classification" in job.start("--task regression").wait(2).output
 
 

@@ -134,7 +134,7 @@ def test_with_two_processes_one_tests_and_both_leave_to_spool(classify, tmp_path
         tmp_path, flags, staging=False, _CONDOR_SCRATCH_DIR=str(tmp_path), _CONDOR_JOB_AD=str(tmp_path / "job.ad")
     )
     first = job.start(**TWO).wait(85)
-    assert "Saved the answers" in first.output and "Traceback" not in first.output
+    assert "Saved the predictions" in first.output and "Traceback" not in first.output
     last = job.finish("--checkpoint_minutes 60", **TWO)
     assert "Resuming from row" in last.output and last.record["test"]["scored"] == 120
 
@@ -145,7 +145,7 @@ def test_with_two_processes_one_tests_and_both_leave_to_spool(classify, tmp_path
         (None, "test_file: there is no file"),
         ("text,label\nfine,queue\nodd,weather\n", "line 3: the label 'weather' is in the test data but not in"),
         ('text,label\nfine,queue\n"open,queue\n', "line 3: a quoted cell does not end"),
-        ("text,topic\nfine,queue\n", "has no answers to score. Expected them in 'text' and 'label'"),
+        ("text,topic\nfine,queue\n", "has no labels to score. Expected them in 'text' and 'label'"),
         ("text,label\n", "has no row with a text"),
     ],
 )

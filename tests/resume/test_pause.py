@@ -52,7 +52,7 @@ def test_a_share_of_the_run_is_a_step_too(job, unbroken):
 
 @pytest.mark.parametrize("step", ["0", "-1", "2.5"])
 def test_what_is_neither_is_refused(job, step):
-    assert "or a share of the run" in job.start(f"--pause_at_step={step}").wait(2).output
+    assert "or a fraction of the run" in job.start(f"--pause_at_step={step}").wait(2).output
 
 
 def test_only_a_new_job_goes_on(job, tmp_path):

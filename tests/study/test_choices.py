@@ -63,7 +63,7 @@ def made_up(settings, halving):
 def test_the_rungs(settings, halving, counts):
     search = made_up(settings, halving).search
     assert [stage.settings for stage in search] == counts
-    assert [stage.share for stage in reversed(search)] == [1 / (halving or 1) ** n for n in range(len(counts))]
+    assert [stage.fraction for stage in reversed(search)] == [1 / (halving or 1) ** n for n in range(len(counts))]
 
 
 def test_a_tie_goes_to_the_lower_loss_and_the_next_best_stands_in_for_a_failure():
@@ -283,6 +283,6 @@ def test_mistakes_that_would_show_at_the_end_show_before_the_wait(kit):
     output = problems(grid={"data_seed": [1, 2]}, predict="corpus.csv", **TINY)
     assert re.search("problem +predict .*corpus.csv", output) and "scored on other rows" in output
     assert "chooses by validation scores" in problems(validation_share=0, **RATES, **TINY)
-    assert "does not seem to read it" in problems("script=examples/image_classification.py", grid={"rate": [1, 2]})
-    output = problems("script=examples/without_trainer.py", grid={"rate": [1, 2]}, maximize="gain")
-    assert "Halving needs a Trainer" in output and "does not mention" in output
+    sweep_of(kit, "script=examples/without_trainer.py", halving=2, grid={"rate": [1, 2]}, maximize="gain")
+    output = htctune(kit, "sweep", "s.yaml", "--dry-run", "image=run.sh", "script=examples/without_trainer.py")
+    assert re.search("not checked +study .* has to report eval_gain, and to read each flag.* Halving needs", output)

@@ -1,12 +1,12 @@
 """A task that a user adds, in their own script, has all that the others have."""
 
 import csv
-import re
 
 import pytest
 import torch
 
 from htctune import TASKS, Example, PredictionSettings, UserError
+from htctune.cli.submit.request import parse_request
 from htctune.data.corpus.items import input_corpus
 from tests.changes import NEW_TASK, OWN_SETTINGS, TASK_CLASSES, changed
 from tests.cli.test_command import htctune
@@ -76,11 +76,11 @@ def test_its_mistakes_are_named(kit, tmp_path):
     assert "label_smoothing_factor needs --task" in job.start("--label_smoothing_factor=0.1").wait(2).output
 
 
-def test_check_says_what_it_cannot_check_and_the_recipe_travels(kit):
+def test_check_says_what_it_cannot_check_and_the_recipe_travels(kit, monkeypatch):
     (kit / "mine.yaml").write_text("max_steps: 1\n")
     assert "Only train.py knows its flags" in htctune(kit, "check", *FLAGS.format(".").split(), "image=run.sh")
-    assert "inputs" in (output := htctune(kit, "submit", "--dry-run", "recipe=mine.yaml", "image=run.sh"))
-    assert re.search(r"^inputs *= *mine.yaml", output, re.MULTILINE), output
+    monkeypatch.chdir(kit)
+    assert parse_request(["recipe=mine.yaml"]).inputs == ["mine.yaml"]
 
 
 def test_a_flag_of_ones_own_is_read_recorded_and_fixed(kit, tmp_path, bert):
@@ -99,10 +99,11 @@ def test_its_own_input_is_used_for_rows_without_a_label_too(tmp_path):
         def parse_text(self, row):
             return Example(row.place, f"rate: {row.text('text')}", row.text("topic"))
 
-    for name, content in {
+    files = {
         "with.csv": "text,topic,label\nheld,queue,1\n",
         "without.csv": "text,topic\nheld,queue\n",
-    }.items():
+    }
+    for name, content in files.items():
         (tmp_path / name).write_text(content)
         (item,) = input_corpus(Prefixed(PredictionSettings("run")), [tmp_path / name], [])
         assert (item.example.text, item.example.pair) == ("rate: held", "queue")

@@ -44,6 +44,8 @@ def check_code(request: Request, findings: Findings) -> None:
         for file in files:
             _compile(file)
         kit = Path() if Path("htctune").is_dir() else PACKAGE.parent
+        if not (kit / "htctune/api").is_dir():
+            raise UserError("This kit is older than the command. Run `htctune init --upgrade`, and see CHANGELOG.md.")
         if broken := [message for file in files for message in broken_imports(file, kit)]:
             raise UserError("\n".join([*broken, ADVICE]))
         if not any("htctune" in imported_names(file) for file in files):
