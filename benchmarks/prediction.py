@@ -22,7 +22,7 @@ NEW_TOKENS = 256
 class Work:
     file: str
     text_column: str
-    label_column: str | None  # None for a model that writes, which is taken as it comes
+    label_column: str | None  # None for a model that generates, which is taken as it comes
     rows: int
     batch_sizes: tuple[int, ...]  # that `pipeline` may choose from
 
@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    print_header("Work", "Script", "Time", "Peak memory", "Same answers", "Speed-up")
+    print_header("Work", "Script", "Time", "Peak memory", "Same predictions", "Speed-up")
     for name in options.work:
         with tempfile.TemporaryDirectory() as folder:
             lines = grow(options, Path(folder)) if name == "memory" else compare(name, options, Path(folder))

@@ -32,11 +32,11 @@ from htctune.storage.archive import peek
 
 # The model, and its rows for training and evaluation on a CPU and on a GPU.
 WORK = {
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (800, 488), (1707, 488)),
-    "bert": ("google-bert/bert-base-cased", (128, 32), (1707, 488)),
-    "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", (160, 32), (1000, 256)),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (600, 64), (1707, 488)),
+    "bert": ("google-bert/bert-base-cased", (600, 64), (1707, 488)),
+    "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", (600, 64), (1000, 256)),
 }
-GPU_EPOCHS = 3  # in one, a fast card would mostly time the imports
+GPU_EPOCHS = 3  # in one, a fast GPU would mostly time the imports
 # Further runs of the kit.
 CPU_VARIANTS = {"minilm": ["--deterministic"]}
 GPU_VARIANTS = {"bert": ["--deterministic", "--token_budget 4096"], "smollm": ["--deterministic"]}

@@ -20,6 +20,7 @@ def whole(tmp_path_factory, bert):
 
 
 @pytest.mark.parametrize("has_staging", [True, False], ids=["staging", "spool"])
+@pytest.mark.quick
 def test_a_vacated_job_resumes_where_it_stopped(desk, whole, has_staging):
     desk.linger()
     job = desk.submit("vacated", f"args={FLAGS}", f"staging={desk.pool.staging if has_staging else ''}")
@@ -32,7 +33,6 @@ def test_a_vacated_job_resumes_where_it_stopped(desk, whole, has_staging):
     assert desk.log("vacated", "out").count("Training on CPU") == 2
 
 
-@pytest.mark.quick
 def test_entities_are_learnt_through_an_eviction_and_their_model_starts_a_new_run(desk, tmp_path, bert):
     flags = f"{FLAGS} --task token_classification --train_file data/names.conll"
     desk.linger()
