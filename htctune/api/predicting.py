@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from htctune.api.finding import InputFiles
+from htctune.api.starting import Job
 from htctune.data.corpus.items import Corpus, input_corpus
 from htctune.data.corpus.survey import Survey, survey_input
-from htctune.job.job import Job
 from htctune.job.machine.device import tuned_for_slot
 from htctune.log import log
 from htctune.models.source import ModelSource

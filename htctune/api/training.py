@@ -10,11 +10,12 @@ import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
+from htctune.api.starting import Job
 from htctune.data.corpus.test_set import read_test_set
 from htctune.data.preparation import prepare
 from htctune.data.reader import Reader
 from htctune.data.sources import DataSource
-from htctune.job.job import Job
+from htctune.job.job import BaseJob
 from htctune.log import log
 from htctune.models.export.exporting import export_model
 from htctune.models.loading import load_for_training
@@ -32,7 +33,7 @@ from htctune.trainer.training_arguments import arguments_for
 class TrainingData:
     train: Dataset
     validation: Dataset | None
-    test: Callable[[Job], None] | None  # scores the delivered model; for `job.train`
+    test: Callable[[BaseJob], None] | None  # scores the delivered model; for `job.train`
     labels: list[str]  # the classes, if the task has any
     tokenizer: PreTrainedTokenizerBase
     rules: Rules

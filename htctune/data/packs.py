@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from htctune.data import archives
+from htctune.data import unpacking
 from htctune.errors import UserError
 from htctune.log import log
 from htctune.settings import Settings
@@ -23,7 +23,7 @@ class Pack:
     manifest: dict[str, Any]
 
     def folder(self) -> Path:
-        return archives.unpacked(self.archive, "Pack it again.")
+        return unpacking.unpacked(self.archive, "Pack it again.")
 
 
 def find_pack(settings: Settings, only_model: bool = False) -> Pack | None:

@@ -22,7 +22,9 @@ from htctune.storage.record import to_json
 S = TypeVar("S", bound=JobSettings)
 
 
-class Job(Process, Generic[S]):
+class BaseJob(Process, Generic[S]):
+    """All of `htctune.Job` that needs no Trainer."""
+
     checkpoints: Checkpoints  # from `begin` on
 
     def __init__(self, read_settings: Callable[[list[str]], S]) -> None:

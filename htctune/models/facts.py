@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from htctune.data.archives import numbers_in
+from htctune.data.unpacking import numbers_in
 from htctune.errors import UserError
 from htctune.models.source import ADAPTER_WEIGHTS, ModelSource, model_files, read_json
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from htctune.data import archives
+from htctune.data import unpacking
 from htctune.data.hub import downloading
 from htctune.data.packs import Pack
 from htctune.data.sources import Pin, pinned_revision
@@ -52,7 +52,7 @@ class ModelSource:
         if self.base:
             return self.base.with_weights()
         if self.archive:
-            return archives.unpacked(self.archive, "Copy it again.") / MODEL
+            return unpacking.unpacked(self.archive, "Copy it again.") / MODEL
         for pattern in WEIGHT_FILES:
             if self.on_hub:
                 _download(self.name, self.revision, [pattern])
@@ -96,8 +96,8 @@ def _find(name: str, revision: str | None, pin: Pin) -> ModelSource:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return ModelSource(name, None, folder, pin(model_files(folder)))
-    if archives.is_model_archive(name):
-        outline = archives.model_without_weights(folder)
+    if unpacking.is_model_archive(name):
+        outline = unpacking.model_without_weights(folder)
         return ModelSource(name, None, outline, f"archive {checksum_of(folder)}", archive=folder)
     if folder.name == MODEL and (record := Store(folder.parent).read_record()) and record.is_delivered_elsewhere:
         raise UserError(f"The model of {record.run} is in {record.delivered_to}. Name that file.")

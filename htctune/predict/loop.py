@@ -7,7 +7,7 @@ from typing import Any
 
 from htctune.data.corpus.items import Corpus, Item
 from htctune.job.checkpoints.side_archive import SideArchive
-from htctune.job.job import Job
+from htctune.job.job import BaseJob
 from htctune.log import duration, log
 from htctune.predict.predictor import Predictor
 from htctune.predict.saved_predictions import SavedPredictions
@@ -19,7 +19,7 @@ LOG_SECONDS = 60
 
 
 class PredictionLoop:
-    def __init__(self, predictor: Predictor, saver: Job | SideArchive, total: int) -> None:
+    def __init__(self, predictor: Predictor, saver: BaseJob | SideArchive, total: int) -> None:
         self.predictor, self.saver, self.total = predictor, saver, total
         self.saved = SavedPredictions(saver.scratch, saver.resume_from, predictor.precision)
         self.first_row = self.reported = self.saved.rows

@@ -7,7 +7,7 @@ import xxhash
 
 from htctune.data.corpus.test_set import TestSet
 from htctune.job.checkpoints.side_archive import SideArchive
-from htctune.job.job import Job
+from htctune.job.job import BaseJob
 from htctune.log import log
 from htctune.models.source import ADAPTER_CONFIG, ModelSource
 from htctune.predict.loop import PredictionLoop
@@ -19,7 +19,7 @@ from htctune.storage.store import TEST_PREDICTIONS
 from htctune.tasks.model_tokenization import ModelTokenization
 
 
-def run_test(job: Job, test: TestSet, trained: ModelTokenization) -> None:
+def run_test(job: BaseJob, test: TestSet, trained: ModelTokenization) -> None:
     settings, run = trained.task.settings, job.run
     # Predictions are reused only for the same weights, the same rows and the same way of predicting.
     ingredients = [run.record.id, job.step, settings.merge_lora, test.pin, settings.max_new_tokens]

@@ -6,7 +6,7 @@ import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
-from htctune.job.job import Job
+from htctune.job.job import BaseJob
 from htctune.job.machine import device, ranks
 from htctune.job.progress import Progress
 from htctune.job.tracking import open_tensorboard, open_wandb
@@ -18,11 +18,11 @@ from htctune.storage.record import metric_events
 class Reporter(TrainerCallback):
     progress: Progress  # once Trainer knows the steps
 
-    def __init__(self, trainer: Any, job: Job) -> None:
+    def __init__(self, trainer: Any, job: BaseJob) -> None:
         self.trainer, self.job = trainer, job
 
     @classmethod
-    def replace_reporters(cls, trainer: Any, job: Job) -> None:
+    def replace_reporters(cls, trainer: Any, job: BaseJob) -> None:
         """Replaces Trainer's reporting callbacks, which draw progress bars and begin anew at each start."""
         for reporter in (ProgressCallback, PrinterCallback, WandbCallback, TensorBoardCallback):
             trainer.pop_callback(reporter)

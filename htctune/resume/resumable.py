@@ -12,7 +12,7 @@ import torch
 from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 
 from htctune.errors import UserError
-from htctune.job.job import Job
+from htctune.job.job import BaseJob
 from htctune.job.machine import device, fsdp_tensors, ranks, slot
 from htctune.job.progress import list_scores, write_metrics
 from htctune.log import log
@@ -28,7 +28,7 @@ from htctune.settings.declarations import step_of_pause
 from htctune.storage.record import metric_events, without_timings
 
 
-def make_resumable(trainer: Any, job: Job) -> "Resumable":
+def make_resumable(trainer: Any, job: BaseJob) -> "Resumable":
     """Puts the overrides in front of the trainer's own class.
 
     The user has built the trainer already, from any subclass, so changing its class is the only way to reach it.
@@ -41,7 +41,7 @@ def make_resumable(trainer: Any, job: Job) -> "Resumable":
 
 
 class Resumable(Saving):
-    def _set_up(self, job: Job, saves_own_optimizer: bool) -> None:
+    def _set_up(self, job: BaseJob, saves_own_optimizer: bool) -> None:
         super()._set_up(job, saves_own_optimizer)
         self.health = Health(self.model, self.accelerator.scaler)
         self.is_evaluating = False

@@ -14,7 +14,7 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from htctune.errors import UserError
-from htctune.job.job import Job
+from htctune.job.job import BaseJob
 from htctune.job.machine import device, ranks
 from htctune.job.machine.fsdp_tensors import is_sharded
 from htctune.resume import fsdp_checkpoint
@@ -48,7 +48,7 @@ class Saving(Trainer):
     optimizer: Any
     lr_scheduler: Any
 
-    def _set_up(self, job: Job, saves_own_optimizer: bool) -> None:
+    def _set_up(self, job: BaseJob, saves_own_optimizer: bool) -> None:
         """Stands for `__init__`, since the trainer exists already when it gets these overrides."""
         self.job, self.saves_own_optimizer = job, saves_own_optimizer
         self.has_shards = is_sharded(self.model)

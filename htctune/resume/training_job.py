@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from htctune.errors import EXIT_CHECKPOINT
 from htctune.job.checkpoints.side_archive import Paused
-from htctune.job.job import Job, S
+from htctune.job.job import BaseJob, S
 from htctune.job.machine import ranks
 from htctune.resume.guard import require_known_trainer
 from htctune.resume.result import TrainResult
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 
-class TrainingJob(Job[S]):
+class TrainingJob(BaseJob[S]):
     def __init__(self, read_settings: Callable[[list[str]], S]) -> None:
         super().__init__(read_settings)
         if module := sys.modules.get("transformers.training_args"):
@@ -51,7 +51,7 @@ class TrainingJob(Job[S]):
         self,
         trainer: "Trainer",
         export: Callable[[Path], None] | None = None,
-        test: Callable[[Job], None] | None = None,
+        test: Callable[[BaseJob], None] | None = None,
     ) -> TrainResult:
         """Trains from the newest checkpoint, writes results/RUN/model, and returns the final metrics.
 
@@ -78,7 +78,7 @@ class TrainingJob(Job[S]):
             self.fail(error)
         return result
 
-    def _test(self, test: Callable[[Job], None], trainer: Any) -> None:
+    def _test(self, test: Callable[[BaseJob], None], trainer: Any) -> None:
         from htctune.job.machine.device import moved_off_the_gpu
 
         def test_on_main() -> bool:

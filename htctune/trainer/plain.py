@@ -36,7 +36,7 @@ class PlainRows(torch.utils.data.Dataset):
         return {"attention_mask": [1] * len(row["input_ids"])} | row
 
 
-def overrides(trainer: Any, method: str) -> bool:
+def overrides(trainer: Trainer, method: str) -> bool:
     return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
 
 

@@ -10,7 +10,7 @@ import pytest
 from tests.harness import KIT, At, Job
 
 SCRIPT = KIT / "examples/without_trainer.py"
-STEP = "htctune.job.job:Job.end_step"
+STEP = "htctune.job.job:BaseJob.end_step"
 WORDS = Counter((KIT / "data/sample.csv").read_text().lower().split())
 
 

@@ -37,7 +37,7 @@ def _pretend_bf16_is_native(*_):
 
 
 NO_DROPOUT = At("htctune.resume.resumable:Resumable.train_to_the_end", 1, _turn_dropout_off)
-NATIVE_BF16 = At("htctune.job.job:Job.__init__", 1, _pretend_bf16_is_native)
+NATIVE_BF16 = At("htctune.job.job:BaseJob.__init__", 1, _pretend_bf16_is_native)
 
 
 def uneven(folder, task, model):

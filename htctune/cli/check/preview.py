@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from htctune import sizes
-from htctune.data.archives import count_parameters
 from htctune.data.hub import downloading
 from htctune.data.preparation import Data, prepare, while_there_is_time
 from htctune.data.reader import Reader
 from htctune.data.remarks import Counts
 from htctune.data.sources import DataSource
 from htctune.data.splits.validation import is_sample
+from htctune.data.unpacking import count_parameters
 from htctune.models.export.form import delivers_all_weights, merges_adapter
 from htctune.models.facts import overflows_in_fp16, weight_sizes
 from htctune.models.source import ModelSource, model_files

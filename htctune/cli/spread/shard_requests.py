@@ -16,10 +16,10 @@ from htctune.cli.spread.shard_plan import OF_THE_FILES, ShardPlan
 from htctune.cli.spread.splitting import rows_of_shards, write_shards
 from htctune.cli.submit.recall import remember
 from htctune.cli.submit.request import Request, parse_request
-from htctune.data.archives import is_model_archive
 from htctune.data.corpus.input_files import find_input
 from htctune.data.corpus.items import Corpus, input_corpus
 from htctune.data.corpus.survey import survey_input
+from htctune.data.unpacking import is_model_archive
 from htctune.errors import UserError
 from htctune.log import printable, size
 from htctune.models.source import ModelSource, find_model

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from htctune.job.job import Job
+from htctune.job.job import BaseJob
 from htctune.log import log
 from htctune.storage.archive import Damaged, extract_archive, files_in, write_archive
 
@@ -16,9 +16,9 @@ class Paused(Exception):
 
 
 class SideArchive:
-    """To a loop it looks like a Job, with `resume_from`, `stop_signal` and `end_step`. It is for one process."""
+    """To a loop it looks like a BaseJob, with `resume_from`, `stop_signal` and `end_step`. It is for one process."""
 
-    def __init__(self, job: Job, name: str) -> None:
+    def __init__(self, job: BaseJob, name: str) -> None:
         self.job, self.publisher = job, job.checkpoints.publisher
         self.scratch = job.scratch / name
         self.archive = job.run.store.folder / f"{name}.tar"
