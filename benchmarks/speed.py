@@ -37,8 +37,7 @@ WORK = {
     "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", (600, 64), (1000, 256)),
 }
 GPU_EPOCHS = 3  # in one, a fast GPU would mostly time the imports
-# Further runs of the kit.
-CPU_VARIANTS = {"minilm": ["--deterministic"]}
+# Further runs of the kit on a GPU.
 GPU_VARIANTS = {"bert": ["--deterministic", "--token_budget 4096"], "smollm": ["--deterministic"]}
 # With --short: the kit and one rival at a time, the most telling first, and their training rows on a GPU.
 SHORT = [
@@ -148,8 +147,8 @@ def contenders(comparison: Comparison, hardware: Hardware, is_short: bool, folde
             commands[f"expert, batch 32, {precision}"] = baseline("expert", precision)
             commands[f"kit, batch 8, {precision}"] = kit(precision, LIKE_EXAMPLE)
         commands["example, batch 8, fp32"] = baseline("example", "fp32")
-    if not is_short:
-        for variant in (GPU_VARIANTS if hardware.has_gpu else CPU_VARIANTS).get(work, []):
+    if hardware.has_gpu and not is_short:
+        for variant in GPU_VARIANTS.get(work, []):
             commands[f"{name}, {variant}"] = kit(best, f"{flags} {variant}")
     return {name: command for name, command in commands.items() if comparison.only in name}
 

@@ -155,5 +155,6 @@ def _greedy(model: Any, tokenizer: Any) -> Any:
 
 def _prediction(ids: list[int], stops: list[int], tokenizer: Any) -> dict[str, Any]:
     end = next((index for index, token in enumerate(ids) if token in stops), None)
-    prediction = {"prediction": tokenizer.decode(ids[:end], skip_special_tokens=True)}
+    text = tokenizer.decode(ids[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    prediction = {"prediction": text}
     return prediction | {"is_unfinished": True} if end is None else prediction

@@ -181,7 +181,7 @@ class CausalHead(Head):
         return (
             "from transformers import pipeline\n\n"
             'generate = pipeline("text-generation", model=folder, tokenizer=folder)\n'
-            f"print(generate({prompt}, return_full_text=False))"
+            f"print(generate({prompt}, return_full_text=False, clean_up_tokenization_spaces=False))"
         )
 
 
@@ -223,7 +223,7 @@ class Seq2SeqHead(Head):
             "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
             "model = AutoModelForSeq2SeqLM.from_pretrained(folder)\n"
             'answer = model.generate(**tokenizer("Your text", truncation=True, return_tensors="pt"))\n'
-            "print(tokenizer.decode(answer[0], skip_special_tokens=True))"
+            "print(tokenizer.decode(answer[0], skip_special_tokens=True, clean_up_tokenization_spaces=False))"
         )
 
 

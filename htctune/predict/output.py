@@ -45,6 +45,10 @@ class Output:
         summary = {"rows": survey.rows, "without_text": survey.without_text, "scored": survey.labelled}
         summary |= {"truncated": cut, "unfinished": unfinished}
         scores = self.metrics.summary(heed_signal) if self.metrics else {}
+        if (inputs := scores.get("inputs", survey.labelled)) < survey.labelled:
+            log.info(f"The rows have {inputs:,} different inputs. Each is scored once, against all its references.")
+        if (groups := scores.get("groups", inputs)) < inputs:
+            log.info(f"The intervals allow for rows that share their text or group: there are {groups:,} such sets.")
         for line in _describe(scores):
             log.info(line)
         warnings = list(_warnings(scores.get("metrics", {})))
@@ -56,7 +60,7 @@ class Output:
         for item, prediction in predicted:
             self.counts.update(["rows", *prediction.keys() & {"is_cut", "is_unfinished"}])
             if self.metrics and item.example and item.label is not None:
-                self.metrics.add(item.label, prediction, item.row.place, item.example.as_text())
+                self.metrics.add(item.label, prediction, item.example)
             kept = {new_name: item.row.record.get(name) for name, new_name in self.names.items()}
             yield kept | {name: prediction.get(name) for name in self.added}
 

@@ -47,11 +47,8 @@ class Predictor:
         self.task.attach(model, tokenization.tokenizer)
         self.tokens = settings.token_budget or self._tokens_that_fit()
         self.device_name = device_name(model.device)
-        if not hardware.has_gpu:
-            if self.new_tokens:
-                cpu.tune_allocators(saves_memory=bool(settings.load_in_4bit))
-            else:  # a batch's shapes seldom come again, and the kernels of earlier ones would fragment the memory
-                cpu.keep_kernels(8)
+        if not hardware.has_gpu:  # only generation meets the same shapes again
+            cpu.keep_kernels(64 if self.new_tokens else 8)
         quantized = ", from weights in 4 bits" if in_4_bits else ""
         log.info(f"Predicting with {tokenization.model.name} on {self.device_name}, in {self.precision}{quantized}.")
 

@@ -16,7 +16,6 @@ from htctune.data.rows import Encoded
 from htctune.errors import UserError, is_out_of_gpu_memory
 from htctune.job.machine import fsdp_tensors, ranks
 from htctune.log import log
-from htctune.models import quantization
 from htctune.resume.extras import TrainerExtras
 from htctune.settings.arguments import PLAIN_HOOKS, idle_arguments
 from htctune.settings.flags import raise_all
@@ -74,7 +73,7 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
         else:
             self.memory = Memory(self.model, args, settings.token_budget, task.packs_rows, self._flat_width())
         if args.device.type == "cpu":
-            cpu.tune_allocators(saves_memory=self.is_sharded or bool(quantization.quantized_layers(self.model)))
+            cpu.keep_kernels(64)
         if scaler := self.accelerator.scaler:  # it sets itself up at its first loss, which a GPU with no rows never has
             scaler.scale(torch.zeros((), device=args.device))
         if ranks.count() > 1:  # NCCL takes its memory at the first use, when torch might hold all that the GPU has

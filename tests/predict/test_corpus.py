@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import re
 from types import SimpleNamespace
 
 import openpyxl
@@ -149,10 +150,10 @@ def test_answers_are_scored_if_they_are_the_models(tmp_path):
 
 def test_an_interval_without_width_is_warned_of(tmp_path, monkeypatch):
     monkeypatch.setattr("htctune.tasks.metrics.bootstrap.RESAMPLES", 20)
-    corpus, survey = read(tmp_path / "a.csv", "text,label\nx,a\ny,b\n")
+    corpus, survey = read(tmp_path / "a.csv", "text,label\nx,1\ny,2\n", task="regression")
     output = Output(corpus.task, corpus, survey, [])
-    output.write(tmp_path / "out.csv", ((item, {"prediction": item.label, "score": 1.0}) for item in corpus))
-    assert "test_accuracy and test_macro_f1 has no width" in output.summary(512, 0)["remarks"][0]
+    output.write(tmp_path / "out.csv", ((item, {"prediction": item.label}) for item in corpus))
+    assert re.search("test_mse and test_mae .*has no width", output.summary(512, 0)["remarks"][0])
 
 
 def test_conll_by_another_name_is_not_taken_for_lines_of_text(tmp_path):

@@ -5,19 +5,24 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import sacrebleu
+import transformers
 from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix, f1_score, precision_recall_fscore_support
 
+from htctune.data.examples import Example
+from htctune.models.generation import _prediction
 from htctune.tasks.metrics.classes import LabelSets, OneLabel
 from htctune.tasks.metrics.entities import Entities
+from htctune.tasks.metrics.intervals import proportion_interval, resampled_counts
 from htctune.tasks.metrics.numbers import Numbers
 from htctune.tasks.metrics.texts import Texts, part_that_counts
 
 
-def summary_of(kind, truths, answers, labels=(), pattern=None):
+def summary_of(kind, truths, answers, labels=(), pattern=None, texts=None):
     scoring = kind(list(labels), SimpleNamespace(answer_pattern=pattern))
     for number, (truth, answer) in enumerate(zip(truths, answers, strict=True)):
-        scoring.add(truth, answer, f"line {number}", "text")
+        scoring.add(truth, answer, Example(f"line {number}", texts[number] if texts else f"text {number}"))
     return scoring.summary()
 
 
@@ -79,3 +84,52 @@ def test_an_answer_that_lacks_the_pattern_is_wrong():
     answers = [{"prediction": text} for text in ("so #### 1", "2", "#### 4")]
     summary = summary_of(Texts, ["#### 1", "#### 2", "#### 3"], answers, pattern="#### (.*)")
     assert summary["metrics"]["test_exact_match"] == pytest.approx(1 / 3)
+
+
+def test_reasoning_is_not_scored():
+    texts = ["<think>\nIce is frozen.\n</think>\n\nyes", "Fire burns.</think>no", "<think>yes"]
+    answers = [{"prediction": text} for text in texts]
+    summary = summary_of(Texts, ["yes", "<think>Hot.</think> no", "yes"], answers, pattern="yes|no")
+    assert summary["metrics"]["test_exact_match"] == pytest.approx(2 / 3)
+
+
+def test_each_input_is_scored_once_against_all_its_references():
+    cafe, pub = ["The cafe is cheap.", "Prices are low here."], ["The pub is loud.", "It is a noisy pub."]
+    answers = [{"prediction": text} for text in [cafe[1], "A loud pub."] * 2]
+    summary = summary_of(Texts, [cafe[0], pub[0], cafe[1], pub[1]], answers, texts=["cafe", "pub"] * 2)
+    expected = sacrebleu.corpus_chrf([cafe[1], "A loud pub."], list(zip(cafe, pub, strict=True))).score
+    assert summary["metrics"]["test_chrf"] == pytest.approx(expected)
+    assert (summary["metrics"]["test_exact_match"], summary["inputs"]) == (0.5, 2)
+
+
+def test_a_space_before_a_question_mark_stays():
+    tokenizer = transformers.ByT5Tokenizer(clean_up_tokenization_spaces=True)
+    ids = tokenizer("Quelle gare ?")["input_ids"]
+    assert _prediction(ids, [tokenizer.eos_token_id], tokenizer) == {"prediction": "Quelle gare ?"}
+
+
+def test_a_perfect_score_has_the_exact_interval():
+    metrics = summary_of(OneLabel, ["a", "b"] * 15, [{"prediction": "a"}, {"prediction": "b"}] * 15, "ab")["metrics"]
+    expected = binomtest(30, 30).proportion_ci()
+    assert (metrics["test_accuracy_low"], metrics["test_accuracy_high"]) == pytest.approx(expected)
+
+
+def test_copies_of_the_rows_do_not_narrow_the_interval():
+    labels, answers = ["a"] * 80 + ["b"] * 20, [{"prediction": "a"}] * 100
+    texts = [f"text {number}" for number in range(100)]
+    once, often = (summary_of(OneLabel, labels * n, answers * n, "ab", texts=texts * n)["metrics"] for n in (1, 9))
+    assert all(often[name] == pytest.approx(once[name], abs=0.01) for name in once if "accuracy" in name)
+
+
+@pytest.mark.parametrize("accuracy", [0.6, 0.9, 0.99])
+@pytest.mark.parametrize(("rows", "group_size"), [(30, 1), (300, 1), (3000, 1), (30, 3), (300, 10), (3000, 30)])
+def test_the_interval_covers_the_true_accuracy(accuracy, rows, group_size):
+    """Each group has an accuracy of its own, so that two of its rows have a correlation of one third."""
+    generator, groups, covered = np.random.default_rng(0), np.arange(rows) // group_size, []
+    for seed in range(400):
+        chances = generator.beta(2 * accuracy, 2 * (1 - accuracy), rows // group_size)
+        is_wrong = (generator.random(rows) >= chances[groups]).astype(int)
+        values = [counts[0] / counts.sum() for counts in resampled_counts(is_wrong, groups, 60, seed)]
+        low, high = proportion_interval(1 - is_wrong.mean(), values, rows, len(chances))
+        covered.append(low <= accuracy <= high)
+    assert np.mean(covered) >= 0.93

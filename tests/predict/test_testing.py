@@ -91,7 +91,7 @@ def test_the_report_shows_each_test(tested, kit):
     htctune(kit, "report")
     page = (kit / "results/report.html").read_text()
     assert page.count("Confusion matrix") == page.count("&lt;script&gt;") == len(TASKS)
-    assert re.search(r"0\.\d+ \(0\.\d+ to [01]\.\d+\)", page) and "Always guessing" in page
+    assert re.search(r"0\.\d+ \(0\.\d+ to [01]\.\d+\)", page) and "Always predicting" in page
     assert "no longer tested fairly" in htctune(kit, "report", "--sort", "test_accuracy", code=2)
 
 

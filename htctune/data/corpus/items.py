@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from htctune.data.columns import Layout, MissingColumns, advice_on_columns, is_label_role, missing_columns
-from htctune.data.examples import Example
+from htctune.data.columns import Layout, MissingColumns, advice_on_columns, fold, is_label_role, missing_columns
+from htctune.data.examples import Example, group_in
 from htctune.data.formats.files import read_file, read_options, refuse_idle_options
 from htctune.data.labels.collecting import Labels
 from htctune.data.rows import Row
@@ -45,6 +45,7 @@ class Corpus:
             if not (example and example.is_labelled and self.reads_labels):
                 yield Item(row, example)
                 continue
+            example.group = _group_of(row, self.settings)
             if self.labels:
                 self.labels.require(example)
             yield Item(row, example, self.task.true_label(example))
@@ -117,3 +118,8 @@ def _with_a_text(rows: Iterator[Row], layouts: list[Layout]) -> Iterator[Row]:
         yield row
     if error:
         raise error
+
+
+def _group_of(row: Row, settings: Settings) -> str:
+    cells = (cell for name, cell in row.record.items() if fold(name) == fold(settings.group_column or ""))
+    return group_in(next(cells, None), row.place) if settings.group_column else ""

@@ -3,19 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from htctune.data.columns import fold
 from htctune.data.corpus.items import Corpus, Item
 from htctune.data.corpus.survey import Survey, require_labels, survey_of
-from htctune.data.examples import group_in
 from htctune.data.formats.hub_datasets import load_splits
 from htctune.data.preparation import Data
-from htctune.data.rows import Row
 from htctune.data.sources import DataSource
 from htctune.data.splits import hold_out
 from htctune.data.splits.validation import is_sample
 from htctune.data.task_format import TaskFormat
 from htctune.data.tokenization import Tokenization
-from htctune.settings import Settings
 
 WHERE_SEEN = {"train": "is also trained on, which flatters the scores", "validation": "is also in the validation data"}
 
@@ -48,7 +44,6 @@ def read_test_set(
         nonlocal ungrouped
         for item in sample(corpus) if sample else corpus:
             if item.example and item.label is not None:
-                item.example.group = _group_of(item.row, settings)
                 ungrouped += not item.example.group
                 keys.extend(hold_out.keys_of(item.example))
             yield item
@@ -69,8 +64,3 @@ def read_test_set(
             f"{ungrouped:,} test row(s) have no {settings.group_column!r}, so their groups may be trained on too."
         )
     return TestSet(corpus, survey, source.test_pin, {f"also_in_{role}": count for role, count in seen.items()})
-
-
-def _group_of(row: Row, settings: Settings) -> str:
-    cells = (cell for name, cell in row.record.items() if fold(name) == fold(settings.group_column or ""))
-    return group_in(next(cells, None), row.place) if settings.group_column else ""

@@ -1,6 +1,7 @@
 """What all metrics share: counting rows, the bootstrap, the confusion matrix, and the worst mistakes."""
 
 import heapq
+from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable
 from importlib.util import find_spec
@@ -8,8 +9,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from htctune.data.examples import Example
 from htctune.errors import UserError
 from htctune.settings import Settings
+from htctune.tasks.metrics.intervals import percentile_interval, proportion_interval, resampled_counts
 from htctune.trainer.task_loss import Prediction
 
 SEED, RESAMPLES = 0, 1000
@@ -20,10 +23,11 @@ MAX_CELLS = 2500  # of a confusion matrix that goes into run.json
 class Metrics:
     """Scores predictions, for validation and for the test alike. A subclass defines `higher_is_better` and `compute`.
 
-    It keeps no text. Rows with the same outcome are only counted, and the bootstrap draws new counts.
+    Rows with the same outcome are only counted, and the bootstrap draws new counts.
     """
 
     higher_is_better: ClassVar[dict[str, bool]] = {}  # for each metric. The first is the task's main one.
+    proportions: ClassVar[tuple[str, ...]] = ()  # the metrics that lie between 0 and 1
     modules: ClassVar[tuple[str, ...]] = ()  # of the libraries that it needs
 
     def __init__(self, classes: list[str], settings: Settings) -> None:
@@ -33,6 +37,8 @@ class Metrics:
         self.confusion: Counter[tuple[str, str]] = Counter()  # by label and prediction
         self.mistakes: list[tuple[float, int, dict[str, Any]]] = []  # a heap
         self.rows = 0
+        self.numbers_of_outcomes: dict[Hashable, int] = {}
+        self.row_outcomes, self.row_groups = array("I"), array("Q")  # of a test, for the bootstrap
 
     @classmethod
     def require_libraries(cls) -> None:
@@ -81,10 +87,14 @@ class Metrics:
         self.outcomes[outcome] += 1
         return outcome
 
-    def add(self, label: Any, prediction: Prediction, place: str, text: str) -> None:
-        """Counts a row, and keeps it if it is among the worst mistakes."""
-        if (severity := self.severity(label, prediction, self.count(label, prediction))) is not None:
-            mistake = {"place": place, "text": text[:SHOWN_CHARACTERS]} | self.shown(label, prediction)
+    def add(self, label: Any, prediction: Prediction, example: Example) -> None:
+        """Counts a test row, and keeps it if it is among the worst mistakes."""
+        outcome = self.count(label, prediction)
+        self.row_outcomes.append(self.numbers_of_outcomes.setdefault(outcome, len(self.numbers_of_outcomes)))
+        self.row_groups.append(group_key(example))
+        if (severity := self.severity(label, prediction, outcome)) is not None:
+            mistake = {"place": example.place, "text": example.as_text()[:SHOWN_CHARACTERS]}
+            mistake |= self.shown(label, prediction)
             keep = heapq.heappush if len(self.mistakes) < MISTAKES else heapq.heappushpop
             keep(self.mistakes, (severity, -self.rows, mistake))
 
@@ -97,17 +107,20 @@ class Metrics:
     def summary(self, heed_signal: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """Gives the test's scores with their 95% intervals, and its details."""
         table, counts = self.table(), np.array(list(self.outcomes.values()))
-        generator = np.random.default_rng(SEED)
+        names, groups = np.unique(self.row_groups, return_inverse=True)
         resamples = []
-        for _ in range(RESAMPLES):
+        for drawn in resampled_counts(np.array(self.row_outcomes), groups, RESAMPLES, SEED):
             heed_signal()  # with many rows, these take longer than an eviction allows
-            resamples.append(self.weighted(table, generator.multinomial(self.rows, counts / self.rows)))
+            resamples.append(self.weighted(table, drawn))
         metrics: dict[str, float] = {}
         for name, value in self.scores().items():
             values = [each[name] for each in resamples if not np.isnan(each[name])] or [np.nan]
-            low, high = np.percentile(values, [2.5, 97.5])
-            metrics |= {f"test_{name}": value, f"test_{name}_low": float(low), f"test_{name}_high": float(high)}
-        details = self.details(table, counts)
+            if name in self.proportions:
+                low, high = proportion_interval(value, values, self.rows, len(names))
+            else:
+                low, high = percentile_interval(values, len(names))
+            metrics |= {f"test_{name}": value, f"test_{name}_low": low, f"test_{name}_high": high}
+        details = self.details(table, counts) | {"groups": len(names)}
         return {"metrics": metrics} | details | {"confusion": self._cells(), "mistakes": self._worst()}
 
     def _cells(self) -> list[list[Any]]:
@@ -116,6 +129,14 @@ class Metrics:
 
     def _worst(self) -> list[dict[str, Any]]:
         return [mistake for _, _, mistake in sorted(self.mistakes, reverse=True)]
+
+
+def group_key(example: Example) -> int:
+    """Gives the same number to rows that depend on each other: those of one group, or else those of one input."""
+    from htctune.data.splits import hold_out  # which imports pyarrow, too slow for every command
+
+    keys = hold_out.read_keys(hold_out.keys_of(example))[0]
+    return int(keys[hold_out.GROUP if example.group else hold_out.QUESTION])
 
 
 def class_scores(label: str, right: int, rows: int, predicted: int) -> dict[str, Any]:

@@ -15,6 +15,7 @@ NONE = "(none)"  # in a confusion matrix
 
 class OneLabel(Metrics):
     higher_is_better: ClassVar = {"accuracy": True, "macro_f1": True}
+    proportions = ("accuracy", "macro_f1")
 
     def __init__(self, classes: list[str], settings: Settings) -> None:
         super().__init__(classes, settings)
@@ -51,6 +52,7 @@ class OneLabel(Metrics):
 
 class LabelSets(Metrics):
     higher_is_better: ClassVar = {"micro_f1": True, "macro_f1": True}
+    proportions = ("micro_f1", "macro_f1")
     modules = ("sklearn",)
 
     def outcome(self, label: list[str], prediction: Prediction) -> tuple[tuple[str, ...], ...]:

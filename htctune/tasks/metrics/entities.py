@@ -13,6 +13,7 @@ from htctune.trainer.task_loss import Prediction
 
 class Entities(Metrics):
     higher_is_better: ClassVar = {"f1": True, "precision": True, "recall": True}
+    proportions = ("f1", "precision", "recall")
     modules = ("seqscore",)
 
     def outcome(self, label: list[str], prediction: Prediction) -> tuple[int, int, int]:

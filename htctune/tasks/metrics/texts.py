@@ -1,10 +1,12 @@
 """Metrics for generated text."""
 
 import re
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
+from htctune.data.examples import Example
 from htctune.settings import Settings
 from htctune.tasks.metrics.bootstrap import SHOWN_CHARACTERS, Metrics
 from htctune.trainer.task_loss import Prediction
@@ -15,6 +17,7 @@ MATCHES = {True: "exact match", False: "no match"}
 
 class Texts(Metrics):
     higher_is_better: ClassVar = {"exact_match": True, "chrf": True}
+    proportions = ("exact_match",)
     modules = ("sacrebleu",)
 
     def __init__(self, classes: list[str], settings: Settings) -> None:
@@ -23,21 +26,35 @@ class Texts(Metrics):
 
         self.pattern = settings.answer_pattern
         self.chrf = CHRF()
+        self.inputs: dict[str, tuple[list[str], Prediction, Example]] = {}
 
-    def outcome(self, label: str, prediction: Prediction) -> tuple[int, ...]:
-        """Notes whether the text matches, and the counts of characters from which sacreBLEU makes chrF."""
+    def add(self, label: str, prediction: Prediction, example: Example) -> None:
+        """Collects the references of each input. They may be anywhere in the file, so `summary` does the scoring."""
+        key = repr([example.text, example.messages, example.options])
+        references, _, _ = self.inputs.setdefault(key, ([], prediction, example))
+        references.append(final_answer(label))
+
+    def summary(self, heed_signal: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        for references, prediction, example in self.inputs.values():
+            heed_signal()
+            super().add(references, {"prediction": final_answer(prediction["prediction"])}, example)
+        self.inputs.clear()
+        return super().summary(heed_signal) | {"inputs": self.rows}
+
+    def outcome(self, label: list[str], prediction: Prediction) -> tuple[int, ...]:
+        """Notes whether the text matches a reference, and the counts of characters from which sacreBLEU makes chrF."""
         predicted = prediction["prediction"]
-        expected = part_that_counts(label, self.pattern)
-        is_exact = expected is not None and expected == part_that_counts(predicted, self.pattern)
-        (statistics,) = self.chrf._extract_corpus_statistics([predicted], [[label]])
+        expected = {part_that_counts(reference, self.pattern) for reference in label} - {None}
+        is_exact = part_that_counts(predicted, self.pattern) in expected
+        (statistics,) = self.chrf._extract_corpus_statistics([predicted], [[reference] for reference in label])
         self.confusion[MATCHES[is_exact], BANDS[min(int(self._chrf(statistics) / 25), 3)]] += 1
         return is_exact, *statistics
 
-    def severity(self, label: str, prediction: Prediction, outcome: Any) -> float | None:
+    def severity(self, label: list[str], prediction: Prediction, outcome: Any) -> float | None:
         return None if outcome[0] else -self._chrf(outcome[1:])
 
-    def shown(self, label: str, prediction: Prediction) -> dict[str, Any]:
-        return {"truth": label[:SHOWN_CHARACTERS], "prediction": prediction["prediction"][:SHOWN_CHARACTERS]}
+    def shown(self, label: list[str], prediction: Prediction) -> dict[str, Any]:
+        return {"truth": label[0][:SHOWN_CHARACTERS], "prediction": prediction["prediction"][:SHOWN_CHARACTERS]}
 
     def weighted(self, table: np.ndarray, counts: np.ndarray) -> dict[str, float]:
         matches, *statistics = (counts @ table).tolist()
@@ -48,6 +65,14 @@ class Texts(Metrics):
 
     def _chrf(self, statistics: Any) -> float:
         return self.chrf._compute_score_from_stats(statistics).score
+
+
+def final_answer(text: str) -> str:
+    """Removes the reasoning. A text that stops in the middle of it has no answer."""
+    _, has_reasoned, answer = text.rpartition("</think>")
+    if has_reasoned:
+        return answer.strip()
+    return "" if text.lstrip().startswith("<think>") else text
 
 
 def part_that_counts(text: str, pattern: str | None) -> str | None:

@@ -9,16 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from htctune.job.machine import allocator
-
-
-def tune_allocators(saves_memory: bool) -> None:
-    if saves_memory:
-        allocator.hand_memory_back()
-    else:
-        allocator.keep_freed_memory()
-    keep_kernels(64)
-
 
 def keep_kernels(count: int) -> None:
     """Limits oneDNN's cache. It keeps half a megabyte of code for each shape of product, and there are many."""
