@@ -1,5 +1,6 @@
 # Teaches a small chat model the bundled answers. Any GPU will do, with train.sub's default resources.
 #   condor_submit train.sub recipe=recipes/chat.yaml
+# Expect a validation loss near 3.2. The sample is too small to teach much.
 task: causal
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 train_file: data/chat.jsonl

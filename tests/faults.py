@@ -1,4 +1,4 @@
-"""Puts seeded faults into real training runs. `make test` runs a few, and `make benchmark-faults` hundreds."""
+"""Puts seeded faults into real training runs. The tests run a few, and `make benchmark-faults` hundreds."""
 
 import os
 import random

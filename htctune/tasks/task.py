@@ -39,6 +39,11 @@ class Task(TaskLoss):
             )
         if _is_own(cls.parse) and not _is_own(cls.parse_text) and not _is_own(cls.parse_input):
             yield f"{cls.__name__}.parse would not see rows to predict. Define parse_text and parse_label in its place."
+        if _is_own(cls.encode) and not _is_own(cls.encode_inputs):
+            yield f"{cls.__name__}.encode would not see rows to predict. Define encode_inputs too, or only parse_text."
+        named = next((base for base in cls.__mro__ if "name" in vars(base)), cls)
+        if not _is_own(named) and any(map(_is_own, [cls.parse_text, cls.parse_input, cls.encode_inputs, cls.decode])):
+            yield f"{cls.__name__} needs a `name` of its own, or the kit's predict.py would take it for {cls.name}."
 
     def prediction_types(self) -> dict[str, str]:
         """Gives the Arrow type of each column that a prediction adds to its row."""
@@ -58,8 +63,8 @@ class Task(TaskLoss):
         return metrics.scores()
 
 
-def _is_own(method: Any) -> bool:
-    return not method.__module__.startswith("htctune.")
+def _is_own(member: Any) -> bool:
+    return not member.__module__.startswith("htctune.")
 
 
 def column(rows: Any, name: str) -> Iterable[Any]:

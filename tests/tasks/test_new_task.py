@@ -99,6 +99,7 @@ def test_its_own_input_is_used_for_rows_without_a_label_too(tmp_path):
         def parse_text(self, row):
             return Example(row.place, f"rate: {row.text('text')}", row.text("topic"))
 
+    assert "needs a `name` of its own" in "".join(Prefixed.mistakes())
     files = {
         "with.csv": "text,topic,label\nheld,queue,1\n",
         "without.csv": "text,topic\nheld,queue\n",
@@ -136,6 +137,7 @@ def test_a_loss_that_would_train_a_wrong_model_is_refused(tmp_path, bert, monkey
         ("def decode", "def decoded", "Rating lacks `decode`"),
         ("    label_type = float\n", "", "The labels of Rating are texts"),
         ("    def decode", "    def parse(self, row): ...\n    def decode", "would not see rows to predict"),
+        ("    def decode", "    def encode(self, *_): ...\n    def decode", "Define encode_inputs too"),
         ('{"mae": False}', '{"error": False}', "higher_is_better lists error, but compute gives mae"),
         (": number}", ": str(number)}", "decode gave '"),
     ],

@@ -48,7 +48,7 @@ def case(task, model, flags=""):
 
 def scored_on(data, task, flags=""):
     """The flags for a test file, if the libraries are there that score it."""
-    return f"--test_file {data} {flags}" if all(map(find_spec, TASKS[task].metrics.modules)) else ""
+    return f"--test_file {data} {flags}" if all(map(find_spec, ["scipy", *TASKS[task].metrics.modules])) else ""
 
 
 @pytest.mark.parametrize(
