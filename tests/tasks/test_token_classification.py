@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 from collections import defaultdict
 from contextlib import suppress
 
@@ -9,7 +11,6 @@ import pytest
 import transformers
 from datasets import ClassLabel, Dataset, Features, List, Value
 
-from benchmarks import task_scores
 from htctune.data.labels.tags import entities_in
 from htctune.errors import UserError
 from tests.harness import KIT, Job
@@ -143,7 +144,9 @@ def test_the_delivered_model_scores_what_the_run_reported(tmp_path, bert):
     process = Job(tmp_path, f"{flags} --learning_rate 0.01 --max_steps 16 --bf16 false --eval_strategy no").finish()
     sentences = [[line.split("\t") for line in text.splitlines()] for text in sample.read_text().split("\n\n")]
     rows = [dict(zip(("tokens", "tags"), zip(*lines, strict=True), strict=True)) for lines in sentences]
-    f1 = task_scores.in_a_new_process(TASK, process.results / "model", rows)["f1"]
+    question = json.dumps([[TASK, str(process.results / "model"), rows]])
+    outside = subprocess.check_output([sys.executable, "-P", KIT / "tests/predict/outside.py"], input=question.encode())
+    f1 = json.loads(outside)[0][1]["f1"]
     assert 0.1 < f1 < 1 and process.record["metrics"]["eval_f1"] == pytest.approx(f1)
 
 
