@@ -8,7 +8,7 @@ OLDEST := $(VENV)/oldest
 INSTALLER_TEST := tests/cli/test_install.py::test_install_on_python_3_9_after_ctrl_c_and_upgrade
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-all test-install test-oldest test-container gpu lint docs benchmark benchmark-prediction benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints
+.PHONY: help install demo pool test test-all test-install test-oldest test-container gpu lint docs benchmark benchmark-quality benchmark-prediction benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -66,6 +66,9 @@ docs: $(INSTALLED) ## Write docs/settings.md from htctune/settings/declarations.
 
 benchmark: $(INSTALLED) ## Speed against stock Trainer and TRL; DATA= names the folder with the data
 	$(BIN)/python -m benchmarks.speed --data $(DATA) $(FLAGS)
+
+benchmark-quality: $(INSTALLED) ## What the defaults deliver on small samples, against linear models; DATA= as above
+	$(BIN)/python -m benchmarks.quality --data $(DATA) $(FLAGS)
 
 benchmark-prediction: $(INSTALLED) ## Speed and memory of predict.py against pipeline; DATA= as above
 	$(BIN)/python -m benchmarks.prediction --data $(DATA) $(FLAGS)

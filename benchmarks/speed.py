@@ -122,6 +122,7 @@ def contenders(comparison: Comparison, hardware: Hardware, is_short: bool, folde
     def kit(precision: str, flags: str) -> list[str]:
         flags += " --bf16 false --fp16 false" if precision == "fp32" else ""
         flags += f" --num_train_epochs {epochs} --eval_strategy no"  # the last step is still evaluated
+        flags += " --warmup_steps 0 --fit_head false"  # as the rivals train
         files = ["--model_name_or_path", model, "--train_file", train, "--validation_file", test]
         return [RUN_SH, "kit", *files, *flags.split()]
 

@@ -68,6 +68,13 @@ def score(value: float, decimals: int = 4) -> str:
     return f"{value:.{decimals}f}" if value == 0 or 1e-3 <= abs(value) < 1e7 else f"{value:.3e}"
 
 
+def with_intervals(metrics: dict[str, float]) -> dict[str, str]:
+    """Writes a sentence for each score that has an interval."""
+    ends = {name: [metrics.get(name + ending) for ending in ("", "_low", "_high")] for name in metrics}
+    texts = {name: [score(each) for each in values if each is not None] for name, values in ends.items()}
+    return {name: "{} {} (95% interval: {} to {}).".format(name, *each) for name, each in texts.items() if each[2:]}
+
+
 def printable(text: str) -> str:
     """Escapes control characters. A log may quote a user's data, whose escape codes a terminal would act on."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)

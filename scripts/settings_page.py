@@ -1,6 +1,6 @@
 """Prints docs/settings.md, from the declarations in htctune/settings/declarations.py."""
 
-from htctune.settings.arguments import ALWAYS_ON, IDLE_ARGUMENTS, REFUSED_ARGUMENTS, trainer_defaults
+from htctune.settings.arguments import ALWAYS_ON, IDLE_ARGUMENTS, REFUSED_ARGUMENTS, TRAINER_DEFAULTS
 from htctune.settings.flags import OWN_FIELDS
 from htctune.settings.prediction import FIELDS
 from htctune.settings.yaml_file import MAX_BYTES, MAX_NESTING
@@ -21,8 +21,7 @@ tasks = "\n".join(
     f"| `{name}` | {task.summary()} | `{task.default_model}` | {', '.join(task.directions())} |"
     for name, task in TASKS.items()
 )
-defaults = trainer_defaults(lora=False)
-lora_rate = trainer_defaults(lora=True)["learning_rate"]
+defaults = TRAINER_DEFAULTS
 idle = "\n".join(
     f"| {', '.join(f'`{name}`' for name in names)} | {reason} | {', '.join(f'`{hook}`' for hook in hooks)} |"
     for reason, hooks, names in IDLE_ARGUMENTS
@@ -61,8 +60,8 @@ They also take, as above: {shared}.
 ## TrainingArguments
 
 Any other name of `transformers.TrainingArguments` is passed on, such as `--num_train_epochs`, `--max_steps`,
-`--warmup_steps` or `--seed`. The kit changes three defaults: it logs every {defaults["logging_steps"]} steps,
-evaluates after each {defaults["eval_strategy"]}, and with LoRA takes a learning rate of {lora_rate}.
+`--warmup_steps` or `--seed`. The kit logs every {defaults["logging_steps"]} steps, and evaluates after each
+{defaults["eval_strategy"]}. The epochs, the learning rate and the warm-up have [rules of their own](defaults.md).
 
 - `--seed` decides the new layers' first weights and dropout. `--data_seed` decides which rows are held out for
   validation, and the order of the rows. Without it, the order follows `--seed`, and the held-out rows stay the same.

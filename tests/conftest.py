@@ -63,7 +63,7 @@ def bart(tmp_path_factory):
 @pytest.fixture(scope="session")
 def classify(bert):
     """Three epochs of seven steps each."""
-    return f"--model_name_or_path {bert} --learning_rate 0.01 --logging_steps 2"
+    return f"--model_name_or_path {bert} --learning_rate 0.01 --num_train_epochs 3 --logging_steps 2"
 
 
 @pytest.fixture(scope="session")

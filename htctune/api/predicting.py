@@ -1,6 +1,7 @@
 """The steps of predict.py: it surveys the input, loads the model, and delivers results/RUN/predictions."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,12 +12,13 @@ from htctune.data.corpus.survey import Survey, survey_input
 from htctune.job.machine.device import tuned_for_slot
 from htctune.log import log
 from htctune.models.source import ModelSource
+from htctune.models.training_note import texts_of_model
 from htctune.predict.loop import PredictionLoop
 from htctune.predict.output import Output
 from htctune.predict.predictor import Predictor
 from htctune.predict.saved_predictions import precision_so_far
 from htctune.settings.prediction import PredictionSettings
-from htctune.storage.store import PREDICTIONS
+from htctune.storage.store import PREDICTIONS, TO_SCORE
 from htctune.tasks import Task
 from htctune.tasks.model_tokenization import ModelTokenization
 
@@ -31,13 +33,13 @@ class Input:
 def read_input(job: Job[PredictionSettings], files: InputFiles, model: ModelSource, task: Task) -> Input:
     """Reads all of the input once, so that a bad row shows before any work is spent."""
     tokenization = ModelTokenization(model, task)
-    corpus = input_corpus(task, files.paths, tokenization.class_names())
+    corpus = input_corpus(task, files.paths, tokenization.class_names(), texts_of_model(model))
 
     def make_survey(folder: Path) -> None:
         (folder / "survey.json").write_text(json.dumps(asdict(survey_input(corpus, tokenization))))
 
     survey = Survey(**json.loads((job.once(make_survey) / "survey.json").read_text()))
-    corpus.reads_labels = bool(survey.labelled)
+    corpus.reads_labels = bool(survey.labelled or job.settings.is_shard) and survey.can_read_labels
     survey.kept_columns(job.settings.keep_columns)  # which refuses a wrong name before the model is loaded
     log.info(f"Input: {survey.describe()}.")
     for remark in survey.remarks:
@@ -60,7 +62,10 @@ def write_predictions(job: Job[PredictionSettings], rows: Input, predictor: Pred
     output = Output(predictor.task, rows.corpus, rows.survey, rows.survey.kept_columns(settings.keep_columns))
 
     def write(folder: Path) -> None:
-        output.write(folder / settings.output_name(), loop.predicted(rows.corpus))
+        with ExitStack() as files:
+            if settings.is_shard:
+                output.to_score = files.enter_context((job.results / TO_SCORE).open("w"))
+            output.write(folder / settings.output_name(), loop.predicted(rows.corpus))
 
     with tuned_for_slot(settings.deterministic):
         run.deliver(write, kind=PREDICTIONS)

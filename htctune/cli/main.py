@@ -287,17 +287,14 @@ def report(
     ] = None,
 ) -> None:
     """Rank the runs, and draw their curves."""
-    from htctune.cli.report.comparison import Comparison
+    from htctune.cli.report.comparison import Comparison, with_shards_joined
+    from htctune.cli.report.ranking import LEGEND
 
     views = find_runs(names_and_patterns(runs or []), queue_if_reachable(), staging)
     for view in views:
         if view.problem:
             print(f"{view.name} is left out: {view.problem}", file=sys.stderr)
-    shards = {
-        run for plan in ShardPlan.all_here() if len(plan.rows) > 1 for run in plan.rows
-    }  # each scores only a part
-    views = [view for view in views if view.name not in shards]
-    comparison = Comparison(views, sort, by_run=by == "run", studies=Study.all_here())
+    comparison = Comparison(with_shards_joined(views), sort, by_run=by == "run", studies=Study.all_here())
     if format == "table":
         headings, *rows = comparison.texts()
         table = Table(box=None, pad_edge=False)
@@ -305,9 +302,11 @@ def report(
             table.add_column(Text(name), overflow="fold")
         for row in rows:
             table.add_row(*map(Text, row))
-        console.print(table)
+        console.print(table, Text(f"\n{LEGEND}"))
     else:
         print(comparison.as_text(format, by_setting=by == "setting"), end="")
+    for warning in comparison.warnings():
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
     try:
         is_a_file = html.is_file() or (html.parent.is_dir() and not html.exists())  # and not /dev/null, say
         with Replacer(Path("results")).writing(html.resolve()) if is_a_file else nullcontext(html) as draft:

@@ -18,6 +18,7 @@ from htctune.data.reader import Reader
 from htctune.data.remarks import Counts, describe_columns
 from htctune.data.rows import lengths
 from htctune.data.splits import hold_out, validation
+from htctune.data.splits.trained_texts import TrainedTexts
 from htctune.data.task_format import TaskFormat
 from htctune.data.tokenization import Tokenization
 from htctune.errors import UserError
@@ -29,6 +30,10 @@ from htctune.storage.migrations import Rules
 T = TypeVar("T")
 BATCH_ROWS, BATCH_CHARACTERS = 1000, 500_000
 SAMPLE_SECONDS = 30  # a sample is taken on the access point, which allows only short work
+UNKNOWN_BASE = (
+    "The model has been fine-tuned before, and the kit has no checksums of those texts. "
+    "If validation or test rows were among them, the scores are too high."
+)
 
 
 @dataclass
@@ -39,6 +44,7 @@ class Data:
     summary: dict[str, Any]  # for the run's record
     chat_template: Any  # which the rows were tokenized with
     keys: dict[str, np.ndarray]  # of the rows in "train" and in "validation"
+    trained: TrainedTexts  # once this run has trained too
 
     def log_summary(self, settings: Settings) -> None:
         summary = self.summary
@@ -75,19 +81,28 @@ def prepare(reader: Reader, tokenization: Tokenization, folder: Path) -> None:
     (folder / "chat_template").write_text(json.dumps(tokenization.tokenizer.chat_template))
 
 
-def open_prepared(folder: Path, task: TaskFormat, config: Any, rules: Rules) -> Data:
-    """Maps the prepared files into memory, and holds out validation rows if there are none."""
+def open_prepared(folder: Path, task: TaskFormat, config: Any, rules: Rules, base: TrainedTexts) -> Data:
+    """Maps the prepared files into memory, and holds out validation rows if there are none.
+
+    `base` has the texts that the model has trained on before this run.
+    """
     settings, summary = task.settings, json.loads((folder / "summary.json").read_text())
     remarks = summary.setdefault("remarks", [])
     splits = {path.stem: Dataset.from_file(str(path)) for path in sorted(folder.glob("*.arrow"))}
     keys = {path.stem: hold_out.read_keys(path.read_bytes()) for path in folder.glob("*.keys")}
     template = json.loads((folder / "chat_template").read_text())
 
-    data = Data(splits["train"], splits.get("validation"), summary["labels"], summary, template, keys)
-    if "validation" in keys:
-        validation.note_leaks(keys, summary, settings)
+    data = Data(splits["train"], splits.get("validation"), summary["labels"], summary, template, keys, base)
     if data.validation is None and (settings.folds or (settings.validation_share and len(data.train) > 1)):
-        _hold_out(data, settings, rules)
+        _hold_out(data, settings, rules, base)
+    if "validation" in data.keys:
+        if rules.validates_on_unseen_rows:
+            _leave_trained_rows_out(data, base)
+        if "validation" in splits or settings.group_column or settings.folds:
+            validation.note_leaks(data.keys, summary, settings)
+    if not base.is_complete:
+        remarks.append(UNKNOWN_BASE)
+    data.trained = base.plus(data.keys["train"][:, hold_out.QUESTION]) if keys else replace(base, is_complete=False)
     remarks += _compare_with_last_start(summary, rules.earlier_data)
     if not summary["train"].get("unsampled"):
         remarks += task.check_rows(splits["train"], config)
@@ -100,12 +115,12 @@ def open_prepared(folder: Path, task: TaskFormat, config: Any, rules: Rules) -> 
     return data
 
 
-def _hold_out(data: Data, settings: Settings, rules: Rules) -> None:
+def _hold_out(data: Data, settings: Settings, rules: Rules, base: TrainedTexts) -> None:
     summary, whole, remarks = data.summary, data.train, data.summary["remarks"]
     if validation.is_sample(summary, settings):  # its first rows may all be of one group
         settings = replace(settings, folds=None, group_column=None)
     keys = data.keys.get("train")
-    rows = validation.rows_to_hold_out(whole, keys if rules.keeps_equal_texts_together else None, data.labels, settings)
+    rows = validation.rows_to_hold_out(whole, keys, data.labels, settings, rules, base)
     summary["held_out"] = len(rows)
     if not len(rows):
         remarks.append("No row can be held out without a copy of its text in training, or the last of its class.")
@@ -114,10 +129,22 @@ def _hold_out(data: Data, settings: Settings, rules: Rules) -> None:
     data.validation, data.train = (whole.select(part, keep_in_memory=True) for part in (rows, others))
     if keys is not None:
         data.keys = {"train": keys[others], "validation": keys[rows]}
-    if settings.group_column or settings.folds:
-        validation.note_leaks(data.keys, summary, settings)
     if settings.folds:
         remarks += validation.warnings_on_fold(data.train, data.validation, bool(data.labels), settings.folds)
+
+
+def _leave_trained_rows_out(data: Data, base: TrainedTexts) -> None:
+    is_trained = validation.trained_on(data.keys, base)
+    if is_trained.all():
+        raise UserError(
+            "Every validation row has a text that the model trains on, or has trained on in an earlier run. "
+            "Give other validation data, or give none, and the kit holds out rows that the model has not seen."
+        )
+    if data.validation is not None and (count := int(is_trained.sum())):
+        data.validation = data.validation.select(np.flatnonzero(~is_trained), keep_in_memory=True)
+        data.keys["validation"] = data.keys["validation"][~is_trained]
+        data.summary["left_out"] = count
+        data.summary["remarks"].append(f"{count:,} validation row(s) are left out, since their text is trained on.")
 
 
 def _compare_with_last_start(summary: dict[str, Any], last: dict[str, Any]) -> list[str]:

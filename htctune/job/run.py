@@ -171,6 +171,9 @@ class Run:
     def note_data(self, data: dict[str, Any]) -> None:
         self.record.data = data
 
+    def note_defaults(self, defaults: dict[str, Any]) -> None:
+        self.record.defaults = defaults
+
     def note_device(self, name: str, gpus: int) -> None:
         self.start.device = name
         self.start.gpus = self.start.gpus or gpus
@@ -187,8 +190,8 @@ class Run:
             earlier = self.record.evaluation
             self.record.evaluation = earlier | event if earlier.get("step") == event["step"] else event
 
-    def note_best_step(self, step: int | None) -> None:
-        self.record.best_step = step
+    def note_model(self, best_step: int | None, warnings: list[str]) -> None:
+        self.record.best_step, self.record.warnings = best_step, warnings
 
     def note_test(self, test: dict[str, Any]) -> None:
         self.record.test = test
@@ -235,7 +238,7 @@ class Run:
     def _record_for(self, identity: dict[str, Any]) -> Record:
         discarded = self.inventory.all_ids() if self.starts_over else sorted(self.inventory.discarded)
         record = self.inventory.record
-        if self.starts_over or record is None or record.identity != identity:
+        if self.starts_over or record is None or not (self.inventory.has_work or record.identity == identity):
             run_id = _new_id(self.settings.run)
             record = Record(self.settings.run, secrets.token_hex(4) if run_id in discarded else run_id, identity)
         record.discarded = discarded

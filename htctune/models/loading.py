@@ -83,6 +83,11 @@ def load_base(
     return model, new_layers
 
 
+def gets_new_head(source: ModelSource, head: Head, labels: list[str]) -> bool:
+    outputs = list(head.options(labels).get("id2label", {}).values())
+    return not pretrained.old_places(_labels_of_head(source), outputs)
+
+
 def _device_for_4_bits(settings: Settings) -> torch.device | None:
     if not settings.load_in_4bit:
         return None

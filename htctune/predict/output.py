@@ -3,26 +3,33 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from htctune.data.corpus.items import Corpus, Item
 from htctune.data.corpus.survey import Survey
 from htctune.data.formats.writers import Record, arrow_schema, column_types, write_records
 from htctune.errors import UserError
-from htctune.log import log, score
+from htctune.log import log
+from htctune.tasks.metrics.scoring import Scoring, describe, save_row
 from htctune.tasks.task import Task
 from htctune.trainer.task_loss import Prediction
 
+TRAINED_ON = "trained_on"
+
 
 class Output:
-    def __init__(self, task: Task, corpus: Corpus, survey: Survey, kept: list[str]) -> None:
-        self.corpus, self.survey, self.added = corpus, survey, task.prediction_types()
+    def __init__(
+        self, task: Task, corpus: Corpus, survey: Survey, kept: list[str], marks_trained: bool = False
+    ) -> None:
+        self.corpus, self.survey = corpus, survey
+        self.added = task.prediction_types() | ({TRAINED_ON: "bool"} if marks_trained else {})
         self.names = {name: _free_name(name, self.added, kept) for name in kept}  # in the input, and in the output
         for name, new_name in self.names.items():
             if name != new_name:
                 log.warning(f"The input has a column {name!r} of its own, which comes out as {new_name!r}.")
         labels = list(corpus.labels.seen) if corpus.labels else []
-        self.metrics = task.metrics(labels, corpus.settings) if survey.labelled else None
+        self.scoring = Scoring(task.metrics, labels, corpus.settings) if survey.labelled else None
+        self.to_score: IO[str] | None = None  # a shard's labelled rows go to this file, and are not scored here
         self.counts: Counter[str] = Counter()
 
     def write(self, path: Path, predicted: Iterable[tuple[Item, Prediction]]) -> None:
@@ -42,25 +49,24 @@ class Output:
             log.warning(
                 f"{unfinished:,} generated text(s) had not ended after {new_tokens} tokens. See --max_new_tokens."
             )
-        summary = {"rows": survey.rows, "without_text": survey.without_text, "scored": survey.labelled}
+        summary: dict[str, Any] = {"rows": survey.rows, "without_text": survey.without_text, "scored": 0}
         summary |= {"truncated": cut, "unfinished": unfinished}
-        scores = self.metrics.summary(heed_signal) if self.metrics else {}
-        if (inputs := scores.get("inputs", survey.labelled)) < survey.labelled:
-            log.info(f"The rows have {inputs:,} different inputs. Each is scored once, against all its references.")
-        if (groups := scores.get("groups", inputs)) < inputs:
-            log.info(f"The intervals allow for rows that share their text or group: there are {groups:,} such sets.")
-        for line in _describe(scores):
+        summary |= self.scoring.summary(heed_signal) if self.scoring else {}
+        for line in describe(summary):
             log.info(line)
-        warnings = list(_warnings(scores.get("metrics", {})))
-        for warning in warnings:
+        for warning in summary.get("warnings", []):
             log.warning(warning)
-        return summary | {"remarks": survey.remarks + warnings} | scores
+        return summary | {"remarks": survey.remarks + summary.get("warnings", [])}
 
     def _records(self, predicted: Iterable[tuple[Item, Prediction]]) -> Iterator[Record]:
         for item, prediction in predicted:
             self.counts.update(["rows", *prediction.keys() & {"is_cut", "is_unfinished"}])
-            if self.metrics and item.example and item.label is not None:
-                self.metrics.add(item.label, prediction, item.example)
+            if item.example and item.label is not None:
+                if self.to_score:
+                    save_row(self.to_score, item.label, prediction, item.example, item.is_trained_on)
+                elif self.scoring:
+                    self.scoring.add(item.label, prediction, item.example, item.is_trained_on)
+            prediction = prediction | {TRAINED_ON: item.is_trained_on}
             kept = {new_name: item.row.record.get(name) for name, new_name in self.names.items()}
             yield kept | {name: prediction.get(name) for name in self.added}
 
@@ -76,17 +82,3 @@ def _free_name(name: str, added: Iterable[str], kept: list[str]) -> str:
     while new_name in added or (new_name != name and new_name in kept):
         new_name = f"input_{new_name}"
     return new_name
-
-
-def _warnings(metrics: dict[str, float]) -> Iterator[str]:
-    if names := [name for name in metrics if metrics.get(f"{name}_low", 0) == metrics.get(f"{name}_high")]:
-        yield f"The interval of {' and '.join(names)} has no width. That shows too few rows, and not certainty."
-
-
-def _describe(scores: dict[str, Any]) -> Iterator[str]:
-    metrics, baseline = scores.get("metrics", {}), scores.get("baseline", {})
-    for name in (name for name in metrics if f"{name}_low" in metrics):
-        value, low, high = (score(metrics[name + ending]) for ending in ("", "_low", "_high"))
-        always = baseline.get(name.removeprefix("test_"))
-        comparison = "" if always is None else f". Always predicting {baseline['always']!r} gives {score(always)}"
-        yield f"{name} {value} (95% interval: {low} to {high}){comparison}."

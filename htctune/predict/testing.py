@@ -41,7 +41,7 @@ def run_test(job: BaseJob, test: TestSet, trained: ModelTokenization) -> None:
     arguments["use_cpu"] = bool(settings.trainer.get("use_cpu"))
     predictor = Predictor(tokenization, arguments, precision_so_far(saver.resume_from))
     loop = PredictionLoop(predictor, saver, test.survey.rows)
-    output = Output(task, test.corpus, test.survey, kept=test.survey.columns)
+    output = Output(task, test.corpus, test.survey, test.survey.columns, marks_trained=bool(test.survey.trained_on))
     draft = run.claim.private(job.results) / TEST_PREDICTIONS
     output.write(draft, loop.predicted(test.corpus))
 

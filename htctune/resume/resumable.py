@@ -15,7 +15,7 @@ from htctune.errors import UserError
 from htctune.job.job import BaseJob
 from htctune.job.machine import device, fsdp_tensors, ranks, slot
 from htctune.job.progress import list_scores, write_metrics
-from htctune.log import log
+from htctune.log import log, with_intervals
 from htctune.resume.extras import TrainerExtras
 from htctune.resume.health import Health, require_one_precision
 from htctune.resume.randomness import ReplayableSampler, reseed
@@ -57,6 +57,7 @@ class Resumable(Saving):
             if not position.is_final:
                 self._evaluate_if(self.eval_dataset is not None)
                 self._load_best_weights()
+                self._review()
                 position.is_over = position.is_final = args.save_only_model = True
                 job.checkpoints.save(self.state.global_step, self.write_checkpoint, is_last=True)
             with fsdp_tensors.whole_on_main(self.model):
@@ -163,6 +164,10 @@ class Resumable(Saving):
         if is_worth_saving and (is_timed or should_save):
             checkpoints.save_and_go_on(step, self.write_checkpoint, is_timed)
 
+    def heed_signal(self) -> None:
+        if stop_signal := ranks.highest(self.job.stop_signal)[0]:
+            self.stop_for(stop_signal)
+
     def stop_for(self, stop_signal: int) -> NoReturn:
         self.job.checkpoints.save_and_stop(self.state.global_step, self.write_checkpoint, stop_signal)
 
@@ -237,6 +242,11 @@ class Resumable(Saving):
 
     # The end
 
+    def _review(self) -> None:
+        if isinstance(self, TrainerExtras):
+            review = self.review(self.position.metrics, self.heed_signal)
+            self.position.metrics, self.position.warnings = self.position.metrics | review.intervals, review.warnings
+
     def _export(self, folder: Path) -> None:
         self.save_model(str(folder))
         (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle, full of this slot's paths
@@ -246,7 +256,11 @@ class Resumable(Saving):
         run, position, step = self.job.run, self.position, self.state.global_step
         write_metrics(run, self.state.log_history)  # whole, whatever a full disk did to it on the way
         run.deliver(export, position.metrics)
-        run.note_best_step(position.best_step)
+        run.note_model(position.best_step, position.warnings)
+        for line in with_intervals(position.metrics).values():
+            log.info(line)
+        for warning in position.warnings:
+            log.warning(warning)
         why = "stopped early" if step < self.state.max_steps else f"all {self.state.epoch:.3g} epochs are done"
         if self.args.max_steps == step:
             why = "max_steps is reached"
@@ -273,5 +287,5 @@ class _Hooks(TrainerCallback):
         self.trainer.position.is_in_epoch = False
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        if self.trainer.is_evaluating and (stop_signal := ranks.highest(self.trainer.job.stop_signal)[0]):
-            self.trainer.stop_for(stop_signal)
+        if self.trainer.is_evaluating:
+            self.trainer.heed_signal()

@@ -39,6 +39,7 @@ class Position:
     is_final: bool = False  # the weights are those to deliver
     best_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # of the weights that would be delivered
+    warnings: list[str] = field(default_factory=list)  # about those weights, once they are final
     logged_step: int = 0
     unlogged_loss: list[float] = field(default_factory=lambda: [0.0])  # for each process
 

@@ -91,12 +91,8 @@ IDLE_ARGUMENTS = [
 ALWAYS_ON = ("do_train", "do_eval", "disable_tqdm", "eval_do_concat_batches")
 
 
-def trainer_defaults(lora: bool) -> dict[str, Any]:
-    """Returns the kit's defaults for TrainingArguments.
-
-    5e-5 is also Trainer's, and is named so that run.json shows it.
-    """
-    return {"learning_rate": 2e-4 if lora else 5e-5, "logging_steps": 10, "eval_strategy": "epoch"}
+TRAINER_DEFAULTS = {"logging_steps": 10, "eval_strategy": "epoch"}
+DERIVED_ARGUMENTS = ("learning_rate", "num_train_epochs", "warmup_steps")  # whose defaults are in defaults.py
 
 
 def fixed_arguments(arguments: dict[str, Any]) -> dict[str, Any]:

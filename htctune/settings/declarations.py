@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from htctune.settings.arguments import fixed_arguments
+from htctune.settings.arguments import DERIVED_ARGUMENTS, fixed_arguments
 
 # Names for characters that are awkward to type in a shell or a submit file.
 SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "bar": "|", "space": " "}
@@ -103,6 +103,9 @@ class Settings(JobSettings):
     token_budget: int | None = setting(
         None, "The most tokens in one forward pass. Default: derived from the device.", minimum=1
     )
+    fit_head: bool | None = setting(
+        None, "Fit the head to the untouched model's outputs before the first step. Default: if the head is new."
+    )
     class_weights: Literal["balanced", "none"] | None = setting(None, "With `balanced`, rare classes count more.")
     early_stopping_patience: int | None = setting(
         None, "Stop after this many evaluations without a gain, and keep the best model.", minimum=1
@@ -125,9 +128,18 @@ class Settings(JobSettings):
     def of_training(self) -> set[str]:
         """Returns the names of the settings that have no say in how the data is read and tokenized."""
         lora = {"lora_rank", "lora_alpha", "lora_modules", "lora_dropout", "load_in_4bit"}
-        return {*self.trainer, *lora, "batch_size", "token_budget", "early_stopping_patience", "class_weights", "fold"}
+        steps = {"batch_size", "token_budget", "early_stopping_patience", "class_weights", "fit_head"}
+        return {*self.trainer, *lora, *steps, "fold"}
+
+    def fill_in(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        """Sets those of the defaults for which no flag was given, and returns them."""
+        used = {name: value for name, value in defaults.items() if vars(self).get(name, self.trainer.get(name)) is None}
+        for name, value in used.items():
+            (vars(self) if name in vars(self) else self.trainer)[name] = value
+        return used
 
     def identity(self) -> dict[str, Any]:
         """Returns the settings that shape the result, and so must be the same at every start."""
         own = {f.name: getattr(self, f.name) for f in fields(self) if not f.metadata.get("may_change", True)}
+        own |= {name: self.trainer.get(name) for name in DERIVED_ARGUMENTS}  # even if it equals the library's default
         return {name: value for name, value in own.items() if value is not None} | fixed_arguments(self.trainer)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from htctune.errors import UserError
-from htctune.settings.arguments import REFUSED_ARGUMENTS, trainer_defaults
+from htctune.settings.arguments import REFUSED_ARGUMENTS, TRAINER_DEFAULTS
 from htctune.settings.declarations import JobSettings, Settings
 from htctune.settings.mistakes import conflicts
 from htctune.settings.task_facts import Tasks
@@ -136,7 +136,7 @@ def valid_settings(
 
     if "eval_steps" in typed:
         typed.setdefault("eval_strategy", "steps")
-    settings.trainer = trainer_defaults(lora=settings.lora_rank > 0) | typed
+    settings.trainer = TRAINER_DEFAULTS | typed
     if settings.trainer["eval_strategy"] == "steps":
         settings.trainer.setdefault("eval_steps", settings.trainer["logging_steps"])
     return settings, problems

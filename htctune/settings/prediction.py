@@ -41,6 +41,7 @@ class PredictionSettings(Settings):
     load_in_4bit: bool | None = setting(
         None, "Quantize the model to 4 bits. Default: only an adapter that was trained so."
     )
+    is_shard: bool = setting(False, "Leave the scoring to `htctune predict`, which sets this.", may_change=True)
 
     # No settings: which ones the user gave, and whether the model takes a text as a question in a chat.
     given: tuple[str, ...] = ()
@@ -56,7 +57,9 @@ class PredictionSettings(Settings):
 
 
 _ALL = {field.name: field for field in fields(PredictionSettings)}
-FIELDS = {name: _ALL[name] for name in ("input_file", "keep_columns", "output_format", "load_in_4bit", *SHARED)}
+FIELDS = {
+    name: _ALL[name] for name in ("input_file", "keep_columns", "output_format", "load_in_4bit", *SHARED, "is_shard")
+}
 
 
 def read_prediction_settings(arguments: list[str]) -> PredictionSettings:

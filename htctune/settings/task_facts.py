@@ -11,6 +11,7 @@ class TaskFacts:
     default_model: ClassVar[str] = "sentence-transformers/all-MiniLM-L6-v2"
     sample: ClassVar[str | None] = None  # the data file to use if none is named
     own_settings: ClassVar[tuple[str, ...]] = ()  # these are refused with a task that does not list them
+    min_steps: ClassVar[int] = 150  # for which few rows get more epochs
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -81,7 +81,8 @@ class Inventory:
 
     @property
     def rules(self) -> Rules:
-        return rules_of_begun_run(self.record.rules, self.record.data) if self.record and self.has_work else NEW_RUN
+        record = self.record
+        return rules_of_begun_run(record.rules, record.data, record.defaults) if record and self.has_work else NEW_RUN
 
     def all_ids(self) -> list[str]:
         records = [*self._records.values(), *(checkpoint.record for checkpoint in self._checkpoints)]
@@ -93,7 +94,7 @@ class Inventory:
             Store(self._folder_of(self.record)).refuse_changes(self.record, identity)
             self.require_checkpoint(self.checkpoints[0].step if self.checkpoints else 0)
         owner = self._records.get(self.results, self.record)
-        if self.has_model and not (owner and (owner.identity == identity or owner.id in self.discarded)):
+        if self.has_model and not (owner and (owner.has_identity(identity) or owner.id in self.discarded)):
             raise UserError(
                 f"{self.delivered} is the {self.delivered.name} of another run by this name. "
                 f"Move it away, choose a new run name, or {START_OVER}."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-RULES = 2  # the version of the rules that a new run gets
+RULES = 3  # the version of the rules that a new run gets
 
 
 @dataclass(frozen=True)
@@ -19,31 +19,40 @@ class Rules:
     keeps_equal_texts_together: bool = True  # on one side of the validation split
     refuses_lost_output_layer: bool = True
     chooses_adapter_layers: bool = True  # or else leaves that to peft
+    holds_out_in_proportion: bool = True  # and by each row's text, where it was at random by its place in the file
+    validates_on_unseen_rows: bool = True
     decoding_errors: str = "strict"
     earlier_data: dict[str, Any] = field(default_factory=dict)  # as the run's last start has described it
+    defaults: dict[str, Any] | None = None  # that the run began with, in place of those of settings/defaults.py
 
 
 NEW_RUN = Rules()
 
 
-def rules_of_begun_run(version: int, data: dict[str, Any]) -> Rules:
-    is_current = version >= RULES
+def rules_of_begun_run(version: int, data: dict[str, Any], defaults: dict[str, Any] | None = None) -> Rules:
     return Rules(
-        refuses_ambiguous_rows=is_current,
-        merges_label_spellings=is_current,
-        reads_side_columns=is_current,
-        keeps_equal_texts_together=is_current,
-        refuses_lost_output_layer=is_current,
-        chooses_adapter_layers=is_current,
+        refuses_ambiguous_rows=version >= 2,
+        merges_label_spellings=version >= 2,
+        reads_side_columns=version >= 2,
+        keeps_equal_texts_together=version >= 2,
+        refuses_lost_output_layer=version >= 2,
+        chooses_adapter_layers=version >= 2,
+        holds_out_in_proportion=version >= 3,
+        validates_on_unseen_rows=version >= 3,
         decoding_errors="replace",  # a column that is not used may hold any bytes
         earlier_data=data,
+        defaults=defaults,
     )
 
 
 def upgrade_record(values: dict[str, Any]) -> None:
-    """Completes the content of a run.json. Format 1 kept the libraries' versions only for the last start."""
-    if values["format"] == 1 and values["starts"]:
+    """Completes the content of a run.json."""
+    if values["format"] == 1 and values["starts"]:  # it kept the libraries' versions only for the last start
         values["starts"][-1]["versions"] = values.get("versions", {})
+    settings = values.get("settings", {})
+    if values.get("rules", 1) < 3 and "learning_rate" in settings:  # a run of train.py, whose defaults were fixed
+        rate = 2e-4 if settings["learning_rate"] == 2e-4 and settings.get("lora_rank") else 5e-5
+        values["defaults"] = {"learning_rate": rate, "num_train_epochs": 3, "warmup_steps": 0, "fit_head": False}
 
 
 def discards_all_earlier_runs(record_format: int, settings: dict[str, Any]) -> bool:

@@ -64,6 +64,8 @@ class Record:
     test: dict[str, Any] = field(default_factory=dict)  # the counts, scores and mistakes of a test or a prediction
     delivered_to: str | None = None  # the folder in results/, the archive on staging, or the URL
     checksums: dict[str, str] = field(default_factory=dict)  # of the files of the model, or of the predictions
+    defaults: dict[str, Any] = field(default_factory=dict)  # those that followed from the data and the model
+    warnings: list[str] = field(default_factory=list)  # about the delivered model, from its validation
 
     @property
     def is_delivered_elsewhere(self) -> bool:
@@ -73,6 +75,10 @@ class Record:
     def is_prediction(self) -> bool:
         """Tells whether this is a run of predict.py, whose steps are rows."""
         return "input" in self.identity and "input_file" in self.settings
+
+    def has_identity(self, identity: dict[str, Any]) -> bool:
+        """Compares the identities. A flag that spells one of the run's defaults out changes nothing."""
+        return self.defaults | self.identity == self.defaults | identity
 
     def has_paused_at(self, step: int) -> bool:
         return any(start.reason == "paused" and start.to_step == step for start in self.starts)

@@ -22,6 +22,7 @@ LOGS = "logs"  # inside a run's folder: a copy of each start's log
 STUDIES = "studies"  # inside results/: what belongs to a whole sweep
 MODEL, PREDICTIONS = "model", "predictions"  # inside a run's folder: what it delivers is one of these
 TEST_PREDICTIONS = "test_predictions.csv"
+TO_SCORE = "rows_to_score.jsonl"  # in the folder of a shard of a prediction
 CARD = "README.md"  # inside a model's folder
 
 # The names of the archives in a run's folder, as regular expressions.
@@ -88,7 +89,7 @@ class Store:
         return next(filter(None, copies), None)
 
     def refuse_changes(self, record: Record, identity: dict[str, Any]) -> None:
-        if changes := changes_between(record.identity, identity):
+        if changes := changes_between(record.defaults | record.identity, record.defaults | identity):
             raise UserError(
                 f"The run {record.run} in {self.folder} was started with other settings or data:\n{changes}\n"
                 f"Choose a new run name, or undo the change to continue this run, or {START_OVER}."

@@ -25,6 +25,7 @@ class Causal(Generating):
     sample = "data/chat.jsonl"
     own_settings = (*GENERATING_SETTINGS, "system_prompt")
     column_advice = "Name yours with --prompt_column and --completion_column, or with --text_column."
+    min_steps = 0  # a language model needs no new head, and would learn few rows by heart
     head = CausalHead()
     runs_flat = model_takes_target_count = True
 

@@ -20,7 +20,7 @@ class Classification(Task):
 
     name = "classification"
     sample = "data/sample.csv"
-    own_settings = ("text_pair_column", "label_smoothing_factor", "class_weights")
+    own_settings = ("text_pair_column", "label_smoothing_factor", "class_weights", "fit_head")
     column_advice = (
         "Name yours with --text_column and --label_column. Use --task multi_label for a column of 0 and 1 for each "
         "label, and --task causal or --task seq2seq for a model that generates text."
@@ -54,6 +54,13 @@ class Classification(Task):
     def fit(self, rows: Any) -> None:
         if self.settings.class_weights == "balanced":
             self.balance(Counter(column(rows, "label")))
+
+    def head_loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+        """Weighs all classes alike, or the penalty on the weights would leave the rare ones out."""
+        from torch.nn.functional import cross_entropy
+
+        weights = 1 / targets.bincount(minlength=logits.shape[1]).clamp(min=1).to(logits)
+        return cross_entropy(logits, targets, weights) * len(targets)
 
     def weight_of(self, rows: list[Encoded]) -> float:
         return sum(self.weight_of_class.get(row["label"], 1) for row in rows)

@@ -11,7 +11,7 @@ from htctune.log import log
 from htctune.models import facts
 from htctune.models.export.form import adapter_needs_its_base, merges_adapter
 from htctune.models.source import ModelSource
-from htctune.models.training_note import note_training
+from htctune.models.training_note import note_training, texts_of_base
 from htctune.settings.prediction import PredictionSettings
 from htctune.storage.migrations import NEW_RUN, Rules
 from htctune.tasks.task import Task
@@ -37,7 +37,7 @@ class ModelTokenization(Tokenization):
     def open_data(self, folder: Path) -> Data:
         """Opens prepared data, and gives the tokenizer the chat template and end token that it was made with."""
         task, settings = self.task, self.task.settings
-        data = open_prepared(folder, task, self.config, self.rules)
+        data = open_prepared(folder, task, self.config, self.rules, texts_of_base(self.model, self.config))
         self.tokenizer.chat_template = data.chat_template
         self.is_chat = bool(data.summary.get("end_token"))
         if self.is_chat:  # so that the delivered model stops where its answers do

@@ -29,7 +29,7 @@ class MultiLabel(Task):
 
     name = "multi_label"
     sample = "data/requests.csv"
-    own_settings = ("text_pair_column", "label_columns", "class_weights")
+    own_settings = ("text_pair_column", "label_columns", "class_weights", "fit_head")
     column_advice = "Name yours with --text_column and --label_column, or columns of 0 and 1 with --label_columns."
     label_collector = Topics
     head = LabelSetHead()
@@ -94,6 +94,11 @@ class MultiLabel(Task):
         weights = self.class_weights if self.model.training else None
         losses = binary_cross_entropy_with_logits(logits.float(), targets, pos_weight=weights, reduction="none")
         return losses.mean(-1).sum()
+
+    def head_loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
+        return binary_cross_entropy_with_logits(logits, targets.to(logits), reduction="sum")
 
     def decode(self, logits: "Tensor", rows: list[Encoded]) -> list[Prediction]:
         names = self.model.config.id2label

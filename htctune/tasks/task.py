@@ -1,12 +1,13 @@
 """What a model is trained to do. docs/changing.md shows how to write a task of your own."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from htctune.data.examples import Example
 from htctune.data.rows import Encoded
 from htctune.data.task_format import ARROW_TYPES
-from htctune.tasks.metrics.bootstrap import Metrics
+from htctune.tasks.metrics.bootstrap import Metrics, never_predicted
+from htctune.tasks.metrics.intervals import Interval
 from htctune.trainer.task_loss import Prediction, Scored, TaskLoss
 
 
@@ -57,10 +58,18 @@ class Task(TaskLoss):
         return {"loss": loss} | self.scores(scored)
 
     def scores(self, scored: Scored) -> dict[str, float]:
+        return self._counted(scored).scores()
+
+    def review(self, rows: list[Any], heed_signal: Callable[[], None]) -> tuple[dict[str, Interval], list[str]]:
+        """Gives the validation scores with their intervals, and any warnings. `rows` are from `scored_with_groups`."""
+        metrics = self._counted(rows)
+        return metrics.intervals(heed_signal), never_predicted(metrics.tables().get("classes", []), "validation")
+
+    def _counted(self, rows: list[Any]) -> Metrics:
         metrics = self.metrics(self.head.classes_among(list(self.model.config.id2label.values())), self.settings)
-        for label, prediction in scored:
-            metrics.count(label, prediction)
-        return metrics.scores()
+        for row in rows:
+            metrics.count(*row)
+        return metrics
 
 
 def _is_own(member: Any) -> bool:

@@ -36,6 +36,7 @@ class TaskLoss(TaskFormat):
         self.smoothing = 0.0
         self.class_weights: Tensor | None = None
         self.weight_of_class: dict[str, float] = {}
+        self.groups: dict[int, int] = {}  # with --group_column: each validation row's group, by a hash of its tokens
         self.is_loss_checked = type(self).summed_loss.__module__.startswith("htctune.")
 
     def attach(self, model: Any, tokenizer: Any, autocast: Autocast = nullcontext) -> None:
@@ -57,6 +58,10 @@ class TaskLoss(TaskFormat):
 
         smoothing, weights = (self.smoothing, self.class_weights) if self.model.training else (0.0, None)
         return cross_entropy(logits.float(), targets, weights, reduction="sum", label_smoothing=smoothing)
+
+    def head_loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+        """Sums the loss for head_fit.py, on the CPU. Only a task with `fit_head` among its settings needs it."""
+        raise NotImplementedError
 
     def decode(self, logits: "Tensor", rows: list[Encoded]) -> list[Prediction]:
         """Turns each row's logits into a prediction, spelt as the data would spell it."""
@@ -85,6 +90,15 @@ class TaskLoss(TaskFormat):
         logits = self.logits(micro_batch)
         scored = zip(map(self.label_in, micro_batch), self.decode(logits, micro_batch), strict=True)
         return self.summed_loss(logits, self._targets(micro_batch)), list(scored)
+
+    def scored_with_groups(self, micro_batch: list[Encoded]) -> list[tuple[Any, Prediction, int]]:
+        """Adds a number to each row's label and prediction, which is the same for rows that depend on each other."""
+        keys = [_hash_of(row["input_ids"]) for row in micro_batch]
+        scored = zip(self.evaluate(micro_batch)[1], keys, strict=True)
+        return [(label, prediction, self.groups.get(key, key)) for (label, prediction), key in scored]
+
+    def note_groups(self, rows: Any, groups: list[int]) -> None:
+        self.groups = dict(zip(map(_hash_of, rows["input_ids"]), groups, strict=True))
 
     def predict(self, rows: list[Encoded]) -> list[Prediction]:
         return self.decode(self.logits(rows), rows)
@@ -136,3 +150,7 @@ class TaskLoss(TaskFormat):
 
     def _targets(self, rows: list[Encoded]) -> "Tensor":
         return self.on_device([{"labels": self.target(row)} for row in rows])["labels"]
+
+
+def _hash_of(tokens: list[int]) -> int:
+    return hash(tuple(tokens)) % 2**64

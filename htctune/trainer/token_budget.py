@@ -16,14 +16,16 @@ from htctune.data.rows import Encoded
 from htctune.errors import UserError, is_out_of_gpu_memory
 from htctune.job.machine import fsdp_tensors, ranks
 from htctune.log import log
-from htctune.resume.extras import TrainerExtras
+from htctune.resume.extras import Review, TrainerExtras
 from htctune.settings.arguments import PLAIN_HOOKS, idle_arguments
 from htctune.settings.flags import raise_all
 from htctune.settings.mistakes import unknown_metric
 from htctune.trainer import fsdp, plain
 from htctune.trainer.gradients import add_up_gradients
+from htctune.trainer.head_fit import fit_head
 from htctune.trainer.memory import Memory
 from htctune.trainer.micro_batches import collate, length
+from htctune.trainer.review import review
 from htctune.trainer.speed import cpu, flat_proof, gpu, kernels
 from htctune.trainer.task_loss import Backward, TaskLoss
 
@@ -63,7 +65,7 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
         task.smoothing = args.label_smoothing_factor
         with fsdp.head_made_whole(self.model):
             task.attach(self.model, tokenizer, self.accelerator.autocast)
-            if self.train_dataset is not None and self._is_encoded_by_task(self.train_dataset):
+            if self.train_dataset is not None and self.is_encoded_by_task(self.train_dataset):
                 task.fit(self.train_dataset)
 
         self.memory: Memory
@@ -98,6 +100,8 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
                 "do nothing unless the script passes them on."
             )
         with gpu.explaining_out_of_memory(self.model, self.args.device):
+            if self.task.settings.fit_head and not (args or kwargs.get("resume_from_checkpoint")):
+                fit_head(self)
             return super().train(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +163,7 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
             return f"your {hook}"
         if self.args.optim in ("lomo", "adalomo"):  # which steps during the backward pass
             return "that optimizer"
-        return None if self._is_encoded_by_task(self.train_dataset) else "the form of your train_dataset"
+        return None if self.is_encoded_by_task(self.train_dataset) else "the form of your train_dataset"
 
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
         """Wraps the model in anything, to keep Trainer from adding DDP, which would copy the gradients."""
@@ -177,7 +181,7 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
         has_hook = self.compute_metrics or plain.own_loss_or_collator(self) or plain.overrides(self, "prediction_step")
-        if has_hook or dataset is None or not self._is_encoded_by_task(dataset):
+        if has_hook or dataset is None or not self.is_encoded_by_task(dataset):
             return super().get_eval_dataloader(dataset)
         return self._row_loader(dataset, EVALUATION_ROWS, None)
 
@@ -199,7 +203,7 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         rows, users = dataloader.dataset.rows, dict(output.metrics or {})
-        if not self._is_encoded_by_task(rows):
+        if not self.is_encoded_by_task(rows):
             return output
         if not plain.own_loss_or_collator(self):
             users.pop(f"{metric_key_prefix}_loss", None)  # ours weighs all targets alike, and Trainer's all batches
@@ -210,9 +214,7 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
         self._set_mode("eval")
         loss, targets, scored = torch.zeros((), device=self.args.device), 0, []
         for batch in dataloader:
-            with torch.no_grad(), kernels.for_micro_batches(self.args):
-                results = self.memory.retrying(partial(self._each_micro_batch, batch["rows"], self.task.evaluate))
-            for summed_loss, rows in results:
+            for summed_loss, rows in self.without_gradients(batch["rows"], self.task.evaluate):
                 loss += summed_loss
                 scored += rows
             targets += self.task.count_targets(batch["rows"])
@@ -222,7 +224,18 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
         self.scores_of_guessing = self.task.scores_of_guessing(scored)
         return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
+    def review(self, metrics: dict[str, float], heed_signal: Callable[[], None]) -> Review:
+        self._set_mode("eval")
+        return review(self, metrics, heed_signal)
+
+    def evaluation_batches(self) -> DataLoader:
+        return self._row_loader(self.eval_dataset, EVALUATION_ROWS, None)
+
     # What both share
+
+    def without_gradients(self, rows: list[Encoded], work: Callable[[list[Encoded]], T]) -> list[T]:
+        with torch.no_grad(), kernels.for_micro_batches(self.args):
+            return self.memory.retrying(partial(self._each_micro_batch, rows, work))
 
     def _each_micro_batch(
         self, rows: list[Encoded], work: Callable[..., T], backward: Backward | None = None
@@ -257,7 +270,7 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
             batch_size //= ranks.count()  # --batch_size counts the rows of all GPUs
         return super()._get_dataloader(plain.PlainRows(dataset, self.task), description, batch_size, *args, **kwargs)
 
-    def _is_encoded_by_task(self, dataset: Any) -> bool:
+    def is_encoded_by_task(self, dataset: Any) -> bool:
         return dataset is None or self.task.has_targets(next(iter(dataset)))
 
     def _set_mode(self, mode: str) -> None:

@@ -90,10 +90,19 @@ def test_a_row_has_the_mean_and_spread_of_its_runs(folder):
         own = [record for record in records if record["settings"]["learning_rate"] == row["learning_rate"]]
         losses = [record["metrics"]["eval_loss"] for record in own]
         assert (row["eval_loss"], row["eval_loss_sd"]) == pytest.approx((np.mean(losses), np.std(losses, ddof=1)))
-    assert f"| {rows[0]['eval_loss']:.4f} ± " in htctune(folder, "report", "--format=markdown")
+    assert f"| {rows[0]['eval_loss']:.4f} (SD " in htctune(folder, "report", "--format=markdown")
     page = (folder / "results/report.html").read_text()
     assert page.count('<g stroke="#0072b2"') == page.count('<g stroke="#d55e00"') > 4
     assert len(list(csv.DictReader(io.StringIO(htctune(folder, "report", "--format=csv"))))) == 8
+
+
+def test_every_table_has_the_interval_of_a_mean_its_rows_and_a_legend(folder):
+    row = table(folder)[0]
+    assert row["n_eval"] == 120
+    assert 0 <= row["eval_accuracy_low"] < row["eval_accuracy"] - 0.05 < row["eval_accuracy_high"] - 0.1 <= 0.9
+    texts = [htctune(folder, "report", f"--format={form}") for form in ("markdown", "latex")]
+    for text in [*texts, (folder / "results/report.html").read_text()]:
+        assert f"({row['eval_accuracy_low']:.4f} to {row['eval_accuracy_high']:.4f})" in text and "interval" in text
 
 
 def test_a_setting_that_lacks_a_run_cannot_win(folder):
@@ -119,7 +128,7 @@ def test_the_methods_pass_over_what_an_own_script_notes_of_its_data(data):
 
 def test_users_text_stays_text():
     odd = [["a_b"], ["<i>|*$x$ & 5% \\input{x}\n#"]]
-    assert as_markdown(odd).splitlines() == [r"| a\_b |", "| --- |", r"| \<i\>\|\*\$x\$ \& 5% \\input{x} # |"]
-    assert as_latex(odd).splitlines()[4] == (
+    assert as_markdown(odd, "").splitlines()[:3] == [r"| a\_b |", "| --- |", r"| \<i\>\|\*\$x\$ \& 5% \\input{x} # |"]
+    assert as_latex(odd, "").splitlines()[4] == (
         r"\textless{}i\textgreater{}\textbar{}*\$x\$ \& 5\% \textbackslash{}input\{x\} \# \\"
     )

@@ -1,6 +1,7 @@
 """Scores and their intervals, against the libraries and against values that are known."""
 
 import random
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from htctune.data.examples import Example
 from htctune.models.generation import _prediction
 from htctune.tasks.metrics.classes import LabelSets, OneLabel
 from htctune.tasks.metrics.entities import Entities
-from htctune.tasks.metrics.intervals import proportion_interval, resampled_counts
+from htctune.tasks.metrics.intervals import over_folds, over_runs, proportion_interval, resampled_counts
 from htctune.tasks.metrics.numbers import Numbers
 from htctune.tasks.metrics.texts import Texts, part_that_counts
 
@@ -133,3 +134,42 @@ def test_the_interval_covers_the_true_accuracy(accuracy, rows, group_size):
         low, high = proportion_interval(1 - is_wrong.mean(), values, rows, len(chances))
         covered.append(low <= accuracy <= high)
     assert np.mean(covered) >= 0.93
+
+
+def interval_of(is_right, groups):
+    values = [counts[0] / counts.sum() for counts in resampled_counts((~is_right).astype(int), groups, 30, 0)]
+    return is_right.mean(), *proportion_interval(is_right.mean(), values, len(groups), groups.max() + 1)
+
+
+@pytest.mark.parametrize("accuracy", [0.6, 0.9, 0.99])
+@pytest.mark.parametrize(
+    ("rows", "group_size", "seeds", "folds"),
+    [(30, 1, 2, 1), (300, 10, 3, 1), (3000, 1, 2, 1), (3000, 1, 5, 1), (30, 1, 1, 3), (300, 1, 1, 5), (3000, 30, 2, 2)],
+)
+def test_the_interval_of_a_mean_covers_the_true_accuracy(accuracy, rows, group_size, seeds, folds):
+    """All seeds find the same rows hard, and each makes up to a quarter more or fewer mistakes."""
+    generator, groups, covered = np.random.default_rng(0), np.arange(rows // folds) // group_size, []
+    for _ in range(300):
+        errors = generator.beta(2 * (1 - accuracy), 2 * accuracy, (folds, groups.max() + 1))[:, groups]
+        draws, factors = generator.random(errors.shape), generator.uniform(0.75, 1.25, seeds)
+        truth = 1 - _mean_error(accuracy)
+        runs = [over_folds([interval_of(fold, groups) for fold in draws >= errors * factor]) for factor in factors]
+        _, low, high = over_runs(runs)
+        covered.append(low <= truth <= high)
+    assert np.mean(covered) >= 0.93
+
+
+@cache
+def _mean_error(accuracy):
+    generator = np.random.default_rng(1)
+    errors = generator.beta(2 * (1 - accuracy), 2 * accuracy, 10**6) * generator.uniform(0.75, 1.25, 10**6)
+    return errors.clip(max=1).mean()
+
+
+def test_a_perfect_score_on_few_entities_or_a_rare_class_is_not_certain():
+    tags = [["B-name"]] * 4 + [["O"]] * 300
+    metrics = summary_of(Entities, tags, [{"prediction": each} for each in tags], ["name"])["metrics"]
+    assert metrics["test_recall_low"] == metrics["test_f1_low"] == pytest.approx(binomtest(4, 4).proportion_ci().low)
+    labels = ["rare"] * 2 + ["usual"] * 300
+    metrics = summary_of(OneLabel, labels, [{"prediction": each} for each in labels], ["rare", "usual"])["metrics"]
+    assert metrics["test_macro_f1_low"] < 0.7 and metrics["test_accuracy_low"] > 0.98

@@ -26,12 +26,17 @@ FLAGS = {
 together = pytest.mark.xdist_group("tested")
 
 
+def _text(row):
+    return next(iter(row.values()))
+
+
 @pytest.fixture(scope="module")
 def tested(tmp_path_factory, bert, t5, decoder):
     """For each task, the process that trained and tested, and the answers and scores from outside the kit."""
     root, runs, questions = tmp_path_factory.mktemp("tested"), {}, []
     for task, rows in ROWS.items():
-        train, test = write_jsonl(root / f"{task}.jsonl", rows), write_jsonl(root / f"{task}-test.jsonl", rows[::4])
+        train = write_jsonl(root / f"{task}.jsonl", [row for row in rows if _text(row) not in map(_text, rows[::4])])
+        test = write_jsonl(root / f"{task}-test.jsonl", rows[::4])
         model = {"seq2seq": t5, "causal": decoder}.get(task, bert)
         flags = f"--task {task} --model_name_or_path {model} --train_file {train} --test_file {test}"
         flags += f" --learning_rate 0.01 --num_train_epochs 8 --eval_strategy no --bf16 false {FLAGS[task]}"
@@ -58,9 +63,7 @@ def test_the_scores_are_those_computed_outside_the_kit(tested, task):
     parse = {"multi_label": json.loads, "regression": lambda cell: pytest.approx(float(cell), rel=1e-4)}.get(task, str)
     assert guesses is None or [parse(row["prediction"].removeprefix("'")) for row in rows] == guesses
 
-    test = process.record["test"]
-    assert test["also_in_train"] + test["also_in_validation"] == len(rows)
-    assert f"{test['also_in_train']} test row(s) have a text that is also trained on" in process.output
+    assert (process.record["test"]["scored"], process.record["test"]["left_out"]) == (len(rows), 0)
 
 
 @together

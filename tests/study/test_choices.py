@@ -15,6 +15,7 @@ from htctune.cli.study import dag_scripts, stages
 from htctune.cli.study.study_plan import Outcome, Study
 from htctune.cli.study.submit_study import study_of
 from htctune.cli.study.sweep_file import read_sweep
+from htctune.cli.study.watch import describe
 from htctune.cli.submit.request import parse_request
 from htctune.errors import UserError
 from htctune.settings.flags import as_flags
@@ -64,6 +65,19 @@ def test_the_rungs(settings, halving, counts):
     search = made_up(settings, halving).search
     assert [stage.settings for stage in search] == counts
     assert [stage.fraction for stage in reversed(search)] == [1 / (halving or 1) ** n for n in range(len(counts))]
+
+
+@pytest.mark.parametrize(("second", "is_doubtful"), [(0.88, True), (0.7, False)])
+def test_a_study_says_when_its_validation_rows_cannot_tell_the_best_apart(kit, second, is_doubtful):
+    study = made_up(2, halving=None)
+    study.outcomes["finish"] = {"0": Outcome(0.9), "1": Outcome(second)}
+    data = {"train": {"rows": 550, "truncated": 0}, "max_length": 9, "held_out": 55}
+    metrics = {"eval_f1": 0.9, "eval_f1_low": 0.79, "eval_f1_high": 0.97}
+    (kit / "results/0").mkdir(parents=True)
+    (kit / "results/0/run.json").write_bytes(Record("0", "id", {}, data=data, metrics=metrics).to_json())
+    study.is_finished = True
+    text = describe(study)
+    assert ("55 validation rows are too few" in text and "`folds: 5`" in text) == is_doubtful
 
 
 def test_a_tie_goes_to_the_lower_loss_and_the_next_best_stands_in_for_a_failure():

@@ -13,6 +13,7 @@ from htctune.data.corpus.survey import survey_input
 from htctune.errors import UserError
 from htctune.models.facts import overflows_in_fp16
 from htctune.models.source import find_model
+from htctune.models.training_note import texts_of_model
 from htctune.settings.prediction import PredictionSettings
 from htctune.storage.archive import fingerprint
 from htctune.tasks import TASKS
@@ -57,7 +58,7 @@ def check_prediction(request: Request, findings: Findings, needs: dict[str, floa
         return
     with findings.about("data"):
         files = find_input(settings)
-        corpus = input_corpus(tokenization.task, files, tokenization.class_names())
+        corpus = input_corpus(tokenization.task, files, tokenization.class_names(), texts_of_model(source))
         survey = survey_input(corpus, tokenization, while_there_is_time)
         kept = ", ".join(map(repr, survey.kept_columns(settings.keep_columns))) or "none"
         findings.add("data", f"Read {survey.describe()}. Columns kept: {kept}.")

@@ -17,10 +17,10 @@ from htctune.models.export.form import delivers_all_weights, merges_adapter
 from htctune.models.facts import overflows_in_fp16, weight_sizes
 from htctune.models.source import ModelSource, model_files
 from htctune.pools import LARGE_FILE_BYTES
-from htctune.settings import Settings
+from htctune.settings import Settings, defaults
 from htctune.settings.mistakes import needs_evaluations
 from htctune.storage.migrations import Rules
-from htctune.tasks import TASKS
+from htctune.tasks import TASKS, Task
 from htctune.tasks.model_tokenization import ModelTokenization
 
 SAMPLE_ROWS = 2000
@@ -138,9 +138,7 @@ def training_rows(settings: Settings, sample: Data) -> float | None:
     return (counts["rows"] + counts["unsampled"]) * (1 - held_out)
 
 
-def training_tokens(settings: Settings, counts: dict[str, Any]) -> float:
+def training_tokens(task: Task, counts: dict[str, Any]) -> float:
     """Estimates how many tokens the whole run will train on, from the rows that were tokenized."""
-    rows = settings.trainer.get("num_train_epochs", 3) * (counts["rows"] + counts["unsampled"])
-    if settings.trainer.get("max_steps", -1) > 0:
-        rows = settings.trainer["max_steps"] * settings.batch_size
+    rows = defaults.steps(task, counts["rows"] + counts["unsampled"]) * task.settings.batch_size
     return rows * counts["tokens"] / counts["rows"]

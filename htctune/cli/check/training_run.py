@@ -17,7 +17,7 @@ from htctune.data.sources import PINS, DataSource, find_data
 from htctune.errors import UserError
 from htctune.models.source import ModelSource, find_model
 from htctune.pools import too_long_for_ospool
-from htctune.settings import Settings
+from htctune.settings import Settings, defaults
 from htctune.settings.flags import valid_settings
 from htctune.sizes import MEGABYTES_PER_SOLD_GIGABYTE, quantizable_parameters
 from htctune.storage.archive import fingerprint
@@ -87,7 +87,7 @@ class RunCheck:
         if inputs not in self.rows:
             self.rows[inputs] = self._look_at(request, settings, rules, model, data)
         if rows := self.rows[inputs]:
-            findings.steps[request.run] = training_steps(settings, rows)
+            findings.steps[request.run] = defaults.steps(TASKS[settings.task](settings), rows)
 
     def _look_at(
         self, request: Request, settings: Settings, rules: Rules, model: ModelSource | None, data: DataSource | None
@@ -122,7 +122,7 @@ class RunCheck:
                     if self.study:
                         self._look_at_study(self.study, settings, tokenization, sample)
                     if estimate and self.on_a_pool and request.pool == "ospool":
-                        tokens = preview.training_tokens(settings, summary["train"])
+                        tokens = preview.training_tokens(tokenization.task, summary["train"])
                         self._forecast(tokens * estimate.seconds_per_token / self.gpus)
                 else:
                     preview.read_files(settings, data, rules)
@@ -208,9 +208,3 @@ class RunCheck:
         short = " ".join(f"{name}={asked:.2g}GB" for name, (need, asked) in gigabytes.items() if 0 < asked < need)
         text = f"The job needs about {needed}" + (f", but asks for {short}." if short else ".")
         self.findings.add("resources", text, "warning" if short else "ok")
-
-
-def training_steps(settings: Settings, rows: float) -> int:
-    if settings.trainer.get("max_steps", -1) > 0:
-        return settings.trainer["max_steps"]
-    return math.ceil(settings.trainer.get("num_train_epochs", 3) * math.ceil(rows / settings.batch_size))

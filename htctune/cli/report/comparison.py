@@ -1,12 +1,31 @@
 """Puts the report together: the ranked table, in any of its formats, and the page."""
 
+from dataclasses import replace
+
 from htctune.cli.report.markup import as_latex, as_markdown
 from htctune.cli.report.page import render_page
-from htctune.cli.report.ranking import as_csv, by_setting, cell, ranking, with_intervals
+from htctune.cli.report.ranking import LEGEND, as_csv, by_setting, cell, ranking, with_intervals
 from htctune.cli.report.repeats import Line
 from htctune.cli.runs.views import RunView
+from htctune.cli.spread.shard_plan import ShardPlan
+from htctune.cli.study.close_call import doubt_about_choice
 from htctune.cli.study.study_plan import OF_THE_TEST, Study
 from htctune.storage.record import to_json
+from htctune.storage.store import run_folder
+
+MAX_WARNED = 5
+
+
+def with_shards_joined(runs: list[RunView]) -> list[RunView]:
+    """Puts one run, with the score of the whole, in place of the shards of each prediction."""
+    views = {run.name: run for run in runs}
+    for plan in (plan for plan in ShardPlan.all_here() if len(plan.rows) > 1):
+        shards = [views.pop(run) for run in plan.rows if run in views]
+        if shards and (record := shards[0].record) and "metrics" in plan.test:
+            whole = replace(record, run=plan.name, step=plan.test["rows"], metrics=plan.test["metrics"], test=plan.test)
+            whole.settings, whole.model_files = record.settings | {"input_file": "", "is_shard": False}, {}
+            views[plan.name] = RunView(plan.name, whole, run_folder(plan.name), None)
+    return list(views.values())
 
 
 class Comparison:
@@ -27,12 +46,19 @@ class Comparison:
     def as_text(self, format: str, by_setting: bool = False) -> str:
         """Returns the table in that format. CSV and JSON have a row for each run, unless `by_setting` is set."""
         if format in ("markdown", "latex"):
-            return as_markdown(self.texts()) if format == "markdown" else as_latex(self.texts())
+            return (as_markdown if format == "markdown" else as_latex)(self.texts(), LEGEND)
         rows = self.settings if by_setting else self.each_run
         return as_csv(rows) if format == "csv" else to_json(rows, indent=2)
 
     def as_page(self) -> str:
-        return render_page(self.shown, self.runs, self.members, self.studies)
+        return render_page(self.shown, self.runs, self.members, self.studies, self.warnings())
+
+    def warnings(self) -> list[str]:
+        """Lists what is amiss with the studies' choices, and with the models in the first rows."""
+        views = {run.name: run for run in self.runs}
+        first = [name for row in self.shown[:MAX_WARNED] for name in self.members.get(row["run"], [row["run"]])]
+        doubts = filter(None, map(doubt_about_choice, self.studies))
+        return [*doubts, *(warning for name in first for warning in views[name].warnings)]
 
     def _judged(self, rows: list[Line], keeps_order: bool) -> list[Line]:
         """Adds each row's outcome in its study, and sorts by that.

@@ -57,11 +57,16 @@ def _validation_data(record: Record) -> str | None:
     if settings.get("folds"):
         return f"each of {settings['folds']} folds of the training data in turn{groups}"
     if data.get("held_out"):
-        return f"{data['held_out']:,} rows held out of the training data{groups}"
+        return f"{validation_rows(record):,} rows held out of the training data{groups}"
     if isinstance(data.get("validation"), dict):
         name = settings.get("validation_file") or f"the split {settings.get('validation_split') or 'validation'}"
-        return f"{name}, {data['validation']['rows']:,} rows"
+        return f"{name}, {validation_rows(record):,} rows"
     return None
+
+
+def validation_rows(record: Record) -> int:
+    data = _summary(record)
+    return (data.get("held_out") or data.get("validation", {}).get("rows", 0)) - data.get("left_out", 0)
 
 
 def _shared_settings(records: list[Record]) -> Iterator[str]:
@@ -69,7 +74,7 @@ def _shared_settings(records: list[Record]) -> Iterator[str]:
 
     Trainer's arguments that are not named have the library's defaults.
     """
-    first, *others = (record.identity for record in records)
+    first, *others = (record.defaults | record.identity for record in records)
     for name, value in sorted(first.items()):
         if name not in (*PINS, *VARIED) and all(other.get(name) == value for other in others):
             yield f"{name} = {value}"

@@ -1,5 +1,6 @@
 """The report as one HTML page, with its charts drawn in SVG, so that it opens anywhere."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,12 @@ import jinja2
 
 from htctune.cli.report.charts import HEIGHT, MAX_POINTS, WIDTH, Curves, chart_of
 from htctune.cli.report.methods import describe_methods
-from htctune.cli.report.ranking import Line, cell
+from htctune.cli.report.ranking import LEGEND, Line, cell
 from htctune.cli.runs.views import RunView
 from htctune.cli.study.study_plan import Study
 from htctune.log import score
 from htctune.tasks import main_metrics
+from htctune.tasks.metrics.scoring import describe_left_out
 
 CHARTS = {"loss": "Training loss", "eval_loss": "Validation loss", "eval_accuracy": "Validation accuracy"}
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555"]
@@ -24,6 +26,7 @@ def render_page(
     runs: list[RunView],
     members: dict[str, list[str]] | None = None,
     studies: list[Study] | None = None,
+    warnings: Collection[str] = (),
 ) -> str:
     """Returns the report's HTML. The `members` of a row, which are its seeds and folds, share its colour."""
     views = {run.name: run for run in runs}
@@ -42,6 +45,9 @@ def render_page(
     return template.render(
         rows=rows,
         colours=colours,
+        legend=LEGEND,
+        warnings=warnings,
+        describe_left_out=describe_left_out,
         studies=[(study, _search_of(study, groups, set(tested))) for study in studies or []],
         charts=_charts(list(dict.fromkeys(metrics)), drawn),
         undrawn=len(records) - len(drawn),

@@ -6,7 +6,20 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from htctune.cli.report.repeats import ENDS, FINISHED, SPREAD, VARIED, Line, groups_of, label_of, summary_of
+from htctune.cli.report.methods import validation_rows
+from htctune.cli.report.repeats import (
+    ENDS,
+    EVAL_ROWS,
+    FINISHED,
+    SCORES,
+    SPREAD,
+    TEST_ROWS,
+    VARIED,
+    Line,
+    groups_of,
+    label_of,
+    summary_of,
+)
 from htctune.cli.runs.views import RunView
 from htctune.data.formats.writers import not_a_formula
 from htctune.errors import UserError
@@ -16,6 +29,12 @@ from htctune.storage.record import Record, is_number
 from htctune.tasks import TASKS, main_metrics
 
 NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over", "pause_at_step", "given", "is_chat")
+LEGEND = (
+    "Brackets hold a score's 95% interval. It allows for the choice of rows and, for a mean over several runs, also "
+    "for the differences between them. A mean that has no interval has the runs' standard deviation (SD). "
+    f"{EVAL_ROWS} and {TEST_ROWS} count the validation and the test rows. "
+    "Validation scores (eval) are too high if they were used to choose."
+)
 
 
 def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
@@ -24,15 +43,21 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     records = [(run, record) for run, record in records if record.metrics or not record.is_prediction]
     if not records:
         raise UserError("No run has started yet. See htctune status.")
-    names = dict.fromkeys(name for _, record in records for name in record.settings if name not in NOT_COMPARED)
     settings = {run.name: _settings_of(record) for run, record in records}
+    names = dict.fromkeys(
+        name for _, record in records for name in record.settings | record.defaults if name not in NOT_COMPARED
+    )
     differing = [name for name in names if len({repr(each.get(name)) for each in settings.values()}) > 1]
     rows = []
     for run, record in records:
         metrics = record.metrics or _latest_evaluation(run, record)
         row: Line = {"run": run.name, "state": run.state, "step": record.step}
         row |= {name: settings[run.name].get(name) for name in differing}
-        rows.append(row | {name: value for name, value in metrics.items() if name.startswith(("eval_", "test_"))})
+        counts = validation_rows(record), record.test.get("scored")
+        for prefix, column, count in zip(SCORES, (EVAL_ROWS, TEST_ROWS), counts, strict=True):
+            scores = {name: value for name, value in metrics.items() if name.startswith(prefix)}
+            row |= {column: count} | scores if scores and count else scores
+        rows.append(row)
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
     rows = [{name: row.get(name) for name in columns} for row in rows]
@@ -92,7 +117,10 @@ def _with_flags(run: RunView, record: Record) -> Record:
 def _settings_of(record: Record) -> dict[str, Any]:
     if record.is_prediction:
         return {name: value for name, value in record.settings.items() if name in FIELDS and value}
-    return VARIED | record.settings if "task" in record.settings else record.settings  # with the default seed
+    if "task" not in record.settings:
+        return record.settings
+    derived = {name: value for name, value in record.defaults.items() if record.settings.get(name) is None}
+    return VARIED | record.settings | derived  # with the default seed
 
 
 def _higher_is_better(metric: str, records: list[Record]) -> bool:
@@ -106,19 +134,17 @@ def _higher_is_better(metric: str, records: list[Record]) -> bool:
 
 
 def with_intervals(rows: list[Line]) -> list[Line]:
-    """Puts each score in one cell with its standard deviation or its interval, for people to read."""
+    """Puts each score in one cell with its interval, or else its standard deviation, for people to read."""
 
     def shown(row: Line, name: str) -> Any:
-        if is_number(row.get(name + SPREAD)):
-            return f"{cell(name, row[name])} ± {score(row[name + SPREAD])}"
         ends: list[Any] = [row.get(name + ending) for ending in ENDS]
-        return (
-            f"{cell(name, row[name])} ({score(ends[0])} to {score(ends[1])})"
-            if all(map(is_number, ends))
-            else row[name]
-        )
+        if all(map(is_number, ends)):
+            return f"{cell(name, row[name])} ({score(ends[0])} to {score(ends[1])})"
+        if is_number(row.get(name + SPREAD)):
+            return f"{cell(name, row[name])} (SD {score(row[name + SPREAD])})"
+        return row[name]
 
-    ends = {name + ending for name in rows[0] if name.startswith("test_") for ending in ENDS}
+    ends = {name + ending for name in rows[0] if name.startswith(SCORES) for ending in ENDS}
     ends |= {name + SPREAD for name in rows[0]}
     return [{name: shown(row, name) for name in row if name not in ends} for row in rows]
 
@@ -126,7 +152,7 @@ def with_intervals(rows: list[Line]) -> list[Line]:
 def cell(name: str, value: Any) -> str:
     if value is None:
         return ""
-    if not (name.startswith(("eval_", "test_")) and is_number(value)):
+    if not (name.startswith(SCORES) and is_number(value)):
         return str(value)
     return score(value)
 

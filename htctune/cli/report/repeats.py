@@ -7,12 +7,15 @@ from typing import Any
 
 from htctune.storage.record import Record, is_number
 from htctune.storage.sweep_membership import SweepMembership
+from htctune.tasks import TASKS
+from htctune.tasks.metrics.intervals import Interval, over_folds, over_runs
 
 Line = dict[str, Any]  # of the table, by column
 VARIED = {"seed": 42, "fold": None}  # with their defaults
 SCORES = ("eval_", "test_")
-ENDS = ("_low", "_high")  # of a test score's interval
+ENDS = ("_low", "_high")  # of a score's interval
 SPREAD = "_sd"
+EVAL_ROWS, TEST_ROWS = "n_eval", "n_test"
 FINISHED = ("finished", "undelivered")  # a run's scores stand when its model has been moved or deleted
 
 
@@ -28,7 +31,7 @@ def groups_of(
     for name, record in sorted(records.items()):
         membership = memberships.get(name)
         setting = membership.setting if membership and name in judged else _setting_of(record, membership)
-        taken = groups.setdefault(setting or name, {}).setdefault(_repeat_of(record), name)
+        taken = groups.setdefault(setting or name, {}).setdefault(repeat_of(record), name)
         if taken != name:
             groups[name] = {(): name}
     return [list(group.values()) for group in groups.values()]
@@ -39,7 +42,7 @@ def label_of(group: list[str]) -> str:
 
 
 def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line:
-    """Returns means and standard deviations over the finished runs, or over all if they have paused at one point.
+    """Returns the means over the finished runs, or over all if they have paused at one point.
 
     `swept` is how many runs the setting's sweep has planned.
     """
@@ -48,7 +51,7 @@ def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line
     states = {(line["state"], pause) for line, pause in zip(lines, asked, strict=True)}
     is_one_pause = len(states) == 1 and lines[0]["state"] == "paused"
     counted = [line for line in lines if line["state"] in FINISHED or is_one_pause]
-    seeds = {_repeat_of(record)[0] for record in records}
+    seeds = {repeat_of(record)[0] for record in records}
     planned = max(swept, len(seeds) * (records[0].identity.get("folds") or 1))
     state = "paused" if is_one_pause else "finished"
     if planned == 1:
@@ -60,17 +63,40 @@ def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line
         state += ", with changed code"
 
     summary: Line = {"run": label_of([line["run"] for line in lines]), "state": state, "runs": len(counted)}
-    for name in (name for name in lines[0] if name not in summary):
-        if not name.startswith(SCORES) or name in records[0].settings:
+    repeats = {line["run"]: repeat_of(record) for line, record in zip(lines, records, strict=True)}
+    for name in lines[0]:
+        if name in summary:
+            continue
+        if name == EVAL_ROWS:  # the folds have other rows each, and the seeds the same
+            summary[name] = sum({repeats[line["run"]][1]: line[name] or 0 for line in counted}.values()) or None
+        elif not name.startswith(SCORES) or name in records[0].settings:
             summary[name] = _each_once(line[name] for line in lines)
-        elif name.startswith("test_") and name.endswith(ENDS):  # an interval is one model's, and has no mean
-            summary[name] = counted[0][name] if len(counted) == 1 else None
         else:
             values = [line[name] for line in counted]
             is_whole = bool(values) and all(map(is_number, values))
             summary[name] = mean(values) if is_whole else None
             summary[name + SPREAD] = stdev(values) if is_whole and len(values) > 1 else None
+            if name + ENDS[0] in lines[0]:
+                scored = {repeats[line["run"]]: line for line in counted}
+                summary |= ends_of_mean(name, scored, records[0].settings.get("task"))
     return summary
+
+
+def ends_of_mean(name: str, lines: dict[tuple, Line], task: str | None) -> dict[str, float | None]:
+    """Gives the ends of the interval of a score's mean. `lines` has each run's scores, by its seed and fold."""
+    runs: dict[Any, list[Interval]] = {}
+    for (seed, fold), line in lines.items():
+        interval: Any = tuple(line.get(name + ending) for ending in ("", *ENDS))
+        if not all(map(is_number, interval)):
+            runs = {}
+            break
+        # A seed's folds together validate on all rows once. But each fold's model is tested on the same rows.
+        runs.setdefault(seed if name.startswith("eval_") else (seed, fold), []).append(interval)
+    if not runs:
+        return dict.fromkeys(name + ending for ending in ENDS)
+    _, low, high = over_runs(list(map(over_folds, runs.values())))
+    least, most = TASKS[task].metrics.range_of(name.partition("_")[2]) if task in TASKS else (low, high)
+    return {name + ENDS[0]: max(low, least), name + ENDS[1]: min(high, most)}
 
 
 def _setting_of(record: Record, membership: SweepMembership | None) -> str | None:
@@ -92,7 +118,7 @@ def _script_of(record: Record) -> str:
     return record.starts[-1].script if record.starts else record.id
 
 
-def _repeat_of(record: Record) -> tuple:
+def repeat_of(record: Record) -> tuple:
     return tuple(record.settings.get(name, default) for name, default in VARIED.items())
 
 

@@ -74,7 +74,7 @@ def _choose_weights(folder: Path, step: int, best: bool | None) -> int:
             (event for event in history if event["step"] == step and "eval_loss" in event), {}
         )
         scores = {name: value for name, value in without_timings(evaluation).items() if name != "step"}
-        position |= {"best_step": None, "metrics": scores}  # no score of other weights may be taken for theirs
+        position |= {"best_step": None, "metrics": scores, "warnings": []}  # nothing of other weights is theirs
     position |= {"is_over": True, "is_final": True, "owes_evaluation": False}
     (folder / "position.json").write_text(json.dumps(position))
     return step
@@ -89,7 +89,7 @@ def _write_run(request: Request, source: Record, folder: Path, step: int) -> Non
     record = replace(source, run=request.run, id=secrets.token_hex(4), exported_from=source.id, format=FORMAT)
     record = replace(record, state="stopped", step=step, checkpoint_step=step, starts=[], job=None, staging="")
     record = replace(record, metrics={}, evaluation={}, model_files={}, test={}, error=None, updated=time.time())
-    record.delivered_to, record.checksums = None, {}
+    record.delivered_to, record.checksums, record.warnings = None, {}, []
     (folder / RECORD_FILE).write_bytes(record.to_json())
     kept: tuple[str, ...] = ("model.safetensors", "position.json", STATE, RECORD_FILE)
     if not (folder / "model.safetensors").exists():

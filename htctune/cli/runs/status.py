@@ -22,6 +22,7 @@ from htctune.log import duration, printable, score
 from htctune.pools import too_long_for_ospool
 from htctune.storage.record import Record, gpu_hours, is_number, why_stuck
 from htctune.tasks import main_metrics
+from htctune.tasks.metrics.scoring import describe
 
 COLOURS = {"running": "green", "finished": "blue", "idle": "yellow", "held": "red", "failed": "red", "killed": "red"}
 BAR_WIDTH = 10
@@ -47,6 +48,8 @@ def _notes(runs: list[RunView], queue: dict[str, QueuedJob], studies: Collection
         if not (run.membership and run.state == "idle") or run is first_idle[run.membership.sweep]:
             yield _in_study(run, job, study) if study else _next_step(run, job)
         yield _warning(run, job)
+        if not run.membership or (study and run.name in study.settings.get(study.chosen or "", [])):
+            yield from run.warnings
     yield from _of_predictions([run for run in runs if run.name not in study_of], queue)
     yield from (watch.describe(study) for study in studies if any(run.name in study.values for run in runs))
 
@@ -62,7 +65,9 @@ def is_worth_watching(runs: list[RunView]) -> bool:
 
 
 def describe_whole(plan: ShardPlan) -> str:
-    return f"{plan.name} is whole: all {sum(plan.rows.values()):,} rows are in {plan.predictions}."
+    whole = f"{plan.name} is whole: all {sum(plan.rows.values()):,} rows are in {plan.predictions}."
+    warnings = [*plan.test.get("remarks", []) * ("scored" in plan.test), *plan.test.get("warnings", [])]
+    return "\n".join([whole, *describe(plan.test), *(f"Warning: {warning}" for warning in warnings)])
 
 
 def _of_predictions(runs: list[RunView], queue: dict[str, QueuedJob]) -> Iterator[str]:

@@ -86,6 +86,12 @@ class RunView:
         has_ended = event and event.state == "done" and run_folder(self.name).exists()
         return "finished" if has_ended else "unknown"  # a script that begins no run keeps no record
 
+    @property
+    def warnings(self) -> list[str]:
+        """What the validation and the test have found amiss with the delivered model."""
+        found = [*self.record.warnings, *self.record.test.get("warnings", [])] if self.record else []
+        return [f"{self.name}: {warning}" for warning in found]
+
     @cached_property
     def missing_file(self) -> Path | None:
         """The first of a finished run's delivered files that is missing.

@@ -10,6 +10,7 @@ from typing import Any
 
 from htctune.cli.lock import alone
 from htctune.cli.plan_files import FORMAT, read_each, read_plan, write_plan
+from htctune.cli.spread.shard_scores import scores_of
 from htctune.errors import UserError
 from htctune.settings.prediction import FIELDS, LABEL_COLUMNS
 from htctune.storage.archive import checksums_of, fingerprint
@@ -36,6 +37,10 @@ class ShardPlan:
     # Checksums, which the first format lacks.
     inputs: dict[str, str] = field(default_factory=dict)  # of each shard's file, by its run
     parts: dict[str, str] = field(default_factory=dict)  # of each file that was gathered, by its name
+    # For one score over all shards.
+    labelled: int = 0  # rows
+    classes: list[str] = field(default_factory=list)  # the model's
+    test: dict[str, Any] = field(default_factory=dict)  # as in a run's record
 
     @classmethod
     def read(cls, name: str) -> "ShardPlan | None":
@@ -128,6 +133,8 @@ class ShardPlan:
             for name, result in parts.items():
                 sync(shutil.copyfile(result, draft / name))
             self.parts = checksums_of(parts)
+            if self.labelled and len(parts) > 1:
+                self.test |= scores_of(list(self.rows), self.identity, self.classes, self.labelled)
             self.write()
             if not self.predictions.exists():
                 draft.rename(self.predictions)

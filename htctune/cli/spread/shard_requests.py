@@ -23,9 +23,9 @@ from htctune.data.unpacking import is_model_archive
 from htctune.errors import UserError
 from htctune.log import printable, size
 from htctune.models.source import ModelSource, find_model
+from htctune.models.training_note import texts_of_model
 from htctune.pools import LARGE_FILE_BYTES
 from htctune.settings.flags import run_name
-from htctune.settings.prediction import LABEL_COLUMNS
 from htctune.storage.archive import checksums_of, fingerprint
 from htctune.storage.record import RECORD_FILE
 from htctune.storage.replacing import Replacer
@@ -84,7 +84,7 @@ class ShardedPrediction:
         if Store(run_folder(self.request.run)).read_record():
             raise UserError(f"{self.request.run} is a run of its own. Give run= a new name.")
         tokenization = ModelTokenization(self.source, TASKS[self.settings.task](self.settings))
-        corpus = input_corpus(tokenization.task, self.files, tokenization.class_names())
+        corpus = input_corpus(tokenization.task, self.files, tokenization.class_names(), texts_of_model(self.source))
         is_new = not self.plan
         if not self.plan:
             survey = survey_input(corpus, tokenization)
@@ -98,8 +98,8 @@ class ShardedPrediction:
             self.plan = ShardPlan(
                 self.request.run, self.identity, dict(zip(runs, rows, strict=True)), kept, survey.used
             )
-            if survey.labelled and len(rows) > 1:
-                print("Warning: The input has labels. For scores over all of its rows, give --jobs 1.")
+            self.plan.labelled, self.plan.classes = survey.labelled, tokenization.class_names()
+            self.plan.test = {"remarks": survey.remarks}
         plan = self.plan
         if not look_only:
             corpus.reads_labels = False
@@ -155,9 +155,10 @@ class ShardedPrediction:
 
     def _request_for(self, run: str, plan: ShardPlan) -> Request:
         whole = self.request
-        left_out = [*OF_THE_FILES, *([*LABEL_COLUMNS, "answer_pattern"] if len(plan.rows) > 1 else [])]
+        left_out = [*OF_THE_FILES, *(["answer_pattern"] if len(plan.rows) > 1 else [])]
         values = {name: value for name, value in whole.values.items() if name not in left_out}
         values["input_file"] = str(plan.shard_file(run, whole.staging))
+        values |= {"is_shard": "true"} if len(plan.rows) > 1 else {}
         values |= {"keep_columns": plan.kept} if plan.kept else {}
         values |= {"model_revision": self.source.revision} if self.source.revision else {}
         inventory = inventory_of(run, whole.staging)

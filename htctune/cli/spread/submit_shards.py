@@ -11,6 +11,7 @@ from htctune.cli.submit.recall import note_of, recall
 from htctune.cli.submit.request import Request
 from htctune.cli.submit.sending import queue_for, run_checks, send
 from htctune.errors import UserError
+from htctune.log import printable
 
 
 def predict(model: str, pattern: str, words: list[str], jobs: int, dry_run: bool, local: bool, no_check: bool) -> None:
@@ -35,7 +36,7 @@ def _spread(model: str, pattern: str, request: Request, jobs: int, dry_run: bool
     with alone(not dry_run):
         prediction = ShardedPrediction(model, pattern, request)
         if prediction.plan and (prediction.plan.is_whole() if dry_run else prediction.plan.gather(mends=True)):
-            print(describe_whole(prediction.plan))
+            print(printable(describe_whole(prediction.plan)))
             return
         if local and prediction.plan:
             raise UserError(f"{request.run} is cut into shards for a pool. Leave --local out, or give run= a new name.")
@@ -46,7 +47,7 @@ def _spread(model: str, pattern: str, request: Request, jobs: int, dry_run: bool
             run_here(prediction.request)
         waiting = prediction.requests(jobs, set(queue_for(dry_run)), look_only=dry_run)
         if not (dry_run or waiting) and prediction.plan and prediction.plan.gather(mends=True):
-            print(describe_whole(prediction.plan))
+            print(printable(describe_whole(prediction.plan)))
             return
         print(prediction.describe(len(waiting)))
         if waiting:

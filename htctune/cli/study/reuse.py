@@ -94,7 +94,7 @@ def _is_taken(request: Request, identity: dict[str, Any], job: QueuedJob | None)
     if inventory.record and inventory.has_work:
         pins = {name: value for name, value in inventory.record.identity.items() if name in PINS}
         revisions = {name: value.partition(ON_BASE)[0].partition("@")[0] for name, value in pins.items()}
-        return inventory.record.identity | revisions != identity
+        return not replace(inventory.record, identity=inventory.record.identity | revisions).has_identity(identity)
     if job and (recipe := job.code / f"{request.run}.yaml").is_file():  # it has not saved yet
         queued, wanted = replace(request, values=read_yaml(recipe)).settings(), request.settings()
         return (queued.identity(), pack_contents(queued)) != (wanted.identity(), pack_contents(wanted))

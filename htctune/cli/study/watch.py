@@ -4,6 +4,7 @@ from pathlib import Path
 
 from htctune.cli.runs.views import EXACTLY, is_held_by_stop, run_names, runs_of_sweep
 from htctune.cli.study import dag
+from htctune.cli.study.close_call import doubt_about_choice
 from htctune.cli.study.study_plan import REPORT, Study
 from htctune.cli.study.sweep_file import name_of
 from htctune.log import score
@@ -60,6 +61,7 @@ def _describe_end(study: Study) -> str:
     lines = [
         f"The study {study.name} has finished. It chose {study.title_of(chosen)}, with {study.metric} {score(best)}."
     ]
+    lines += filter(None, [doubt_about_choice(study)])
     if study.failures:
         failed = f"{len(study.failures)} of its {len(study.settings)} settings failed, and could not be chosen."
         lines.append(f"{failed} To try them again, add --retry to the same `htctune sweep`.")

@@ -20,7 +20,7 @@ from htctune.cli.submit.request import APPEND, MACROS, Request, make_request, re
 from htctune.errors import UserError
 from htctune.log import printable
 from htctune.secrets import redact
-from htctune.settings.arguments import trainer_defaults
+from htctune.settings.arguments import TRAINER_DEFAULTS
 from htctune.settings.flags import OWN_FIELDS, read_values, split_job_flags
 from htctune.settings.prediction import FIELDS
 from htctune.storage.record import Record
@@ -117,7 +117,7 @@ def as_typed(record: Record) -> dict[str, Any]:
     if record.is_prediction:
         return {name: as_text(settings[name]) for name in settings.get("given", ()) if name in FIELDS}
     usual = {name: field.default for name, field in OWN_FIELDS.items()} | {"run": settings.get("run")}
-    usual |= trainer_defaults(lora=bool(settings.get("lora_rank")))
+    usual |= TRAINER_DEFAULTS
     return {name: as_text(value) for name, value in settings.items() if value not in (None, usual.get(name))}
 
 

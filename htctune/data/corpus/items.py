@@ -11,6 +11,8 @@ from htctune.data.examples import Example, group_in
 from htctune.data.formats.files import read_file, read_options, refuse_idle_options
 from htctune.data.labels.collecting import Labels
 from htctune.data.rows import Row
+from htctune.data.splits.hold_out import QUESTION, keys_of, read_keys
+from htctune.data.splits.trained_texts import TrainedTexts
 from htctune.data.task_format import TaskFormat, parsed
 from htctune.errors import UserError
 from htctune.settings import Settings
@@ -24,6 +26,7 @@ class Item:
     row: Row
     example: Example | None  # None if the row has no text
     label: Any = None  # the true one, if the row has it
+    is_trained_on: bool = False  # of a row with a label
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Corpus:
     labels: Labels | None = None  # the model's, if it has classes
     split: Any = None  # of a data set, in place of files
     reads_labels: bool = True
+    trained: TrainedTexts = field(default_factory=TrainedTexts)
 
     @property
     def settings(self) -> Settings:
@@ -48,7 +52,8 @@ class Corpus:
             example.group = _group_of(row, self.settings)
             if self.labels:
                 self.labels.require(example)
-            yield Item(row, example, self.task.true_label(example))
+            key = read_keys(keys_of(example))[0, QUESTION]
+            yield Item(row, example, self.task.true_label(example), key in self.trained)
 
     def layouts(self) -> list[Layout]:
         """Lists the sets of columns that would do.
@@ -91,10 +96,12 @@ class Corpus:
             raise UserError(f"{error} The model judges pairs: give --text_column and --text_pair_column.") from None
 
 
-def input_corpus(task: TaskFormat, files: list[Path], classes: list[str]) -> Corpus:
+def input_corpus(
+    task: TaskFormat, files: list[Path], classes: list[str], trained: TrainedTexts | None = None
+) -> Corpus:
     """Describes the input of predict.py. `classes` are those that the model knows."""
     assert isinstance(task.settings, PredictionSettings)
-    corpus = Corpus(task.settings.input_file, task, files)
+    corpus = Corpus(task.settings.input_file, task, files, trained=trained or TrainedTexts())
     refuse_idle_options(task.settings, files, corpus.layouts())
     if task.label_collector:
         corpus.labels = task.label_collector.known(classes, "input")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from htctune.data.columns import fold
@@ -23,6 +23,8 @@ class Survey:
     rows: int = 0
     without_text: int = 0
     labelled: int = 0
+    trained_on: int = 0  # of those
+    can_read_labels: bool = True
     characters: int = 0
     columns: list[str] = field(default_factory=list)  # in the order in which they first appear
     questions: list[list[str]] = field(default_factory=list)  # each set of columns that a text was read from
@@ -50,7 +52,8 @@ def survey_input(
     corpus: Corpus, tokenization: Tokenization, sample: Callable[[Corpus], Iterable[Item]] = iter
 ) -> Survey:
     """Surveys the input of predict.py. Labels that cannot be scored stop nothing, unless the user named them."""
-    given = corpus.settings.given if isinstance(corpus.settings, PredictionSettings) else ()
+    settings = corpus.settings
+    given = settings.given if isinstance(settings, PredictionSettings) and not settings.is_shard else ()
     if {*LABEL_COLUMNS, "answer_pattern"} & set(given):
         survey = survey_of(corpus, tokenization, sample(corpus))
         require_labels(corpus, survey)
@@ -60,6 +63,7 @@ def survey_input(
     except UserError as error:
         corpus.reads_labels = False
         survey = survey_of(corpus, tokenization, sample(corpus))
+        survey.can_read_labels = False
         survey.remarks.append(f"The input's own labels are not scored. {error}")
         return survey
 
@@ -95,6 +99,7 @@ def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item])
             labels[example.label] += 1
         survey.without_text += example is None
         survey.labelled += item.label is not None
+        survey.trained_on += item.is_trained_on
         has_a_label |= item.label not in (None, [])
         if pattern and item.label is not None:
             matched += (is_found := bool(re.search(pattern, item.label)))
@@ -111,11 +116,23 @@ def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item])
     survey.columns = list(columns)
     survey.used, survey.remarks = list(remarks.columns), remarks.summary()["remarks"]
     survey.remarks += corpus.task.check_labels(labels.elements(), "true")
+    survey.remarks += _on_training(corpus, survey)
     spellings: dict[str, str] = {}
     for name in survey.columns:
         if (first := spellings.setdefault(fold(name), name)) != name:
             survey.remarks.append(f"The columns {first!r} and {name!r} stay two. If they are one, spell them alike.")
     return survey
+
+
+def _on_training(corpus: Corpus, survey: Survey) -> Iterator[str]:
+    if survey.labelled and survey.trained_on:
+        fate = "so they are left out of the scores" if survey.trained_on < survey.labelled else "so there is no score"
+        yield f"{survey.trained_on:,} of the {survey.labelled:,} labelled rows have a text that is trained on, {fate}."
+    if survey.labelled and not corpus.trained.is_complete:
+        yield (
+            "The model lacks checksums of some or all of its training texts, so the kit cannot tell whether it has "
+            "trained on these rows. If it has, the scores are too high."
+        )
 
 
 def _check_cells(item: Item, columns: int) -> None:

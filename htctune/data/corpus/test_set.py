@@ -13,8 +13,6 @@ from htctune.data.splits.validation import is_sample
 from htctune.data.task_format import TaskFormat
 from htctune.data.tokenization import Tokenization
 
-WHERE_SEEN = {"train": "is also trained on, which flatters the scores", "validation": "is also in the validation data"}
-
 
 @dataclass
 class TestSet:
@@ -34,6 +32,7 @@ def read_test_set(
     """Reads all test rows once. With `sample`, it reads only those that it lets through, and `data` is a sample too."""
     settings, keys, ungrouped = task.settings, bytearray(), 0
     corpus = Corpus(settings.test_file or f"the split {settings.test_split}", task, source.test_files)
+    corpus.trained = data.trained
     if settings.test_split:
         corpus.split = load_splits(settings, source, streaming=bool(sample))["test"]
     may_lack_labels = sample and (settings.dataset_name or data.summary.get("is_partly_read"))
@@ -55,10 +54,12 @@ def read_test_set(
     own = hold_out.read_keys(bytes(keys))
     seen = {role: hold_out.count_overlap(others, own) for role, others in data.keys.items()}
     at_least = "At least " if is_sample(data.summary, settings) else ""
-    for role in filter(seen.get, seen):
-        survey.remarks.append(f"{at_least}{seen[role]:,} test row(s) have a text that {WHERE_SEEN[role]}.")
+    if shared := seen.get("validation"):
+        survey.remarks.append(f"{at_least}{shared:,} test row(s) have a text that is also in the validation data.")
     if settings.group_column and (shared := hold_out.count_overlap(data.keys["train"], own, hold_out.GROUP)):
-        survey.remarks.append(f"{at_least}{shared:,} test row(s) are of a group that {WHERE_SEEN['train']}.")
+        survey.remarks.append(
+            f"{at_least}{shared:,} test row(s) are of a group that is also trained on, which flatters the scores."
+        )
     if settings.group_column and ungrouped:
         survey.remarks.append(
             f"{ungrouped:,} test row(s) have no {settings.group_column!r}, so their groups may be trained on too."

@@ -29,6 +29,21 @@ def count_overlap(train: np.ndarray, validation: np.ndarray, key: int = QUESTION
     return int(np.isin(validation[:, key], train[:, key]).sum())
 
 
+def by_checksum(keys: np.ndarray, seed: int) -> np.ndarray:
+    """Shuffles the rows by their content, so that adding rows or sorting them changes little."""
+    salt = np.uint64(xxhash.xxh64_intdigest(str(seed).encode()))
+    return np.argsort((keys ^ salt) * (salt | np.uint64(1)), kind="stable")
+
+
+def in_proportion(order: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Spreads each class's rows evenly over the order, so that its first rows hold every class in proportion."""
+    own = classes[order]
+    by_class = np.argsort(own, kind="stable")
+    turns = np.empty(len(order))
+    turns[by_class] = np.arange(len(order)) - own[by_class].searchsorted(own[by_class])
+    return order[np.argsort((turns + 0.5) / np.bincount(classes)[own], kind="stable")]
+
+
 def hold_out(keys: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
     """Picks about `count` validation rows, in that order.
 
@@ -56,6 +71,7 @@ def one_row_for_each_class(lists: pa.ChunkedArray, order: np.ndarray) -> np.ndar
 
     The last row of each class gets a number of its own, and so is kept for training.
     """
+    order = np.concatenate([order, np.setdiff1d(np.arange(len(lists)), order)])  # those that it lacks stay anyway
     turns = np.argsort(order)[pc.list_parent_indices(lists).to_numpy()]
     table = pa.table({"class": pc.list_flatten(lists), "turn": turns})
     last_turns = table.group_by("class").aggregate([("turn", "max")])["turn_max"].to_numpy()

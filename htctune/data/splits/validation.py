@@ -9,26 +9,33 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from htctune.data.splits import folds, hold_out
+from htctune.data.splits.trained_texts import TrainedTexts
 from htctune.errors import UserError
 from htctune.settings import Settings
+from htctune.storage.migrations import Rules
 
 
-def rows_to_hold_out(train: Dataset, keys: np.ndarray | None, labels: list[str], settings: Settings) -> np.ndarray:
-    # The split follows --data_seed alone, so that runs with different --seed share their validation rows.
-    order = np.random.RandomState(settings.trainer.get("data_seed", 42)).permutation(len(train))
+def rows_to_hold_out(
+    train: Dataset, keys: np.ndarray | None, labels: list[str], settings: Settings, rules: Rules, base: TrainedTexts
+) -> np.ndarray:
+    """Picks the validation rows. `base` has the texts that the model has trained on before this run."""
+    seed = settings.trainer.get("data_seed", 42)  # and not --seed, so that repeated runs share their validation rows
+    order = np.random.RandomState(seed).permutation(len(train))
     count = min(max(1, round(len(train) * settings.validation_share)), len(train) - 1)
-    if keys is None:
+    if keys is None or not rules.keeps_equal_texts_together:
         return np.sort(order[:count])
-    if "classes" in train.column_names:
-        lists = train.data["classes"]
-        classes = folds.rarest_classes(lists) if settings.folds else hold_out.one_row_for_each_class(lists, order)
-    elif labels:
-        classes = pc.index_in(train.data["label"], pa.array(labels)).to_numpy()
-    else:
-        classes = np.zeros(len(train), int)
-
+    classes = _class_numbers(train, labels)
     if settings.folds:
         return np.flatnonzero(_folds(keys, classes, order, settings.folds, settings.group_column) + 1 == settings.fold)
+
+    if rules.holds_out_in_proportion and settings.group_column:
+        order = hold_out.by_checksum(keys[:, hold_out.GROUP], seed)
+    elif rules.holds_out_in_proportion:
+        is_unseen = ~np.isin(keys[:, hold_out.QUESTION], base.keys)
+        order = hold_out.by_checksum(keys[:, hold_out.WHOLE_ROW], seed)
+        order = hold_out.in_proportion(order[is_unseen[order]], classes)
+    if "classes" in train.column_names:
+        classes = hold_out.one_row_for_each_class(train.data["classes"], order)
     if not settings.group_column:
         return hold_out.hold_out(keys, classes, order, count)
     rows = hold_out.hold_out_groups(keys, classes, order, count)
@@ -38,6 +45,24 @@ def rows_to_hold_out(train: Dataset, keys: np.ndarray | None, labels: list[str],
             "class. Is --group_column the right column?"
         )
     return rows
+
+
+def _class_numbers(train: Dataset, labels: list[str]) -> np.ndarray:
+    if "classes" in train.column_names:
+        return folds.rarest_classes(train.data["classes"])
+    return pc.index_in(train.data["label"], pa.array(labels)).to_numpy() if labels else np.zeros(len(train), int)
+
+
+def trained_on(keys: dict[str, np.ndarray], base: TrainedTexts) -> np.ndarray:
+    """Marks the validation rows whose text this run trains on, or its base has.
+
+    Chats may all share a few questions, such as "Write a poem." Then it takes the same answer too.
+    """
+    train, own = keys["train"], keys["validation"]
+    is_trained = np.isin(own[:, hold_out.QUESTION], train[:, hold_out.QUESTION])
+    if is_trained.mean() > 1 / 2:
+        is_trained = np.isin(own[:, hold_out.WHOLE_ROW], train[:, hold_out.WHOLE_ROW])
+    return is_trained | np.isin(own[:, hold_out.QUESTION], base.keys)
 
 
 def note_leaks(keys: dict[str, np.ndarray], summary: dict[str, Any], settings: Settings) -> None:

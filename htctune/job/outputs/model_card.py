@@ -19,7 +19,10 @@ def fill_in(folder: Path, record: Record, metrics: dict[str, Any]) -> None:
     sections = {
         "Scores": ("On the validation data, which may have steered the training.", metrics),
         "Data": ("", {name: value for name, value in sources.items() if value} | record.data),
-        "Settings": ("All that shaped the result. `content` is a checksum of the files.", record.identity),
+        "Settings": (
+            "All that shaped the result. `content` is a checksum of the files.",
+            record.defaults | record.identity,
+        ),
         "Software": ("", record.versions),
     }
     text = "\n\n".join(_section(title, note, values) for title, (note, values) in sections.items() if values)

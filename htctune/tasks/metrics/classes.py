@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from htctune.settings import Settings
-from htctune.tasks.metrics.bootstrap import Metrics, class_scores
+from htctune.tasks.metrics.bootstrap import Metrics, class_scores, trials_of_mean
 from htctune.trainer.task_loss import Prediction
 
 NONE = "(none)"  # in a confusion matrix
@@ -33,6 +33,9 @@ class OneLabel(Metrics):
             "accuracy": right.sum() / true.sum(),
             "macro_f1": np.mean(2 * right[occurs] / (true + predicted)[occurs]),
         }
+
+    def trials(self, table: np.ndarray, counts: np.ndarray) -> dict[str, float]:
+        return {"macro_f1": trials_of_mean(self._sums(table, counts)[1])}
 
     def _sums(self, table: np.ndarray, counts: np.ndarray) -> list[list[int]]:
         """Counts for each class how often it is predicted rightly, is the label, and is predicted."""
@@ -76,6 +79,10 @@ class LabelSets(Metrics):
         right, true, predicted = self._sums(table, counts)
         each = [line["f1"] for line in map(class_scores, self.classes, right, true, predicted)]
         return {"micro_f1": class_scores("", sum(right), sum(true), sum(predicted))["f1"], "macro_f1": np.mean(each)}
+
+    def trials(self, table: list[Any], counts: np.ndarray) -> dict[str, float]:
+        right, true, predicted = self._sums(table, counts)
+        return {"micro_f1": sum(true) + sum(predicted) - sum(right), "macro_f1": trials_of_mean(true)}
 
     def details(self, table: list[Any], counts: np.ndarray) -> dict[str, Any]:
         right, true, predicted = self._sums(table, counts)

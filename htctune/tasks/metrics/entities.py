@@ -40,6 +40,10 @@ class Entities(Metrics):
         score = ClassificationScore(true_pos=found, false_pos=added, false_neg=missed)
         return {"f1": score.f1, "precision": score.precision, "recall": score.recall}
 
+    def trials(self, table: np.ndarray, counts: np.ndarray) -> dict[str, float]:
+        found, added, missed = (counts @ table).tolist()
+        return {"f1": found + added + missed, "precision": found + added, "recall": found + missed}
+
     def details(self, table: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
         true: Counter[str] = Counter()
         predicted: Counter[str] = Counter()

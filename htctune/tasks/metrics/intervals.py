@@ -1,10 +1,12 @@
-"""Makes a score's 95% interval from its values in resamples of the test set."""
+"""Makes a score's 95% interval from its values in resamples of the rows, and a mean's from those of its runs."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 TAIL = 0.025
+
+Interval = tuple[float, float, float]  # a score, and the low and the high end of its 95% interval
 
 
 def resampled_counts(outcomes: np.ndarray, groups: np.ndarray, resamples: int, seed: int) -> Iterator[np.ndarray]:
@@ -44,6 +46,28 @@ def proportion_interval(score: float, values: list[float], rows: int, groups: in
     low = betaincinv(right, wrong + 1, TAIL) if right else 0
     high = betaincinv(right + 1, wrong, 1 - TAIL) if wrong else 1
     return float(low), float(high)
+
+
+def over_folds(folds: list[Interval]) -> Interval:
+    """Gives the mean over folds. Their rows differ, so their errors partly cancel."""
+    scores, lows, highs = np.array(folds).T
+    mean = scores.mean()
+    below, above = (np.linalg.norm(ends - scores) / len(folds) for ends in (lows, highs))
+    return float(mean), float(mean - below), float(mean + above)
+
+
+def over_runs(runs: list[Interval]) -> Interval:
+    """Gives the mean over runs that were scored on the same rows.
+
+    More runs do not make those rows any more typical, so the runs' own margins stay. The margin of Student's t for the
+    differences between the runs is added, as independent errors add up.
+    """
+    from scipy.special import stdtrit
+
+    scores, count = np.array(runs)[:, 0], len(runs)
+    mean, low, high = np.mean(runs, axis=0)
+    margin = stdtrit(count - 1, 1 - TAIL) * scores.std(ddof=1) / np.sqrt(count) if count > 1 else 0
+    return float(mean), float(mean - np.hypot(mean - low, margin)), float(mean + np.hypot(high - mean, margin))
 
 
 def _student(groups: int) -> float:

@@ -14,6 +14,7 @@ class Numbers(Metrics):
     modules = ("sklearn", "scipy")
 
     higher_is_better: ClassVar = {"mse": False, "mae": False, "pearson": True, "spearman": True}
+    ranges: ClassVar = {"mse": (0, np.inf), "mae": (0, np.inf), "pearson": (-1, 1), "spearman": (-1, 1)}
 
     def compute(self, labels: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
         return errors_and_correlations(labels, predictions)

@@ -18,6 +18,7 @@ MATCHES = {True: "exact match", False: "no match"}
 class Texts(Metrics):
     higher_is_better: ClassVar = {"exact_match": True, "chrf": True}
     proportions = ("exact_match",)
+    ranges: ClassVar = {"chrf": (0, 100)}
     modules = ("sacrebleu",)
 
     def __init__(self, classes: list[str], settings: Settings) -> None:
@@ -29,17 +30,16 @@ class Texts(Metrics):
         self.inputs: dict[str, tuple[list[str], Prediction, Example]] = {}
 
     def add(self, label: str, prediction: Prediction, example: Example) -> None:
-        """Collects the references of each input. They may be anywhere in the file, so `summary` does the scoring."""
+        """Collects the references of each input. They may be anywhere in the file, so `finish` does the scoring."""
         key = repr([example.text, example.messages, example.options])
         references, _, _ = self.inputs.setdefault(key, ([], prediction, example))
         references.append(final_answer(label))
 
-    def summary(self, heed_signal: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    def finish(self, heed_signal: Callable[[], None]) -> None:
         for references, prediction, example in self.inputs.values():
             heed_signal()
             super().add(references, {"prediction": final_answer(prediction["prediction"])}, example)
         self.inputs.clear()
-        return super().summary(heed_signal) | {"inputs": self.rows}
 
     def outcome(self, label: list[str], prediction: Prediction) -> tuple[int, ...]:
         """Notes whether the text matches a reference, and the counts of characters from which sacreBLEU makes chrF."""
@@ -61,7 +61,7 @@ class Texts(Metrics):
         return {"exact_match": matches / counts.sum(), "chrf": self._chrf(statistics)}
 
     def details(self, table: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
-        return {"order": [*MATCHES.values(), *BANDS]}
+        return {"order": [*MATCHES.values(), *BANDS], "inputs": self.rows}
 
     def _chrf(self, statistics: Any) -> float:
         return self.chrf._compute_score_from_stats(statistics).score
