@@ -82,7 +82,9 @@ def test_its_example_goes_on(old, tmp_path):
 def test_its_pack_opens(old, tmp_path):
     shutil.rmtree(old / "data")
     process = Job(tmp_path, FLAGS, False, "packed", old / "train.py", HF_HOME=str(tmp_path)).finish(through_run_sh=True)
-    assert_is_like_the_finished_run(process.results, old / "results/finished")
+    data = read_record(old / "results/finished")["data"]
+    assert process.record["data"]["labels"] == data["labels"]  # a new run has new defaults, and so other weights
+    assert process.record["data"]["train"].items() >= data["train"].items()
 
 
 def test_the_commands_read_it_all(old):
@@ -121,8 +123,8 @@ def test_runs_of_the_second_format_go_on_by_their_names_and_are_cleaned(second):
     assert_is_like_the_finished_run(results / "paused", results / "finished")
     assert (results / "finished/model/model.safetensors").read_bytes() == weights
     assert "test_accuracy" in read_record(results / "finished")["metrics"]
-    # That file says whether the Hub was on. With no checksum to tell it by, the earlier one is kept.
-    assert {path.name for path in results.glob(".replaced/*/model/*")} <= {"tokenizer_config.json"}
+    # One file says whether the Hub was on, and the card now lists the defaults. With no checksums, the old ones stay.
+    assert {path.name for path in results.glob(".replaced/*/model/*")} <= {"tokenizer_config.json", "README.md"}
     second.htctune("clean")
     assert [read_record(path.parent)["state"] for path in results.glob("*/checkpoint-*")] == ["paused"]
 

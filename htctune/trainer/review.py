@@ -26,7 +26,8 @@ def review(trainer: Any, metrics: dict[str, float], heed_signal: Callable[[], No
         heed_signal()
         for part in trainer.without_gradients(batch["rows"], task.scored_with_groups):
             rows += part
-    intervals, warnings = task.review(gather_object(rows), heed_signal)
+    in_order = sorted(gather_object(rows), key=lambda row: row[-1])  # so any number of GPUs draws the same resamples
+    intervals, warnings = task.review(in_order, heed_signal)
     for name, (value, low, high) in intervals.items():
         if math.isclose(metrics.get(f"eval_{name}", math.nan), value, rel_tol=1e-3):  # or a hook has taken that name
             result.intervals |= {f"eval_{name}_low": low, f"eval_{name}_high": high}

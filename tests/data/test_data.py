@@ -117,7 +117,7 @@ def test_a_data_set_with_configurations_splits_and_class_names(load, bert, tmp_p
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["z", "a"])})
     for split, labels in {"train": [0, 1, 1, -1], "test": [1, 0]}.items():
-        rows = datasets.Dataset.from_dict({"text": ["x"] * len(labels), "label": labels}, features)
+        rows = datasets.Dataset.from_dict({"text": [split] * len(labels), "label": labels}, features)
         rows.to_parquet(tmp_path / f"set/small/{split}.parquet")
     (tmp_path / "set/README.md").write_text("---\nconfigs:\n- config_name: small\n  data_dir: small\n---\n")
     flags = f"--dataset_name {tmp_path}/set --dataset_config small --validation_split"

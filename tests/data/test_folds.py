@@ -118,9 +118,9 @@ def test_check_says_when_it_cannot_judge_the_folds(kit):
     )
 
 
-def test_a_text_that_two_groups_share_is_counted(split):
+def test_a_text_that_two_groups_share_is_not_scored(split):
     rows = [row | {"text": "t0"} if number < 10 else row for number, row in enumerate(speeches())]
-    assert split(rows, "--group_column speaker")[2]["overlap"] == 1
+    assert split(rows, "--group_column speaker")[2]["left_out"] == 1
 
 
 def test_a_passage_that_names_the_group_is_still_read(load, decoder):

@@ -139,6 +139,7 @@ def job_on_the_hub(hub, bert, tmp_path):
     (folder / "README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: first.csv\n---\n")
     hub.push(bert), hub.push(folder, "lab/set")
     flags = "--model_name_or_path lab/model --dataset_name lab/set --learning_rate 0.01 --logging_steps 2"
+    flags += " --num_train_epochs 3"
     return Job(tmp_path / "job", flags, **hub.environment | {"HF_HUB_DISABLE_XET": "0"})
 
 

@@ -189,13 +189,11 @@ def test_the_rows_of_a_growing_conversation_stay_together(load, decoder):
     )
 
 
-def test_overlap_with_a_validation_file_is_counted(case, tmp_path):
+def test_overlap_with_a_validation_file_is_left_out(case, tmp_path):
     with (tmp_path / "test.csv").open("w") as file:
         csv.writer(file).writerows([("text", "label"), ("The soup was  great ", "Positive"), ("new", "negative")])
     summary = case("reviews.csv", f"--validation_file {tmp_path}/test.csv")[0].summary
-    assert (
-        summary["overlap"] == 1 and "1 validation row(s) have a text that is also trained on" in summary["remarks"][-1]
-    )
+    assert summary["left_out"] == 1 and "1 validation row(s) are left out" in summary["remarks"][-1]
 
 
 def test_a_run_of_an_earlier_release_keeps_its_rows_labels_and_split(case):

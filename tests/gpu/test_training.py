@@ -7,7 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.harness import KIT, STEP, At, Job, events
-from tests.predict.rows import ROWS, read_table, write_jsonl
+from tests.predict.rows import ROWS, near_copies, read_table, write_jsonl
 from tests.simulated_gpu import SimulatedGPU, memory
 
 
@@ -62,7 +62,7 @@ def assert_learns_alike(found, expected):
     ],
 )
 def test_each_task_learns_and_is_tested_as_on_the_cpu(tmp_path, models, task, model, flags):
-    test = write_jsonl(tmp_path / "test.jsonl", ROWS[task][::20])
+    test = write_jsonl(tmp_path / "test.jsonl", near_copies(ROWS[task][::20]))
     flags += f" --task {task} --model_name_or_path {models[model]} {STEPS} --test_file {test}"
     flags += f" --train_file {write_jsonl(tmp_path / 'train.jsonl', ROWS[task])} --validation_file {test}"
     on_cpu = Job(tmp_path / "cpu", flags).finish("--use_cpu --bf16 false")

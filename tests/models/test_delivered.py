@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.harness import KIT, QUICK_START, At, Job, ask_pipeline
+from tests.predict.rows import near_copy
 from tests.tiny import CASES
 
 ENCODERS = ["Bert", "Roberta", "DebertaV2", "ModernBert"]
@@ -58,7 +59,8 @@ def make(folder, family, bert, **changes):
 @pytest.mark.parametrize("flags", ["", "--lora_rank 4"])
 def test_classifiers_of_each_family_score_what_the_run_reported(tmp_path, bert, flags):
     """The texts end in words that point the other way, beyond the run's length limit."""
-    flags += f" --train_file {CASES}/long-tail.csv --validation_file {CASES}/long-tail.csv --max_length 16"
+    held = near_copy(CASES / "long-tail.csv", tmp_path)
+    flags += f" --train_file {CASES}/long-tail.csv --validation_file {held} --max_length 16"
     flags += " --learning_rate 0.005 --max_steps 60 --bf16 false --eval_strategy no"
     processes = {
         family: Job(
@@ -66,7 +68,7 @@ def test_classifiers_of_each_family_score_what_the_run_reported(tmp_path, bert, 
         ).finish()
         for family in ENCODERS + DECODERS
     }
-    with (CASES / "long-tail.csv").open() as file:
+    with held.open() as file:
         texts, labels = zip(*list(csv.reader(file))[1:], strict=True)
     for family, answers in ask_each("text-classification", processes, texts, truncation=True).items():
         shares = torch.tensor(

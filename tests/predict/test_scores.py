@@ -147,11 +147,11 @@ def interval_of(is_right, groups):
     [(30, 1, 2, 1), (300, 10, 3, 1), (3000, 1, 2, 1), (3000, 1, 5, 1), (30, 1, 1, 3), (300, 1, 1, 5), (3000, 30, 2, 2)],
 )
 def test_the_interval_of_a_mean_covers_the_true_accuracy(accuracy, rows, group_size, seeds, folds):
-    """All seeds find the same rows hard, and each makes up to a quarter more or fewer mistakes."""
+    """All seeds find the same rows hard, and their numbers of mistakes have a standard deviation of 15%."""
     generator, groups, covered = np.random.default_rng(0), np.arange(rows // folds) // group_size, []
     for _ in range(300):
         errors = generator.beta(2 * (1 - accuracy), 2 * accuracy, (folds, groups.max() + 1))[:, groups]
-        draws, factors = generator.random(errors.shape), generator.uniform(0.75, 1.25, seeds)
+        draws, factors = generator.random(errors.shape), generator.normal(1, 0.15, seeds)
         truth = 1 - _mean_error(accuracy)
         runs = [over_folds([interval_of(fold, groups) for fold in draws >= errors * factor]) for factor in factors]
         _, low, high = over_runs(runs)
@@ -162,7 +162,7 @@ def test_the_interval_of_a_mean_covers_the_true_accuracy(accuracy, rows, group_s
 @cache
 def _mean_error(accuracy):
     generator = np.random.default_rng(1)
-    errors = generator.beta(2 * (1 - accuracy), 2 * accuracy, 10**6) * generator.uniform(0.75, 1.25, 10**6)
+    errors = generator.beta(2 * (1 - accuracy), 2 * accuracy, 10**6) * generator.normal(1, 0.15, 10**6)
     return errors.clip(max=1).mean()
 
 

@@ -15,7 +15,7 @@ def test_flags_beat_the_recipe_and_nothing_leaks(tmp_path):
     settings = from_recipe(tmp_path, "batch_size: 4\nmax_length: 64\nlearning_rate: 1\n", "--batch-size=2", "-w")
     assert (settings.batch_size, settings.max_length, settings.use_wandb) == (2, 64, True)
     plain = read_settings(["run"])
-    assert (plain.batch_size, plain.trainer["learning_rate"], plain.train_file) == (16, 5e-5, "data/sample.csv")
+    assert (plain.batch_size, plain.trainer.get("learning_rate"), plain.train_file) == (16, None, "data/sample.csv")
 
 
 @pytest.mark.parametrize("number", ["1e-5", "1.0e-5", "0.00001", "1E-05", "'1e-5'"])

@@ -7,7 +7,7 @@ import yaml
 
 from tests.cli.test_command import MAIN, on_pool
 from tests.harness import Job, outcome, read_record, wait_until
-from tests.predict.rows import predictions
+from tests.predict.rows import near_copy, predictions
 
 # It needs no torch, so its jobs take a moment. While data/hold is there, --x 3 waits to be stopped.
 OWN_SCRIPT = """
@@ -27,7 +27,7 @@ while flags.x == 3 and pathlib.Path("data/hold").exists():
     time.sleep(0.1)
 job.finish(metrics={"eval_gain": 12 / flags.x * (flags.x - 1) + flags.seed})
 """
-SAMPLE = "data/sample.csv"  # to validate on too, since a tiny model learns only by heart
+SAMPLE, HELD = "data/sample.csv", "data/near-sample.csv"
 ODD = "a 'b' \"c\", $(Cluster) #d"
 
 
@@ -46,9 +46,10 @@ def wait_for_stage(desk, study, words):
 
 
 def test_a_study_runs_to_its_report_through_a_divergence_an_eviction_and_a_removal(desk, bert, tmp_path):
-    shared = {"model_name_or_path": "data/model", "max_steps": 240, "train_file": SAMPLE, "validation_file": SAMPLE}
+    held = near_copy(desk.folder / SAMPLE, desk.folder / "data")
+    shared = {"model_name_or_path": "data/model", "max_steps": 240, "train_file": SAMPLE, "validation_file": HELD}
     grid = {"learning_rate": ["1e-7", "3e-3", "1e30"]}
-    study = shared | {"grid": grid, "halving": 3, "minimize": "loss", "test_file": SAMPLE, "predict": "corpus.csv"}
+    study = shared | {"grid": grid, "halving": 3, "minimize": "loss", "test_file": HELD, "predict": "corpus.csv"}
     (desk.folder / "lr.yaml").write_text(yaml.safe_dump(study))
     (desk.folder / "corpus.csv").write_text("id,text\n1,My job is held.\n2,\n")
     desk.linger(from_step=80)
@@ -80,7 +81,7 @@ def test_a_study_runs_to_its_report_through_a_divergence_an_eviction_and_a_remov
     assert [start["reason"] for start in starts] == ["paused", "evicted", "finished"]
     assert [start["from_step"] for start in starts] == [0, 80, starts[1]["to_step"]]
     flags = f"--model_name_or_path {bert} --max_steps 240 --learning_rate 3e-3 --train_file data/sample.csv"
-    flags += " --validation_file data/sample.csv"
+    flags += f" --validation_file {held}"
     assert outcome(desk.results(best)) == Job(tmp_path, flags).finish().outcome
     labelled = desk.folder / re.search(r"Labelled corpus: (\S+)", status)[1]
     assert [bool(row["prediction"]) for row in predictions(labelled.parent)] == [True, False]

@@ -7,6 +7,7 @@ from datasets import Dataset
 from transformers import pipeline
 
 from tests.harness import KIT, Job, ask_pipeline
+from tests.predict.rows import near_copy
 from tests.trainers import build, plain_batch
 
 
@@ -28,8 +29,8 @@ def test_metrics_are_those_of_the_plain_batch(tmp_path, bert):
 @pytest.mark.parametrize("flags", ["", "--lora_rank 4"])
 @pytest.mark.parametrize("model", ["bert", "decoder"])
 def test_pipeline_loads_a_classifier_and_scores_as_the_run_did(tmp_path, request, model, flags):
-    sample = KIT / "data/sample.csv"
-    flags += f" --model_name_or_path {request.getfixturevalue(model)} --validation_file {sample} --train_file {sample}"
+    sample = near_copy(KIT / "data/sample.csv", tmp_path)
+    flags += f" --model_name_or_path {request.getfixturevalue(model)} --validation_file {sample}"
     process = Job(tmp_path, f"{flags} --batch_size 4 --learning_rate 0.01 --num_train_epochs 2 --bf16 false").finish()
     rows = Dataset.from_csv(str(sample), cache_dir=tmp_path / "cache")
     classifier = pipeline("text-classification", model=str(process.results / "model"))

@@ -93,7 +93,7 @@ def test_under_an_adapter_the_head_that_runs_is_the_one_that_is_trained(tmp_path
 @pytest.mark.parametrize("budget", [1, 150])
 @pytest.mark.parametrize("task", ["classification", "multi_label", "token_classification"])
 def test_class_weights_give_the_gradient_of_torchs_weighted_loss(tmp_path, bert, task, budget):
-    flags = f"--task {task} --class_weights balanced --token_budget {budget} --validation_share 0.3"
+    flags = f"--task {task} --class_weights balanced --token_budget {budget} --validation_share 0.65"
     trainer, rows = build(tmp_path, bert, flags)
     all_labels = stock_batch(trainer, task, trainer.train_dataset)["labels"]
     batch = stock_batch(trainer, task, rows)

@@ -7,6 +7,7 @@ from datasets import ClassLabel, Dataset, Features, List, Value
 
 from htctune.errors import UserError
 from tests.harness import KIT, Job, ask_pipeline, events
+from tests.predict.rows import near_copy
 
 SAMPLE = KIT / "data/requests.csv"
 
@@ -62,7 +63,8 @@ def test_brackets_inside_labels_stay_and_a_missing_value_is_pointed_out(load_tex
 def test_early_stopping_waits_while_f1_is_still_zero(tmp_path, bert):
     rows = tmp_path / "rows.csv"
     rows.write_text("text,label\n" + "held,a\nidle,b\nrunning,c\ndone,d\n" * 4)
-    flags = f"--task multi_label --model_name_or_path {bert} --train_file {rows} --validation_file {rows}"
+    flags = f"--task multi_label --model_name_or_path {bert} --train_file {rows} --fit_head false"
+    flags += f" --validation_file {near_copy(rows, tmp_path)}"
     flags += " --learning_rate 0.005 --max_steps 100 --eval_steps 2 --early_stopping_patience 2"
     process = Job(tmp_path, flags).finish()
     scores = [event["eval_micro_f1"] for event in events(process.results) if "eval_micro_f1" in event]
@@ -87,9 +89,10 @@ def test_each_label_stays_in_training(load, bert, seed):
 
 
 def test_pipeline_gives_independent_scores_and_the_runs_metrics(tmp_path, bert):
-    flags = f"--task multi_label --model_name_or_path {bert} --train_file {SAMPLE} --validation_file {SAMPLE}"
+    held = near_copy(SAMPLE, tmp_path)
+    flags = f"--task multi_label --model_name_or_path {bert} --train_file {SAMPLE} --validation_file {held}"
     process = Job(tmp_path, f"{flags} --learning_rate 0.01 --max_steps 50 --bf16 false --eval_strategy no").finish()
-    with SAMPLE.open() as file:
+    with held.open() as file:
         texts, cells = zip(*list(csv.reader(file))[1:], strict=True)
     answers = ask_pipeline("text-classification", process.results / "model", texts, top_k=None)
     guesses = {(n, each["label"]) for n, answer in enumerate(answers) for each in answer if each["score"] > 0.5}
@@ -108,7 +111,8 @@ def test_pipeline_gives_independent_scores_and_the_runs_metrics(tmp_path, bert):
 def test_early_stopping_waits_while_every_row_gets_the_usual_label(tmp_path, bert):
     rows = tmp_path / "rows.csv"
     rows.write_text("text,label\n" + "held,a\nidle,a\nrunning,a;b\ndone,c\n" * 4)
-    flags = f"--task multi_label --model_name_or_path {bert} --train_file {rows} --validation_file {rows}"
+    flags = f"--task multi_label --model_name_or_path {bert} --train_file {rows} --fit_head false"
+    flags += f" --validation_file {near_copy(rows, tmp_path)}"
     job = Job(tmp_path, f"{flags} --learning_rate 1e-5 --max_steps 5 --eval_steps 1 --early_stopping_patience 2")
     job.evict_at(2)
     process = job.finish()

@@ -11,11 +11,11 @@ from htctune.data.corpus.items import input_corpus
 from tests.changes import NEW_TASK, OWN_SETTINGS, TASK_CLASSES, changed
 from tests.cli.test_command import htctune
 from tests.harness import KIT, Job, ask_pipeline, events
-from tests.predict.rows import predictions
+from tests.predict.rows import near_copy, predictions, write_csv
 from tests.trainers import build
 
 with (KIT / "data/sample.csv").open() as file:
-    TEXTS = [row["text"] for row in csv.DictReader(file)]
+    TEXTS = [row["text"] + "." for row in csv.DictReader(file)]
 RATINGS = [len(text) / 50 for text in TEXTS]
 FLAGS = "--model_name_or_path {0}/data/model --train_file {0}/data/rated.csv"
 
@@ -29,13 +29,13 @@ def kit(kit):
     (kit / "train.py").write_text(with_task(changed((kit / "train.py").read_text(), NEW_TASK)))
     predicts = (kit / "predict.py").read_text().replace("PredictionSettings)", "PredictionSettings, task=Rating)")
     (kit / "mine.py").write_text(with_task(predicts))
-    with (kit / "data/rated.csv").open("w") as file:
-        csv.writer(file).writerows([("text", "label"), *zip(TEXTS, RATINGS, strict=True)])
+    rows = [{"text": text[:-1], "label": rating} for text, rating in zip(TEXTS, RATINGS, strict=True)]
+    near_copy(write_csv(kit / "data/rated.csv", rows), kit / "data")
     return kit
 
 
 def test_it_trains_is_evicted_and_resumes(kit, tmp_path):
-    flags = f"{FLAGS.format(kit)} --validation_file {kit}/data/rated.csv --learning_rate 0.003 --max_steps 150"
+    flags = f"{FLAGS.format(kit)} --validation_file {kit}/data/near-rated.csv --learning_rate 0.003 --max_steps 150"
     job, whole = (
         Job(tmp_path / name, f"{flags} --bf16 false", script=kit / "train.py", HTCTUNE_CODE=str(kit))
         for name in ("evicted", "whole")
@@ -55,7 +55,7 @@ def test_it_trains_is_evicted_and_resumes(kit, tmp_path):
 
 
 def test_validation_the_test_and_a_prediction_agree(kit, tmp_path):
-    rated = kit / "data/rated.csv"
+    rated = kit / "data/near-rated.csv"
     flags = f"{FLAGS.format(kit)} --validation_file {rated} --test_file {rated} --max_steps 3"
     flags += " --lora_rank 2 --bf16 false"
     trained = Job(tmp_path / "train", flags, script=kit / "train.py").finish()

@@ -10,6 +10,7 @@ import transformers
 from htctune.data.labels.outliers import outliers
 from htctune.errors import UserError
 from tests.harness import KIT, Job, ask_pipeline
+from tests.predict.rows import near_copy, write_csv
 from tests.trainers import build
 
 with (KIT / "data/minutes.csv").open() as file:
@@ -19,10 +20,9 @@ MINUTES = np.array(CELLS, float)
 
 def train(folder, model, numbers, flags=""):
     folder.mkdir()
-    with (folder / "rows.csv").open("w") as file:
-        csv.writer(file).writerows([("text", "label"), *zip(TEXTS, numbers, strict=True)])
-    flags += f" --task regression --model_name_or_path {model} --train_file {folder}/rows.csv"
-    flags += f" --validation_file {folder}/rows.csv --learning_rate 0.005 --max_steps 40 --eval_strategy no"
+    rows = write_csv(folder / "rows.csv", [{"text": t, "label": n} for t, n in zip(TEXTS, numbers, strict=True)])
+    flags += f" --task regression --model_name_or_path {model} --train_file {rows}"
+    flags += f" --validation_file {near_copy(rows, folder)} --learning_rate 0.005 --max_steps 40 --eval_strategy no"
     return Job(folder, f"{flags} --bf16 false").finish()
 
 
@@ -37,7 +37,7 @@ def test_pipeline_answers_in_years_from_a_merged_adapter_on_a_bf16_base(tmp_path
     transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(tmp_path / "base")
     years = 2000 + MINUTES / 50
     process = train(tmp_path / "job", tmp_path / "base", years, "--lora_rank 8")
-    answers = ask_pipeline("text-classification", process.results / "model", TEXTS)
+    answers = ask_pipeline("text-classification", process.results / "model", [text + "." for text in TEXTS])
     guesses = np.array([answer["score"] for answer in answers])
     metrics = process.record["metrics"]
     assert metrics["eval_mse"] == pytest.approx(np.mean((guesses - years) ** 2), rel=1e-2)
@@ -127,7 +127,7 @@ def test_a_code_is_doubted_if_it_lies_apart(numbers, code, is_doubted):
 def test_a_code_among_the_validation_or_test_rows_alone_is_pointed_out(tmp_path, bert):
     train, held = tmp_path / "train.csv", tmp_path / "held.csv"
     train.write_text("text,label\n" + "held,1\nidle,3\ndone,5\n" * 4)
-    held.write_text(train.read_text() + "running,-999\n")
+    held.write_text(near_copy(train, tmp_path).read_text() + "running,-999\n")
     flags = f"--task regression --model_name_or_path {bert} --train_file {train} --max_steps 1"
     output = Job(tmp_path, f"{flags} --validation_file {held} --test_file {held}").finish().output
     assert all(f"Most {which} numbers lie between 1 and 5, and -999" in output for which in ("validation", "true"))

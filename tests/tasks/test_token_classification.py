@@ -14,6 +14,7 @@ from datasets import ClassLabel, Dataset, Features, List, Value
 from htctune.data.labels.tags import entities_in
 from htctune.errors import UserError
 from tests.harness import KIT, Job
+from tests.predict.rows import ROWS, near_copies, write_jsonl
 
 TASK = "token_classification"
 WORDS = ["Ada", "King", "Bob", "left", "#", "Rome"]
@@ -139,11 +140,9 @@ def test_a_long_sentence_loses_no_word(load_text, limit):
 
 
 def test_the_delivered_model_scores_what_the_run_reported(tmp_path, bert):
-    sample = KIT / "data/names.conll"
-    flags = f"--task {TASK} --model_name_or_path {bert} --train_file {sample} --validation_file {sample}"
+    rows = near_copies(ROWS[TASK])
+    flags = f"--task {TASK} --model_name_or_path {bert} --validation_file {write_jsonl(tmp_path / 'held.jsonl', rows)}"
     process = Job(tmp_path, f"{flags} --learning_rate 0.01 --max_steps 16 --bf16 false --eval_strategy no").finish()
-    sentences = [[line.split("\t") for line in text.splitlines()] for text in sample.read_text().split("\n\n")]
-    rows = [dict(zip(("tokens", "tags"), zip(*lines, strict=True), strict=True)) for lines in sentences]
     question = json.dumps([[TASK, str(process.results / "model"), rows]])
     outside = subprocess.check_output([sys.executable, "-P", KIT / "tests/predict/outside.py"], input=question.encode())
     f1 = json.loads(outside)[0][1]["f1"]

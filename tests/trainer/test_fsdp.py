@@ -15,12 +15,12 @@ from htctune.trainer.fsdp import shard
 from tests import tiny
 from tests.flags import read_settings
 from tests.harness import EVALUATION, KIT, STEP, TWO, At, Job, ask_pipeline, events
-from tests.predict.rows import ROWS, TEXTS, read_table, write_jsonl
+from tests.predict.rows import ROWS, TEXTS, near_copies, read_table, write_jsonl
 from tests.trainers import build
 
 # The last step of an epoch has one row, and the others give the processes different numbers of micro-batches.
 UNEVEN = "--batch_size 7 --token_budget 60 --max_steps 6 --eval_steps 2 --eval_strategy steps --logging_steps 1"
-UNEVEN += " --learning_rate 0.003 --bf16 false --train_file {data} --validation_file {data}"
+UNEVEN += " --learning_rate 0.003 --bf16 false --train_file {data} --validation_file {held}"
 ANY_STEP = "htctune.resume.resumable:_Hooks.on_step_end"  # in any process
 SHARDED = "are sharded over"
 
@@ -42,7 +42,8 @@ NATIVE_BF16 = At("htctune.job.job:BaseJob.__init__", 1, _pretend_bf16_is_native)
 
 def uneven(folder, task, model):
     data = write_jsonl(folder / "rows.jsonl", ROWS[task][::4][:15])
-    return f"--task {task} --model_name_or_path {model} {UNEVEN.format(data=data)}"
+    held = write_jsonl(folder / "held.jsonl", near_copies(read_table(data)))
+    return f"--task {task} --model_name_or_path {model} {UNEVEN.format(data=data, held=held)}"
 
 
 def assert_agree_up_to_rounding(one, other):

@@ -17,6 +17,7 @@ from htctune.trainer.token_budget import TokenBudgetTrainer
 from tests import tiny
 from tests.changes import LOSS, METRIC, changed
 from tests.harness import EVALUATION, KIT, STEP, TWO, At, Job, ask_pipeline, events
+from tests.predict.rows import near_copies
 from tests.trainers import build, plain_batch
 
 TRAIN_PY = (KIT / "train.py").read_text()
@@ -26,13 +27,14 @@ with (KIT / "data/sample.csv").open() as file:
 LABELS = sorted({row["label"] for row in SAMPLE})
 # 28 rows of the first class, and 12 of each other.
 SKEWED = [row for n, row in enumerate(SAMPLE) if row["label"] == LABELS[0] or n < 48]
+HELD = near_copies(SAMPLE)
 
 
 @pytest.fixture
 def copy(tmp_path):
     """Makes jobs of the copy of train.py that the docs show."""
     (tmp_path / "my_train.py").write_text(COPY)
-    for name, rows in {"train": SKEWED, "validation": SAMPLE}.items():
+    for name, rows in {"train": SKEWED, "validation": HELD}.items():
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = f"--train_file {tmp_path}/train.jsonl --validation_file {tmp_path}/validation.jsonl --bf16 false"
     return lambda name, flags, script=tmp_path / "my_train.py": Job(tmp_path / name, f"{data} {flags}", script=script)
@@ -42,7 +44,7 @@ def stock_run(model, folder):
     """The same training, with no part of the kit."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     train, validation = (
-        [dict(tokenizer(row["text"]), label=LABELS.index(row["label"])) for row in rows] for rows in (SKEWED, SAMPLE)
+        [dict(tokenizer(row["text"]), label=LABELS.index(row["label"])) for row in rows] for rows in (SKEWED, HELD)
     )
     weights = len(train) / len(LABELS) / torch.tensor([row["label"] for row in train]).bincount()
 
@@ -73,7 +75,7 @@ def test_the_copy_gives_a_stock_trainers_result(copy, tmp_path):
     """Without dropout, and with all rows in each step, since the two draw other random numbers."""
     model = tiny.make_bert(tmp_path / "model", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     flags = f"--model_name_or_path {model} --batch_size 64 --max_steps 12 --learning_rate 0.003 --adam_epsilon 1e-5"
-    flags += " --logging_steps 1"
+    flags += " --logging_steps 1 --warmup_steps 0 --fit_head false"
     loss, metrics, weights = stock_run(model, tmp_path / "stock")
     for name, options in {"one": {}, "two": TWO}.items():
         process = copy(name, flags).finish(**options)
@@ -85,7 +87,7 @@ def test_the_copy_gives_a_stock_trainers_result(copy, tmp_path):
         delivered = transformers.AutoModelForSequenceClassification.from_pretrained(process.results / "model")
         torch.testing.assert_close(delivered.state_dict(), weights, atol=1e-4, rtol=0)
 
-    answers = ask_pipeline("text-classification", process.results / "model", [r["text"] for r in SAMPLE], top_k=None)
+    answers = ask_pipeline("text-classification", process.results / "model", [r["text"] for r in HELD], top_k=None)
     scores = [[score["score"] for score in sorted(answer, key=lambda score: score["label"])] for answer in answers]
     auc = roc_auc_score([row["label"] for row in SAMPLE], scores, multi_class="ovr")
     assert process.record["metrics"]["eval_auc"] == pytest.approx(auc, rel=1e-3)
