@@ -142,3 +142,14 @@ def test_predictions_and_a_study_of_the_second_format_go_on(second):
     chosen = status.partition("It chose ")[2].partition(",")[0]
     assert f"It chose {chosen}," in second.htctune("sweep s.yaml pool=local --no-check") and not second.runs
     assert f"Submitted {chosen}-predict-" in second.htctune(f"predict s corpus.csv {send}")
+
+
+def test_a_run_that_joins_a_sweep_of_the_second_format_gets_its_split_and_defaults(second):
+    old = {path.parent.name for path in second.home.glob("results/s-*/run.json")}
+    shutil.rmtree(second.home / "results/studies")
+    grid = make_format_2.STUDY.replace("halving: 2\n", "").replace("1e-2]", "1e-2, 1e-4]")
+    (second.home / "s.yaml").write_text(grid)
+    second.htctune("sweep s.yaml pool=local image=run.sh --no-check")
+    second.drain()
+    (new,) = (read_record(path) for path in second.home.glob("results/s-*") if path.name not in old)
+    assert (new["rules"], new["defaults"]["fit_head"], new["state"]) == (2, False, "finished")

@@ -22,7 +22,7 @@ from htctune.settings.declarations import step_of_pause
 from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.claim import Claim
 from htctune.storage.inventory import Inventory
-from htctune.storage.migrations import NEW_RUN, RULES, Rules, rename_prepared_data
+from htctune.storage.migrations import NEW_RUN, Rules, rename_prepared_data
 from htctune.storage.record import FORMAT, RECORD_FILE, Record, Start, why_stuck, without_timings
 from htctune.storage.replacing import REPLACED, Replacer
 from htctune.storage.store import CHECKPOINT, DAMAGED, MODEL, PREPARED, TEST_PROGRESS, Store, run_folder, study_folder
@@ -242,7 +242,7 @@ class Run:
             run_id = _new_id(self.settings.run)
             record = Record(self.settings.run, secrets.token_hex(4) if run_id in discarded else run_id, identity)
         record.discarded = discarded
-        record.rules = RULES if self.rules() is NEW_RUN else record.rules
+        record.rules, record.defaults = self.rules().version, self.rules().defaults or record.defaults
         return record
 
     def _pause_still_owed(self, step: int) -> float | None:

@@ -14,6 +14,7 @@ from htctune.storage.archive import peek
 from htctune.storage.migrations import NEW_RUN, Rules, discards_all_earlier_runs, rules_of_begun_run
 from htctune.storage.record import RECORD_FILE, Record
 from htctune.storage.store import MODEL, PREDICTIONS, START_OVER, Store, run_folder, step_of
+from htctune.storage.sweep_membership import SweepMembership
 
 
 @dataclass
@@ -81,8 +82,10 @@ class Inventory:
 
     @property
     def rules(self) -> Rules:
-        record = self.record
-        return rules_of_begun_run(record.rules, record.data, record.defaults) if record and self.has_work else NEW_RUN
+        if self.record and self.has_work:
+            return rules_of_begun_run(self.record.rules, self.record.data, self.record.defaults)
+        sweep = SweepMembership.read(self.results)
+        return rules_of_begun_run(sweep.rules, {}, sweep.defaults) if sweep and sweep.rules else NEW_RUN
 
     def all_ids(self) -> list[str]:
         records = [*self._records.values(), *(checkpoint.record for checkpoint in self._checkpoints)]

@@ -13,6 +13,7 @@ RULES = 3  # the version of the rules that a new run gets
 class Rules:
     """How a run reads its data, splits it and adapts its model. A run keeps the rules that it began under."""
 
+    version: int = RULES
     refuses_ambiguous_rows: bool = True
     merges_label_spellings: bool = True
     reads_side_columns: bool = True  # such as a chat's system prompt
@@ -31,6 +32,7 @@ NEW_RUN = Rules()
 
 def rules_of_begun_run(version: int, data: dict[str, Any], defaults: dict[str, Any] | None = None) -> Rules:
     return Rules(
+        version=version,
         refuses_ambiguous_rows=version >= 2,
         merges_label_spellings=version >= 2,
         reads_side_columns=version >= 2,
@@ -51,8 +53,11 @@ def upgrade_record(values: dict[str, Any]) -> None:
         values["starts"][-1]["versions"] = values.get("versions", {})
     settings = values.get("settings", {})
     if values.get("rules", 1) < 3 and "learning_rate" in settings:  # a run of train.py, whose defaults were fixed
-        rate = 2e-4 if settings["learning_rate"] == 2e-4 and settings.get("lora_rank") else 5e-5
-        values["defaults"] = {"learning_rate": rate, "num_train_epochs": 3, "warmup_steps": 0, "fit_head": False}
+        values["defaults"] = earlier_defaults(settings["learning_rate"] == 2e-4 and settings.get("lora_rank"))
+
+
+def earlier_defaults(is_lora: bool) -> dict[str, Any]:
+    return {"learning_rate": 2e-4 if is_lora else 5e-5, "num_train_epochs": 3, "warmup_steps": 0, "fit_head": False}
 
 
 def discards_all_earlier_runs(record_format: int, settings: dict[str, Any]) -> bool:

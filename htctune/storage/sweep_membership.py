@@ -18,6 +18,9 @@ class SweepMembership:
     repeats: int  # how many runs that setting has
     flags: dict[str, Any]  # of a script that reads its own, which the run's record cannot know
     inputs: dict[str, str] = field(default_factory=dict)  # the checksum of each of the user's files that it reads
+    # If an earlier release began the sweep. Its runs can be compared only if all have the same split and defaults.
+    rules: int | None = None
+    defaults: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, results: Path) -> "SweepMembership | None":

@@ -22,6 +22,7 @@ from htctune.errors import UserError
 from htctune.settings.flags import JOB_OPTIONS, JOB_SWITCHES, run_name, split_job_flags
 from htctune.settings.values import convert
 from htctune.settings.yaml_file import read_yaml
+from htctune.storage.migrations import RULES, earlier_defaults
 from htctune.storage.store import run_folder
 from htctune.storage.sweep_membership import SweepMembership
 
@@ -47,11 +48,16 @@ class Sweep:
 
     def note_members(self) -> None:
         pin = cached_fingerprint()
+        going_on = [request for request in self.requests if not request.is_on("start_over")]
+        rules = min((request.inventory().rules.version for request in going_on), default=RULES)
         for setting, runs in self.settings.items():
             for request in runs:
                 flags = {} if request.uses_settings else request.values
                 inputs = checksums_now(inputs_of(request), pin)
-                SweepMembership(self.name, setting, len(runs), flags, inputs).write(run_folder(request.run))
+                membership = SweepMembership(self.name, setting, len(runs), flags, inputs)
+                if rules < RULES and request.uses_settings:
+                    membership.rules, membership.defaults = rules, earlier_defaults(request.settings().lora_rank > 0)
+                membership.write(run_folder(request.run))
                 remember(request)
 
 
