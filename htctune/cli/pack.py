@@ -10,7 +10,7 @@ from htctune.data.sources import find_data
 from htctune.errors import UserError
 from htctune.models.source import find_model, model_files, read_json
 from htctune.settings import Settings
-from htctune.storage.archive import files_in, write_archive
+from htctune.storage.archive import documents_in, files_in, write_archive
 from htctune.storage.replacing import write_whole
 
 PACK_NOTES = Path(".packs")  # what each pack holds, since the pack itself may move out of the command's reach
@@ -44,7 +44,9 @@ def pack(settings: Settings, folder: Path) -> Path:
             own_files = [path for path in model_files(model.adapter) if not path.name.startswith(("model", "pytorch"))]
             files |= {f"adapter/{path.name}": path for path in own_files}
         for role, paths in (data.files | {"test": data.test_files}).items():
-            files |= {f"{role}/{index:06}-{path.name}": path for index, path in enumerate(paths)}
+            for index, path in enumerate(paths):
+                for each in documents_in(path) if path.is_dir() else [path]:
+                    files[Path(role, f"{index:06}-{path.name}", each.relative_to(path)).as_posix()] = each
         with (drafts / "pack").open("wb") as file:
             checksum = write_archive(files, file)
         archive = folder / f"{PACK_PREFIX}{checksum[:16]}.tar"

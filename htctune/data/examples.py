@@ -4,12 +4,10 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from htctune.data.columns import SIDE_COLUMNS
 from htctune.data.rows import Row, cell_text
 from htctune.errors import UserError
 
 MAX_CHARACTERS = 1_000_000
-SECOND_TEXTS = ("context", "passage", "question", "premise", "hypothesis", "sentence1", "sentence2", "text_pair")
 
 # A turn's role and content, and perhaps its reasoning, tool_calls, tool_call_id and name. With "prompt", it is context.
 Message = dict[str, Any]
@@ -27,6 +25,7 @@ class Example:
     labels: list[str] = field(default_factory=list)  # if it can have several
     completion: str = ""  # the text to generate
     words: list[str] = field(default_factory=list)  # of the text, if they are tagged
+    offsets: list[tuple[int, int]] = field(default_factory=list)  # of each word in the text
     entities: list[range] = field(default_factory=list)  # the words that each of the labels covers
     is_labelled: bool = False  # of a row to predict: whether it came with a true label
     group: str = ""  # its value in --group_column
@@ -59,13 +58,7 @@ def text_example(row: Row) -> Example:
             f"{row.place_of(row.columns['text'])}: expected a single text, but found a list. Make it a text, "
             "or give --task token_classification if each word has a tag."
         )
-    text = row.text("text")
-    pair = row.text("pair") if "pair" in row.cells else None
-    if pair is None and (column := row.find(*SECOND_TEXTS)):
-        row.remarks.append(f"the model does not see {column!r}. If the label depends on it, give --text_pair_column.")
-    if column := row.find(*SIDE_COLUMNS["media"]):
-        row.remarks.append(f"the model does not see the image, sound or video in {column!r}, only the text.")
-    return Example(row.place, text, pair)
+    return Example(row.place, row.text("text"), row.text("pair") if "pair" in row.cells else None)
 
 
 def group_in(cell: Any, place: str) -> str:

@@ -73,6 +73,7 @@ def prepare(reader: Reader, tokenization: Tokenization, folder: Path) -> None:
         if next(stream, None):
             summary["is_partly_read"], reader.sees_all_labels = True, False
         _require_rows(role, counts, tokenization.max_length)
+        reader.texts[role].require_readable(f"the {role} data", reader.task, tokenization)
         summary[role] = asdict(counts) | ({"unsampled": unsampled} if sample else {})
     summary |= reader.summary() | {"max_length": tokenization.max_length, "end_token": tokenization.end_token}
     if reader.settings.system_prompt and not tokenization.end_token:
@@ -88,6 +89,7 @@ def open_prepared(folder: Path, task: TaskFormat, config: Any, rules: Rules, bas
     """
     settings, summary = task.settings, json.loads((folder / "summary.json").read_text())
     remarks = summary.setdefault("remarks", [])
+    settings.fill_in(summary.get("inferred", {}))
     splits = {path.stem: Dataset.from_file(str(path)) for path in sorted(folder.glob("*.arrow"))}
     keys = {path.stem: hold_out.read_keys(path.read_bytes()) for path in folder.glob("*.keys")}
     template = json.loads((folder / "chat_template").read_text())
@@ -107,7 +109,7 @@ def open_prepared(folder: Path, task: TaskFormat, config: Any, rules: Rules, bas
     if not summary["train"].get("unsampled"):
         remarks += task.check_rows(splits["train"], config)
     if "validation" in splits and "label" in data.train.features and not summary["validation"].get("unsampled"):
-        remarks += task.check_labels(splits["validation"]["label"], "validation")
+        task.check_labels(splits["validation"]["label"])
     if data.validation is None and needs_evaluations(settings, settings.trainer):
         raise UserError(
             "Early stopping and the best model need validation data. Give validation_file or validation_share."

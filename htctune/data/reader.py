@@ -1,20 +1,29 @@
 """Gives a task's examples from a run's files or data set, and keeps account of all that it passes over."""
 
 import itertools
+import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from htctune.data.columns import NO_HEADER, SIDE_COLUMNS, advice_on_columns
+from htctune.data.columns import NO_HEADER, SIDE_COLUMNS, advice_on_columns, fold
 from htctune.data.examples import Example, group_in
 from htctune.data.formats.files import read_file, read_options, refuse_idle_options
 from htctune.data.formats.hub_datasets import class_names, load_splits, read_split
 from htctune.data.labels.collecting import Labels
+from htctune.data.labels.missing import refuse_marks
+from htctune.data.overview import Overview
 from htctune.data.remarks import Counts, Remarks
 from htctune.data.rows import Row
 from htctune.data.sources import DataSource
 from htctune.data.task_format import TaskFormat, parsed
+from htctune.data.unknown_tokens import TextSample
 from htctune.errors import UserError
 from htctune.storage.migrations import Rules
+
+LOOK_AHEAD = 1000  # the rows that settings are inferred from
+PAIRS = [{"premise", "hypothesis"}, {"sentence1", "sentence2"}, {"question1", "question2"}, {"text", "textpair"}]
+PAIRS += [{"question", name} for name in ("passage", "context", "sentence")]
 
 
 class Reader:
@@ -33,12 +42,15 @@ class Reader:
             self.roles.remove("validation")
         with advice_on_columns(task.advice_for):
             names = class_names(self.splits["train"], self.layouts, self.name) if self.splits else None
+            inferred = task.infer_settings(itertools.islice(self._rows("train"), LOOK_AHEAD))
+        self.inferred = settings.fill_in(inferred if rules.infers_words else {})
         collector = task.label_collector or Labels
         self.declared = settings.label_columns or collector.declared(names)
-        as_typed = bool(self.declared) or not rules.merges_label_spellings
-        self.labels = collector(dict.fromkeys(self.declared or []), as_typed=as_typed)
+        as_typed = bool(self.declared) or not rules.merges_label_spellings or settings.tagging == "words"
+        self.labels = collector(dict.fromkeys(self.declared or [], 0), as_typed=as_typed)
         self.sees_all_labels = not (sample and self.splits)
-        self.remarks = Remarks()
+        self.remarks, self.overview = Remarks(), Overview()
+        self.texts: dict[str, TextSample] = {role: TextSample() for role in self.roles}
 
     def examples(self, role: str, counts: Counts) -> Iterator[Example]:
         check_label = self.labels.require if role == "validation" and self.sees_all_labels else self.labels.learn
@@ -48,7 +60,7 @@ class Reader:
                     self._set_others_aside(row)
                 row, group = self._take_group(row) if self.settings.group_column else (row, "")
                 offered = list(row.others)
-                example = parsed(row, self.task.parse)
+                example = None if self.task.is_unlabelled(row) else parsed(row, self.task.parse)
                 taken = [name for name in offered if name not in row.others]
                 self.remarks.see_columns([*row.columns.values(), *taken], row.others)
                 self.remarks.add(row.place, row.remarks)
@@ -62,13 +74,27 @@ class Reader:
                 if self.task.label_collector:
                     self._refuse_a_row_as_header(row, example)
                     check_label(example)
+                if self.rules.refuses_doubtful_data:
+                    self._refuse_half_a_pair(row)
+                    self.texts[role].see(example)
+                if not self.task.generates:
+                    self.overview.see(example, self.task.true_label(replace(example, remarks=[])))
                 yield example
 
     def summary(self) -> dict[str, Any]:
+        """Checks the labels as a whole, and describes what has been read."""
+        conflict, numbers = self.overview.describe_conflicts(), self.overview.numbers
         if self.task.label_collector:
             self.labels.check() if self.sees_all_labels else self.labels.refuse_other_tasks()
-        summary = self.remarks.summary()
-        summary["remarks"] += self.labels.warnings
+        if self.rules.refuses_doubtful_data:
+            self.labels.refuse_doubtful(self.settings, conflict)
+            refuse_marks(numbers.stray_codes() if "missing_values" in self.task.own_settings else {}, self.settings)
+        summary: dict[str, Any] = self.remarks.summary() | {
+            "label_counts": self.labels.counts(),
+            "inferred": self.inferred,
+        }
+        summary |= {"range": [min(numbers), max(numbers)]} if numbers else {}
+        summary["remarks"] += [f"{conflict}. No model can get both right."] if conflict else []
         if "validation" in self.splits and self.settings.folds:
             summary["remarks"].append("The data set's validation split is not used, since a fold takes its place.")
         return summary | {"labels": self.declared or self.labels.in_order()}
@@ -93,6 +119,15 @@ class Reader:
         if self.task.generates and (column := row.find(*itertools.chain(*SIDE_COLUMNS.values()))):
             row.remarks.append(f"an earlier release began this run without {column!r}. A new run would heed it.")
         row.others.clear()
+
+    def _refuse_half_a_pair(self, row: Row) -> None:
+        if "text" in row.columns and self.settings.text_pair_column is None and not self.task.generates:
+            own = fold(row.columns["text"])
+            if other := row.find(*(name for pair in PAIRS if own in pair for name in pair)):
+                raise UserError(
+                    f"{row.place}: the model would see {row.columns['text']!r} without {other!r}. If the label depends "
+                    f"on both, give --text_pair_column {shlex.quote(other)}. If not, give --text_pair_column ''."
+                )
 
     def _refuse_a_row_as_header(self, row: Row, example: Example) -> None:
         has_sentence = any(" " in name for role, name in row.columns.items() if role != "label")

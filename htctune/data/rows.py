@@ -56,6 +56,7 @@ class ReadOptions:
     encoding: str = "utf-8"
     decoding_errors: str = "strict"
     refuses_ambiguous_rows: bool = True
+    knows_exports: bool = True
     whole: bool = False  # whether every row and cell is wanted as it stands, the empty ones too
     guesses_conll: bool = True  # whether, for a task on words, a .txt or .tsv file is CoNLL
 

@@ -37,12 +37,12 @@ def find_data(
     source = DataSource()
     for role, pattern in (("train", settings.train_file), ("validation", settings.validation_file)):
         if pattern:
-            packed = list(files_in(pack.folder() / role).values()) if pack else []
+            packed = sorted((pack.folder() / role).glob("*")) if pack else []
             source.files[role] = find_files(pattern, f"{role}_file", packed)
             source.pins[f"{role} data"] = pin(source.files[role])
     packed_test = pack.manifest.get("test") if pack else None
     if settings.test_file:
-        packed = list(files_in(pack.folder() / "test").values()) if pack and packed_test == settings.test_file else []
+        packed = sorted((pack.folder() / "test").glob("*")) if pack and packed_test == settings.test_file else []
         source.test_files = find_files(settings.test_file, "test_file", packed)
         source.test_pin = pin(source.test_files)
 
@@ -69,14 +69,14 @@ def find_files(pattern: str, setting: str, packed: list[Path] | None = None) -> 
     if files := _matching_files(pattern) or packed:
         return files
     raise UserError(
-        f"{setting}: there is no file {pattern}. Check the path. "
+        f"{setting}: there is no file or folder {pattern}. Check the path. "
         "A job sees only data/, what inputs= names, and staging."
     )
 
 
 def _matching_files(pattern: str) -> list[Path]:
     path = Path(pattern).expanduser()
-    if path.is_file():
+    if path.is_file() or (pattern and path.is_dir()):
         return [path]
     if pattern in BUNDLED_SAMPLES and (bundled := Path(__file__).parents[2] / pattern).is_file():
         return [bundled]

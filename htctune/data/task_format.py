@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from htctune.data.columns import Layout, fold, is_label_role
 from htctune.data.examples import Example, text_example
-from htctune.data.labels.collecting import Labels
+from htctune.data.labels.collecting import Labels, plain
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.settings.task_facts import TaskFacts
@@ -30,7 +30,7 @@ TELLING_COLUMNS = {
 class TaskFormat(TaskFacts):
     """The defaults suit a task that gives each text, or pair of texts, one label."""
 
-    own_settings: ClassVar[tuple[str, ...]] = ("text_pair_column",)
+    own_settings: ClassVar[tuple[str, ...]] = ("text_pair_column", "missing_values")
     label_type: ClassVar[type] = str  # or float, or int
     label_collector: ClassVar[type[Labels] | None] = None  # for a task whose labels are classes
     column_advice: ClassVar[str] = "Name yours with --text_column and --label_column."
@@ -41,6 +41,10 @@ class TaskFormat(TaskFacts):
     def columns(self) -> list[Layout]:
         """Lists the sets of columns that would do, best first. Each maps a role to a column's name."""
         return [self.text_columns() | {"label": self.settings.label_column}]
+
+    def infer_settings(self, rows: Iterable[Row]) -> dict[str, Any]:
+        """Gives the defaults of those settings that follow from the first training rows."""
+        return {}
 
     def parse(self, row: Row) -> Example | None:
         """Checks a row to train on. It gives None, which drops the row, if the text or the label is empty."""
@@ -85,9 +89,8 @@ class TaskFormat(TaskFacts):
         """Refuses training rows that this model cannot learn from, and returns warnings about the others."""
         return []
 
-    def check_labels(self, labels: Iterable[Any], role: str) -> list[str]:
-        """Refuses labels of validation or test data that cannot be scored, and returns warnings about the others."""
-        return []
+    def check_labels(self, labels: Iterable[Any]) -> None:
+        """Refuses labels of validation or test data that cannot be scored."""
 
     # Rows to predict, which may come with their true label
 
@@ -113,6 +116,18 @@ class TaskFormat(TaskFacts):
         return [[row] for row in tokenization.tokenize_texts(examples)]
 
     # Helpers
+
+    def is_unlabelled(self, row: Row) -> bool:
+        """Tells whether the row's label is one of --missing_values."""
+        if missing := set(map(plain, self.settings.missing_values or [])) - {""}:
+            cells = (cell for role, cell in row.cells.items() if is_label_role(role))
+            items = (item for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
+            return any(plain(str(item)) in missing for item in items if item is not None)
+        return False
+
+    def as_read(self, text: str) -> str:
+        """Gives the text as the tokenizer gets it."""
+        return text
 
     def text_columns(self) -> Layout:
         pair = self.settings.text_pair_column

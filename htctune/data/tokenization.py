@@ -13,6 +13,7 @@ from htctune.data.rows import Encoded
 from htctune.errors import UserError
 from htctune.log import log
 from htctune.settings import Settings
+from htctune.storage.migrations import Rules
 
 NEW_TOKENS = 256
 MAX_TARGET_LENGTH = 512
@@ -22,9 +23,18 @@ def target_limit(settings: Settings, model_limit: int) -> int:
     return min(settings.max_target_length or MAX_TARGET_LENGTH, model_limit)
 
 
+def no_place_for(token: str, model_name: str) -> UserError:
+    return UserError(
+        f"The tokenizer of {model_name} has the token {token!r}, but its weights have no place for it. "
+        "Call model.resize_token_embeddings(len(tokenizer)), and save the model again."
+    )
+
+
 class Tokenization:
-    def __init__(self, tokenizer: Any, settings: Settings, model_name: str, model_limit: int) -> None:
+    def __init__(self, tokenizer: Any, settings: Settings, model_name: str, model_limit: int, rules: Rules) -> None:
         """`model_limit` is the most tokens that the model can take."""
+        self.rules = rules
+        self.missing_from = 0  # if the model has weights for only some of the tokens, their number
         self.tokenizer, self.model_name, self.model_limit = tokenizer, model_name, model_limit
         self.system_prompt = settings.system_prompt
         self.max_length = min(settings.max_length or tokenizer.model_max_length, model_limit)
@@ -38,6 +48,9 @@ class Tokenization:
     def tokenize(self, texts: list[Any], **options: Any) -> list[dict[str, Any]]:
         """Tokenizes each text, or pair of texts, at its full length."""
         columns = self.tokenizer(texts, verbose=False, return_attention_mask=False, **options) if texts else {}
+        for ids in columns.get("input_ids", []) if self.missing_from else []:
+            if (last := max(ids, default=0)) >= self.missing_from:
+                raise no_place_for(self.tokenizer.convert_ids_to_tokens(last), self.model_name)
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def tokenize_within_limit(self, texts: list[Any]) -> list[Encoded]:

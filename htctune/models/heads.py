@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from htctune.data.labels.tags import OUTSIDE, entities_in
 from htctune.data.tokenization import target_limit
 from htctune.errors import UserError
 from htctune.models.facts import has_model, length_limit
@@ -49,6 +48,10 @@ class Head:
         """Tells from its config.json whether a model that the kit has not trained has this head."""
         return False
 
+    def settings_implied_by(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Gives the settings that follow from the config.json of a model that the kit has not trained."""
+        return {}
+
     def set_up_tokenizer(self, tokenizer: Any, model_name: str) -> None:
         tokenizer.padding_side = "right"  # as in training, so that the saved model predicts alike
 
@@ -67,7 +70,7 @@ class OneLabelHead(Head):
         super().__init__("AutoModelForSequenceClassification")
 
     def options(self, classes: list[str]) -> dict[str, Any]:
-        return _named_outputs(classes) | {"problem_type": self.problem_type}
+        return named_outputs(classes) | {"problem_type": self.problem_type}
 
     def classes_among(self, outputs: list[str]) -> list[str]:
         return outputs
@@ -102,7 +105,7 @@ class NumberHead(Head):
         super().__init__("AutoModelForSequenceClassification")
 
     def options(self, classes: list[str]) -> dict[str, Any]:
-        return _named_outputs(["number"]) | {"problem_type": "regression"}
+        return named_outputs(["number"]) | {"problem_type": "regression"}
 
     def is_in(self, config: dict[str, Any]) -> bool:
         return _outputs_for_a_text(config) == 1
@@ -112,35 +115,6 @@ class NumberHead(Head):
             "from transformers import pipeline\n\n"
             'rate = pipeline("text-classification", model=folder)\n'
             f'print(rate([{_example_input(tokenizer)}], truncation=True)[0]["score"])  # in the units of your data'
-        )
-
-
-class TagHead(Head):
-    def __init__(self) -> None:
-        super().__init__("AutoModelForTokenClassification")
-
-    def options(self, classes: list[str]) -> dict[str, Any]:
-        tags = [OUTSIDE, *(f"{letter}-{kind}" for kind in classes for letter in "BI")]
-        return _named_outputs(tags) | {"problem_type": None}
-
-    def classes_among(self, outputs: list[str]) -> list[str]:
-        return list(dict.fromkeys(entities_in(outputs, "The model's config.json", [])[1]))
-
-    def is_in(self, config: dict[str, Any]) -> bool:
-        return _is_built_for(config, "ForTokenClassification")
-
-    def set_up_tokenizer(self, tokenizer: Any, model_name: str) -> None:
-        if not tokenizer.is_fast:
-            raise UserError(f"The tokenizer of {model_name} cannot say which word a token is of. Choose another model.")
-        super().set_up_tokenizer(tokenizer, model_name)
-
-    def usage(self, tokenizer: Any) -> str:
-        return (
-            "from transformers import pipeline\n\n"
-            "# With `stride`, a long text is read in overlapping parts. Without it, the end is cut off.\n"
-            'find = pipeline("token-classification", model=folder, aggregation_strategy="first", '
-            f"stride={tokenizer.model_max_length // 8})\n"
-            'print(find("Your text"))'
         )
 
 
@@ -166,7 +140,7 @@ class CausalHead(Head):
         return None
 
     def is_in(self, config: dict[str, Any]) -> bool:
-        generates = _is_built_for(config, "ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        generates = is_built_for(config, "ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
         return generates and not config.get("is_encoder_decoder")
 
     def set_up_tokenizer(self, tokenizer: Any, model_name: str) -> None:
@@ -199,7 +173,7 @@ class Seq2SeqHead(Head):
         return super().why_unfit(config)
 
     def is_in(self, config: dict[str, Any]) -> bool:
-        return _is_built_for(config, "ForConditionalGeneration", "MTModel") and bool(config.get("is_encoder_decoder"))
+        return is_built_for(config, "ForConditionalGeneration", "MTModel") and bool(config.get("is_encoder_decoder"))
 
     def set_up_tokenizer(self, tokenizer: Any, model_name: str) -> None:
         if hasattr(tokenizer, "src_lang"):
@@ -227,16 +201,16 @@ class Seq2SeqHead(Head):
         )
 
 
-def _named_outputs(names: list[str]) -> dict[str, Any]:
+def named_outputs(names: list[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
 
 
-def _is_built_for(config: dict[str, Any], *endings: str) -> bool:
+def is_built_for(config: dict[str, Any], *endings: str) -> bool:
     return any(name.endswith(endings) for name in config.get("architectures") or [])
 
 
 def _outputs_for_a_text(config: dict[str, Any]) -> int:
-    return len(config.get("id2label") or "01") if _is_built_for(config, "ForSequenceClassification") else 0
+    return len(config.get("id2label") or "01") if is_built_for(config, "ForSequenceClassification") else 0
 
 
 def _example_input(tokenizer: Any) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from htctune.data.tokenization import no_place_for
 from htctune.errors import UserError
 
 
@@ -33,10 +34,7 @@ def untrained_layers(model: Any, name: str, report: dict[str, Any]) -> list[str]
 
 def require_a_place_for(token: str, model: Any, name: str, tokenizer: Any) -> None:
     if tokenizer.convert_tokens_to_ids(token) >= model.get_input_embeddings().weight.shape[0]:
-        raise UserError(
-            f"The tokenizer of {name} has the token {token!r}, but its weights have no place for it. "
-            "Call model.resize_token_embeddings(len(tokenizer)), and save the model again."
-        )
+        raise no_place_for(token, name)
 
 
 def old_places(old_labels: list[str], labels: list[str]) -> list[int] | None:

@@ -6,10 +6,10 @@ from htctune.data.splits.trained_texts import TrainedTexts
 from htctune.models.facts import is_classifier
 from htctune.models.source import NOTE, ModelSource
 from htctune.settings import Settings
-from htctune.settings.prediction import INPUT_COLUMNS, LABEL_COLUMNS
+from htctune.settings.prediction import INPUT_COLUMNS, LABEL_COLUMNS, OF_READING
 from htctune.storage.migrations import training_settings_beside
 
-NOTED = ("task", "text_pair_column", *INPUT_COLUMNS, *LABEL_COLUMNS)
+NOTED = ("task", *OF_READING, *INPUT_COLUMNS, *LABEL_COLUMNS)
 
 
 def note_training(tokenizer: Any, settings: Settings, is_chat: bool, base_pin: str) -> None:

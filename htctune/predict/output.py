@@ -14,7 +14,7 @@ from htctune.tasks.metrics.scoring import Scoring, describe, save_row
 from htctune.tasks.task import Task
 from htctune.trainer.task_loss import Prediction
 
-TRAINED_ON = "trained_on"
+TRAINED_ON, TRUNCATED = "trained_on", "truncated"
 
 
 class Output:
@@ -22,7 +22,7 @@ class Output:
         self, task: Task, corpus: Corpus, survey: Survey, kept: list[str], marks_trained: bool = False
     ) -> None:
         self.corpus, self.survey = corpus, survey
-        self.added = task.prediction_types() | ({TRAINED_ON: "bool"} if marks_trained else {})
+        self.added = task.prediction_types() | {TRUNCATED: "bool"} | ({TRAINED_ON: "bool"} if marks_trained else {})
         self.names = {name: _free_name(name, self.added, kept) for name in kept}  # in the input, and in the output
         for name, new_name in self.names.items():
             if name != new_name:
@@ -66,7 +66,7 @@ class Output:
                     save_row(self.to_score, item.label, prediction, item.example, item.is_trained_on)
                 elif self.scoring:
                     self.scoring.add(item.label, prediction, item.example, item.is_trained_on)
-            prediction = prediction | {TRAINED_ON: item.is_trained_on}
+            prediction = prediction | {TRAINED_ON: item.is_trained_on, TRUNCATED: "is_cut" in prediction}
             kept = {new_name: item.row.record.get(name) for name, new_name in self.names.items()}
             yield kept | {name: prediction.get(name) for name in self.added}
 

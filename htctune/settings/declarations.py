@@ -70,7 +70,7 @@ class Settings(JobSettings):
 
     # Where the data is
     train_file: str | None = setting(
-        None, "A data file, or a pattern such as 'data/*.csv'. Default: the bundled sample.", may_change=True
+        None, "A file, a folder, or a pattern such as 'data/*.csv'. Default: the bundled sample.", may_change=True
     )
     validation_file: str | None = setting(None, "The validation data, as a file or a pattern.", may_change=True)
     test_file: str | None = setting(None, "The test data, on which the delivered model is scored.", may_change=True)
@@ -89,8 +89,21 @@ class Settings(JobSettings):
     text_pair_column: str | None = setting(None, "The column of a second text, for pairs.")
     label_column: str = setting("label", "The column of the label, the number or the tags.")
     label_columns: list[str] | None = setting(None, "For multi_label: a column of 0 and 1 for each label.")
+    label_separator: str | None = setting(
+        None, "What separates several labels in a cell. '' keeps each cell whole. Default: , ; or |."
+    )
+    missing_values: list[str] | None = setting(
+        None, "The labels that mean 'not labelled', such as NA,-99. '' keeps such cells as labels."
+    )
+    tagging: Literal["entities", "words"] | None = setting(
+        None, "Whether tags mark entities, or are the classes of single words. Default: by the tags."
+    )
+    word_pattern: str | None = setting(None, "A regular expression for a word of a plain text. Default: by the data.")
     prompt_column: str | None = setting(None, "The column of the prompt. Default: `prompt`.")
     completion_column: str | None = setting(None, "The column of the text to generate. Default: `completion`.")
+    allow_unknown_tokens: bool = setting(
+        False, "Go on although the model's vocabulary lacks much of the text.", may_change=True
+    )
 
     # How the validation rows are chosen
     validation_share: float = setting(0.1, "The fraction of rows to validate on, if none are given.", minimum=0)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import regex
+
 from htctune.settings.arguments import SHARDED_OPTIMIZERS
 from htctune.settings.declarations import QUOTES, SEPARATORS, Settings
 from htctune.settings.task_facts import TaskFacts, Tasks
@@ -78,10 +80,11 @@ def mistakes_in_reading(settings: Settings) -> Iterator[str]:
         codecs.lookup(settings.encoding)
     except LookupError:
         yield f"There is no encoding named {settings.encoding}. Try utf-8, cp1252 or utf-16."
-    try:
-        re.compile(settings.answer_pattern or "")
-    except re.error as error:
-        yield f"answer_pattern is no regular expression: {error}."
+    for name, library in {"answer_pattern": re, "word_pattern": regex}.items():
+        try:
+            library.compile(getattr(settings, name) or "")
+        except library.error as error:
+            yield f"{name} is no regular expression: {error}."
     if columns := settings.label_columns:
         if settings.label_column != "label":
             yield "Give label_column or label_columns, not both."

@@ -11,11 +11,12 @@ from htctune.settings.mistakes import mistakes_in_reading
 
 SHARED = (
     "model_name_or_path model_revision task max_length system_prompt max_new_tokens answer_pattern "
-    "text_column text_pair_column label_column label_columns prompt_column completion_column "
+    "text_column label_column label_columns prompt_column completion_column "
     "encoding columns separator quote token_budget use_cpu bf16 fp16 checkpoint_minutes start_over deterministic"
 ).split()
 
 INPUT_COLUMNS = ("text_column", "prompt_column")
+OF_READING = "text_pair_column label_separator missing_values tagging word_pattern allow_unknown_tokens".split()
 LABEL_COLUMNS = ("label_column", "label_columns", "completion_column")
 
 
@@ -30,7 +31,7 @@ class PredictionSettings(Settings):
         None, "The most tokens in one batch. Default: derived from the device.", may_change=True, minimum=1
     )
 
-    input_file: str = setting("", "The file to label, or a pattern such as 'corpus/*.csv'.", may_change=True)
+    input_file: str = setting("", "The file or folder to label, or a pattern such as 'corpus/*.csv'.", may_change=True)
     keep_columns: list[str] | None = setting(
         None, "The columns to copy to the output. Default: all but the text.", may_change=True
     )
@@ -58,7 +59,8 @@ class PredictionSettings(Settings):
 
 _ALL = {field.name: field for field in fields(PredictionSettings)}
 FIELDS = {
-    name: _ALL[name] for name in ("input_file", "keep_columns", "output_format", "load_in_4bit", *SHARED, "is_shard")
+    name: _ALL[name]
+    for name in ("input_file", "keep_columns", "output_format", "load_in_4bit", *SHARED, *OF_READING, "is_shard")
 }
 
 

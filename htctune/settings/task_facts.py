@@ -9,6 +9,7 @@ from htctune.settings.declarations import Settings
 class TaskFacts:
     name: ClassVar[str]  # as --task takes it
     default_model: ClassVar[str] = "sentence-transformers/all-MiniLM-L6-v2"
+    multilingual_model: ClassVar[str] = "FacebookAI/xlm-roberta-base"  # to suggest for text in another script
     sample: ClassVar[str | None] = None  # the data file to use if none is named
     own_settings: ClassVar[tuple[str, ...]] = ()  # these are refused with a task that does not list them
     min_steps: ClassVar[int] = 150  # for which few rows get more epochs

@@ -7,7 +7,7 @@ import io
 import os
 import shutil
 import tarfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -30,6 +30,18 @@ class Damaged(Exception):
 
 def files_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def is_clutter(name: str) -> bool:
+    """Tells the files that an operating system or an editor leaves in a folder."""
+    return name.startswith((".", "~$")) or name.endswith("~") or name in ("Thumbs.db", "desktop.ini", "__MACOSX")
+
+
+def documents_in(folder: Path) -> Iterator[Path]:
+    """Yields a folder's files in a fixed order. Unlike `files_in`, it holds only one subfolder's names at a time."""
+    for name in sorted(os.listdir(folder)):  # noqa: PTH208 (a Path takes several times the memory)
+        if not is_clutter(name):
+            yield from documents_in(path) if (path := folder / name).is_dir() else [path]
 
 
 def write_archive(files: Mapping[str, Path | Writer], output: IO[bytes]) -> str:
@@ -120,9 +132,13 @@ def checksum_of(archive: Path) -> str:
 
 
 def fingerprint(paths: Iterable[Path]) -> str:
-    """Identifies files by content, so that they may be moved or renamed."""
+    """Identifies files by content, so that they may be moved or renamed. In a folder, the names count too."""
     checksum = xxhash.xxh128()
     for path in paths:
+        if path.is_dir():
+            for each in documents_in(path):
+                checksum.update(os.fsencode(each.relative_to(path)) + fingerprint([each]).encode())
+            continue
         with path.open("rb") as file:
             while block := file.read(BLOCK):
                 checksum.update(block)

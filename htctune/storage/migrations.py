@@ -22,6 +22,9 @@ class Rules:
     chooses_adapter_layers: bool = True  # or else leaves that to peft
     holds_out_in_proportion: bool = True  # and by each row's text, where it was at random by its place in the file
     validates_on_unseen_rows: bool = True
+    refuses_doubtful_data: bool = True  # such as a class NA, or text that the model cannot read
+    knows_exports: bool = True  # such as the extra headers of Qualtrics, and the layers of a CoNLL file
+    infers_words: bool = True  # whether tags mark entities, and where a script without spaces is cut
     decoding_errors: str = "strict"
     earlier_data: dict[str, Any] = field(default_factory=dict)  # as the run's last start has described it
     defaults: dict[str, Any] | None = None  # that the run began with, in place of those of settings/defaults.py
@@ -41,6 +44,9 @@ def rules_of_begun_run(version: int, data: dict[str, Any], defaults: dict[str, A
         chooses_adapter_layers=version >= 2,
         holds_out_in_proportion=version >= 3,
         validates_on_unseen_rows=version >= 3,
+        refuses_doubtful_data=version >= 3,
+        knows_exports=version >= 3,
+        infers_words=version >= 3,
         decoding_errors="replace",  # a column that is not used may hold any bytes
         earlier_data=data,
         defaults=defaults,

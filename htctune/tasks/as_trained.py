@@ -10,7 +10,7 @@ from htctune.models.source import NOTE, ModelSource, read_json
 from htctune.models.training_note import NOTED
 from htctune.settings.flags import raise_all
 from htctune.settings.mistakes import of_other_tasks
-from htctune.settings.prediction import INPUT_COLUMNS, LABEL_COLUMNS, PredictionSettings
+from htctune.settings.prediction import INPUT_COLUMNS, LABEL_COLUMNS, OF_READING, PredictionSettings
 from htctune.storage.migrations import training_settings_beside
 from htctune.tasks.task import Task
 
@@ -25,7 +25,8 @@ def as_trained(
     task = _task_for(settings.task, note.get("task"), source, tasks)
     if note and settings.text_pair_column and not note.get("text_pair_column"):
         raise UserError(f"{source.name} was trained on single texts. Leave --text_pair_column out.")
-    settings = as_noted(settings, {"is_chat": has_template} | note | {"task": task})
+    implied = tasks[task].head.settings_implied_by(read_json(source.folder / "config.json"))
+    settings = as_noted(settings, {"is_chat": has_template} | (note or implied) | {"task": task})
     raise_all(list(of_other_tasks(settings, {}, tasks)))
     if settings.system_prompt and not settings.is_chat:
         raise UserError(f"--system_prompt would do nothing: {source.name} is no chat model. Leave it out.")
@@ -42,9 +43,9 @@ def as_trained(
 
 def as_noted(settings: PredictionSettings, note: dict[str, Any]) -> PredictionSettings:
     settings = replace(settings, task=note["task"], is_chat=note["is_chat"])
-    for names in (INPUT_COLUMNS, LABEL_COLUMNS, ["text_pair_column"]):
+    for names in (INPUT_COLUMNS, LABEL_COLUMNS, *([name] for name in OF_READING)):
         if not set(names) & set(settings.given):
-            settings = replace(settings, **{name: note[name] for name in names if note.get(name)})
+            settings = replace(settings, **{name: note[name] for name in names if note.get(name) is not None})
     return settings
 
 

@@ -22,6 +22,7 @@ class Causal(Generating):
 
     name = "causal"
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    multilingual_model = "Qwen/Qwen2.5-0.5B-Instruct"
     sample = "data/chat.jsonl"
     own_settings = (*GENERATING_SETTINGS, "system_prompt")
     column_advice = "Name yours with --prompt_column and --completion_column, or with --text_column."

@@ -20,7 +20,7 @@ class Classification(Task):
 
     name = "classification"
     sample = "data/sample.csv"
-    own_settings = ("text_pair_column", "label_smoothing_factor", "class_weights", "fit_head")
+    own_settings = (*Task.own_settings, "label_smoothing_factor", "class_weights", "fit_head")
     column_advice = (
         "Name yours with --text_column and --label_column. Use --task multi_label for a column of 0 and 1 for each "
         "label, and --task causal or --task seq2seq for a model that generates text."

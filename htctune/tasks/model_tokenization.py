@@ -29,9 +29,11 @@ class ModelTokenization(Tokenization):
             raise UserError(f"{model.name} has no tokenizer files. Save the tokenizer beside the model.")
         self._refuse_unfit_model()
         task.head.set_up_tokenizer(tokenizer, model.name)
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        super().__init__(tokenizer, task.settings, model.name, facts.length_limit(self.config, tokenizer))
+        vocabulary = getattr(self.config.get_text_config(), "vocab_size", len(tokenizer))
+        if tokenizer.pad_token is None or tokenizer.pad_token_id >= vocabulary:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token or tokenizer.convert_ids_to_tokens(0)
+        super().__init__(tokenizer, task.settings, model.name, facts.length_limit(self.config, tokenizer), rules)
+        self.missing_from = vocabulary if len(tokenizer) > vocabulary else 0
         self.is_chat = isinstance(task.settings, PredictionSettings) and task.settings.is_chat
 
     def open_data(self, folder: Path) -> Data:

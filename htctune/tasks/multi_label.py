@@ -11,6 +11,7 @@ from htctune.data.labels.label_sets import Topics
 from htctune.data.rows import Encoded, Row, cell_text
 from htctune.errors import UserError
 from htctune.models.heads import THRESHOLD, LabelSetHead
+from htctune.settings.declarations import SEPARATORS
 from htctune.tasks.metrics.classes import LabelSets
 from htctune.tasks.task import Task, column
 from htctune.trainer.task_loss import Prediction, Scored
@@ -29,7 +30,7 @@ class MultiLabel(Task):
 
     name = "multi_label"
     sample = "data/requests.csv"
-    own_settings = ("text_pair_column", "label_columns", "class_weights", "fit_head")
+    own_settings = (*Task.own_settings, "label_columns", "label_separator", "class_weights", "fit_head")
     column_advice = "Name yours with --text_column and --label_column, or columns of 0 and 1 with --label_columns."
     label_collector = Topics
     head = LabelSetHead()
@@ -47,7 +48,7 @@ class MultiLabel(Task):
 
     def parse(self, row: Row) -> Example | None:
         example = self.parse_text(row)
-        example.labels = _listed(row) if "label" in row.cells else _marked(row)
+        example.labels = _listed(row, self.settings.label_separator) if "label" in row.cells else _marked(row)
         return example if example.text.strip() else None
 
     def encode(self, examples: list[Example], tokenization: "Tokenization") -> list[Encoded]:
@@ -115,25 +116,24 @@ class MultiLabel(Task):
         return self.scores([(label, {"prediction": self.usual_labels}) for label, _ in scored])
 
 
-def _listed(row: Row) -> list[str]:
+def _listed(row: Row, separator: str | None) -> list[str]:
     cell, place = row.cells["label"], row.place_of(row.columns["label"])
     items = list_in(cell, place)
-    if items is None:
+    if items is None and separator is not None:
+        text = cell_text(cell, place)
+        items = text.split(SEPARATORS.get(separator, separator)) if separator else [text]
+    elif items is None:
         text = cell_text(cell, place)
         if len(set(text) & set(",;|")) > 1:
-            raise UserError(f'{place}: {text[:60]!r} has two kinds of separator. Use one, or a list: ["a, b", "c"].')
+            raise UserError(f"{place}: {text[:60]!r} has two kinds of separator. Name one in --label_separator.")
         items = re.split("[,;|\n]", text)
         if any(max(map(item.rfind, "([{")) > max(map(item.rfind, ")]}")) for item in items[:-1]):
-            raise UserError(f'{place}: {text[:60]!r} has a separator inside brackets. Write a list: ["a (b, c)", "d"].')
+            raise UserError(f"{place}: {text[:60]!r} has a separator inside brackets. Give --label_separator.")
     labels = [label for item in items if (label := cell_text(item, place).strip())]
-    if len(set(labels)) < len(labels):
-        if set(map(str.casefold, labels)) <= MARKS.keys():
-            raise UserError(
-                f"{place}: this looks like a 0 or 1 for each label. List the labels that apply, "
-                "or give each a column and name those with --label_columns."
-            )
-        row.remarks.append(
-            "a label is listed twice, and counts once. For a tag on each word, give --task token_classification."
+    if len(set(labels)) < len(labels) and set(map(str.casefold, labels)) <= MARKS.keys():
+        raise UserError(
+            f"{place}: this looks like a 0 or 1 for each label. List the labels that apply, "
+            "or give each a column and name those with --label_columns."
         )
     return labels
 
@@ -142,7 +142,8 @@ def _marked(row: Row) -> list[str]:
     marks = {role: row.text(role).strip().casefold() for role in row.cells if role.startswith(MARK)}
     for role, mark in marks.items():
         if mark not in MARKS:
-            raise UserError(f"{row.place_of(row.columns[role])}: expected 0 or 1, but found {mark[:40]!r}.")
-    if "" in marks.values():
-        row.remarks.append("an empty cell is read as 0. Remove the rows that have not been labelled.")
+            raise UserError(
+                f"{row.place_of(row.columns[role])}: expected 0 or 1, but found {mark[:40]!r}. "
+                "If the row is not labelled, list that in --missing_values."
+            )
     return [role.removeprefix(MARK) for role, mark in marks.items() if MARKS[mark]]

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from htctune.data.examples import Example
-from htctune.data.labels.collecting import MISSING, NUMBER
-from htctune.data.labels.outliers import outliers
+from htctune.data.labels.collecting import NUMBER
+from htctune.data.labels.missing import MARK
 from htctune.data.rows import Encoded, Row
 from htctune.errors import UserError
 from htctune.models.facts import has_model
@@ -33,7 +33,6 @@ class Regression(Task):
 
     name = "regression"
     sample = "data/minutes.csv"
-    own_settings = ("text_pair_column",)
     head = NumberHead()
     metrics = Numbers
     packs_rows = runs_flat = True
@@ -56,7 +55,7 @@ class Regression(Task):
                 f"The numbers lie too close to {numbers.mean():.7g} for this model to tell them apart. "
                 f"Subtract that from each{other_model}."
             )
-        remarks = outliers(numbers)
+        remarks = []
         if is_decoder and offset > SLOW_DECODER_OFFSET:
             remarks.append(
                 f"A decoder's head has no constant term, and is slow to learn numbers around {numbers.mean():.4g}. "
@@ -64,8 +63,8 @@ class Regression(Task):
             )
         return remarks
 
-    def check_labels(self, labels: Iterable[str], role: str) -> list[str]:
-        return outliers(_unambiguous(labels), f"{role} numbers")
+    def check_labels(self, labels: Iterable[str]) -> None:
+        _unambiguous(labels)
 
     def show(self, row: Encoded, tokenizer: Any) -> str:
         return f"{tokenizer.decode(row['input_ids'])!r}\nnumber: {row['label']}"
@@ -117,15 +116,14 @@ def _number_of(row: Row) -> str | None:
             f"{place}: expected one number, but found a list. For lists of labels, give --task multi_label."
         )
     text = row.text("label").strip().replace("\N{MINUS SIGN}", "-")
-    if not text or text.casefold() in MISSING:
+    if not text or MARK.fullmatch(text) or text.casefold() == "none":  # no number can be meant
         return None
     if not NUMBER.fullmatch(text) or abs(float(text.replace(",", "."))) > LARGEST:
         raise UserError(
             f"{place}: {text[:40]!r} is not a plain number of up to 18 digits. Remove units and thousands separators. "
+            "If the row is not labelled, list that in --missing_values. "
             "For labels, give --task classification, or --task multi_label if a text can have several."
         )
     if "," in text and THOUSANDS.fullmatch(text):
         raise UserError(f"{place}: {text!r} may be thousands or a fraction. Remove the comma, or make it a point.")
-    if "," in text:
-        row.remarks.append("a comma is read as a decimal point. If it separates two labels, give --task multi_label.")
     return text.replace(",", ".")

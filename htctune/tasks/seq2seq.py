@@ -25,6 +25,7 @@ class Seq2Seq(Generating):
 
     name = "seq2seq"
     default_model = "google-t5/t5-small"
+    multilingual_model = "google/mt5-small"
     sample = "data/notices.csv"
     own_settings = (*GENERATING_SETTINGS, "max_target_length")
     column_advice = "Name yours with --prompt_column and --completion_column."

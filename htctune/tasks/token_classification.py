@@ -1,23 +1,26 @@
 """--task token_classification. Each word gets a tag.
 
-Every piece of a word is trained, so that `pipeline` finds whole words. A word is scored by its first piece.
+The model sees the words with a space between them, in training and in prediction alike. Every token of a word is
+trained, so that `pipeline` finds whole words. A word is scored by its first token.
 """
 
 import bisect
 import itertools
-import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from htctune.data.columns import Layout
 from htctune.data.examples import Example
-from htctune.data.formats.list_cells import list_in
-from htctune.data.labels.label_sets import EntityKinds
+from htctune.data.labels.label_sets import TagKinds
+from htctune.data.labels.tagged_rows import inferred_settings, tagged_example, untagged_example
 from htctune.data.labels.tags import OUTSIDE, as_bio, entities_in
-from htctune.data.rows import NO_LABEL, Encoded, Row, cell_text, has_content
+from htctune.data.rows import NO_LABEL, Encoded, Row
+from htctune.data.words import spaced
 from htctune.errors import UserError
-from htctune.models.heads import TagHead
+from htctune.models.tag_head import TagHead
+from htctune.settings import Settings
 from htctune.tasks.metrics.entities import Entities
 from htctune.tasks.task import Task, column
 from htctune.trainer.task_loss import Prediction
@@ -27,56 +30,76 @@ if TYPE_CHECKING:
 
     from htctune.data.tokenization import Tokenization
 
-WORD = re.compile(r"[\w\u0300-\u036f\u0900-\u0963\u0966-\u0dff]+|\S")  # with its accents and vowel signs
-
 
 class TokenClassification(Task):
-    """The entities in a sentence, such as names."""
+    """The entities in a sentence, such as names, or a class for each word."""
 
     name = "token_classification"
     default_model = "google-bert/bert-base-cased"
     sample = "data/names.conll"
-    own_settings = ("label_smoothing_factor", "class_weights")
-    column_advice = "Name your lists of words and of tags with --text_column and --label_column."
-    label_collector = EntityKinds
+    own_settings = ("label_smoothing_factor", "class_weights", "tagging", "word_pattern")
+    column_advice = "Name your words and tags, or your text and spans, with --text_column and --label_column."
+    label_collector = TagKinds
     head = TagHead()
     metrics = Entities
     packs_rows = runs_flat = True
 
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.head = TagHead(settings)  # type: ignore[misc]  # its outputs depend on --tagging
+
+    @property
+    def marks_entities(self) -> bool:
+        return self.settings.tagging != "words"
+
     def columns(self) -> list[Layout]:
-        settings = self.settings
-        words = "tokens" if settings.text_column == "text" else settings.text_column
-        names = ["tags", "ner_tags", "labels", "label"] if settings.label_column == "label" else [settings.label_column]
-        # A default cannot be told from --text_column text, so that column is tried last.
-        return [
-            {"words": each, "label": name} for each in dict.fromkeys([words, settings.text_column]) for name in names
-        ]
+        text, label = self.settings.text_column, self.settings.label_column
+        tags = ["tags", "ner_tags", "labels", "label"] if label == "label" else [label]
+        spans = ["spans", "entities"] if label == "label" else []
+        # Prodigy has tokens beside its spans, and only an answer where there is no span.
+        of_words = [{"words": "tokens", "label": name} for name in tags if text == "text" and name != "spans"]
+        return [*of_words, *({"words": text, "label": name} for name in [*tags, *spans, *["answer"] * bool(spans)])]
+
+    def infer_settings(self, rows: Iterable[Row]) -> dict[str, Any]:
+        return inferred_settings(rows)
 
     def parse(self, row: Row) -> Example | None:
-        words, tags = _list_of(row, "words"), _list_of(row, "label")
-        if not words or not tags:
-            return None
-        if len(words) != len(tags):
-            raise UserError(
-                f"{row.place}: there are {len(words)} word(s) and {len(tags)} tag(s). Give each word one tag. "
-                "For labels on the whole text, give --task multi_label."
-            )
-        entities, kinds = entities_in(tags, row.place, row.remarks)
-        return Example(row.place, " ".join(words), words=words, entities=entities, labels=kinds)
+        return tagged_example(row, self.settings)
+
+    def as_read(self, text: str) -> str:
+        return spaced(text)
 
     def encode(self, examples: list[Example], tokenization: "Tokenization") -> list[Encoded]:
-        # As one text, since that is how the delivered model will get a sentence.
-        texts = [example.text for example in examples]
-        encodings = tokenization.tokenize(texts, return_offsets_mapping=True, return_special_tokens_mask=True)
-        rows = [_aligned(example, tokens) for example, tokens in zip(examples, encodings, strict=True)]
+        as_read = spaced if tokenization.rules.infers_words else str
+        sentences = [list(map(as_read, example.words)) for example in examples]
+        encodings = _tokenize_words(sentences, tokenization)
+        rows = list(map(self._aligned, examples, sentences, encodings))
         for example, row in zip(examples, rows, strict=True):
             if sum(row["begins_word"]) < len(example.words):
                 example.remarks.append("a word has no token of its own, so it is neither trained nor scored.")
-            if len(row["input_ids"]) > tokenization.max_length:
-                example.remarks.append(
-                    "the sentence is over --max_length, and is cut into several rows. No word is lost."
-                )
         return rows
+
+    def _aligned(self, example: Example, words: list[str], tokens: dict[str, Any]) -> Encoded:
+        """Gives each token its word's tag. The later tokens of an entity's first word go on with I-."""
+        text, word_tags = " ".join(words), self.true_label(example)
+        word_ends = [end - 1 for end in itertools.accumulate(len(word) + 1 for word in words)]
+        tags, begins_word, numbers, last_word = [], [], [], None
+        for (start, end), is_added in zip(tokens["offset_mapping"], tokens["special_tokens_mask"], strict=True):
+            word = min(bisect.bisect_right(word_ends, start), len(word_ends) - 1)
+            tag, begins = word_tags[word], False
+            is_opening = self.marks_entities and tag.startswith("B-")
+            if is_added:
+                tag = ""
+            elif word == last_word:
+                tag = f"I-{tag[2:]}" if is_opening else tag
+            elif text[start:end].strip():
+                begins, last_word = True, word
+            elif is_opening:  # some tokenizers make a token of the space before a word
+                tag = OUTSIDE
+            tags.append(tag)
+            begins_word.append(begins)
+            numbers.append(word)
+        return {"input_ids": tokens["input_ids"], "tags": tags, "begins_word": begins_word, "word": numbers}
 
     def row_types(self) -> dict[str, str]:
         """Gives the types. The tokenizer's own tokens, such as [CLS], have an empty tag."""
@@ -97,16 +120,10 @@ class TokenClassification(Task):
                 cut = max(places, key=lambda at: (not tags[at].startswith("I-"), row["begins_word"][at], at))
             kept = [*head, *range(start, cut), *tail]
             part = {name: [row[name][index] for index in kept] for name in row}
-            parts.append(part | {"classes": sorted({tag[2:] for tag in part["tags"]} - {""})})
+            classes = {tag[2:] if self.marks_entities else tag for tag in part["tags"]}
+            parts.append(part | {"classes": sorted(classes - {""})})
             start = cut
         return parts
-
-    def check_rows(self, rows: Any, config: Any) -> list[str]:
-        if any(OUTSIDE in itertools.compress(row["tags"], row["begins_word"]) for row in rows):
-            return []
-        return [
-            "No word has the tag O, so all count as entities. If another tag marks the words outside any, make it O."
-        ]
 
     def show(self, row: Encoded, tokenizer: Any) -> str:
         pieces = zip(tokenizer.convert_ids_to_tokens(row["input_ids"]), row["tags"], strict=True)
@@ -120,29 +137,42 @@ class TokenClassification(Task):
         return row.get("begins_word") is not None and row.get("tags") is not None
 
     def parse_input(self, row: Row) -> Example | None:
-        if "label" in row.cells and has_content(row.cells["label"]):
-            return super().parse_input(row)
-        cell = row.cells["words"]
-        is_list = isinstance(cell, list) or re.fullmatch(r"""\s*\[\s*["'].*["']\s*\]\s*""", str(cell), re.DOTALL)
-        words = _list_of(row, "words") if is_list else WORD.findall(row.text("words"))
-        return Example(row.place, " ".join(words), words=words) if any(words) else None
+        if "label" in row.cells and (example := self.parse(row)):
+            return replace(example, is_labelled=True)
+        return untagged_example(row, self.settings)
 
     def true_label(self, example: Example) -> list[str]:
-        return as_bio(len(example.words), example.entities, example.labels)
+        if self.marks_entities or not example.labels:
+            return as_bio(len(example.words), example.entities, example.labels)
+        return example.labels
 
     def encode_inputs(self, examples: list[Example], tokenization: "Tokenization") -> list[list[Encoded]]:
-        untagged = [replace(example, entities=[], labels=[]) for example in examples]  # or the labels would steer a cut
-        rows = self.encode(untagged, tokenization)
-        return [self.split(row, tokenization.max_length) if any(row["tags"]) else [] for row in rows]
+        """Halves a long text until its parts fit. The model card's code can do the same in three lines."""
+
+        def parts(example: Example, row: Encoded, first: int) -> list[Encoded]:
+            if len(row["input_ids"]) <= tokenization.max_length or len(example.words) == 1:
+                row |= {"word": [first + number for number in row["word"]]}
+                return self.split(row, tokenization.max_length)[:1] if any(row["tags"]) else []
+            middle = len(example.words) // 2
+            halves = [replace(example, words=words) for words in (example.words[:middle], example.words[middle:])]
+            left, right = self.encode(halves, tokenization)
+            return parts(halves[0], left, first) + parts(halves[1], right, first + middle)
+
+        untagged = [replace(example, entities=[], labels=[]) for example in examples]
+        return [parts(*pair, 0) for pair in zip(untagged, self.encode(untagged, tokenization), strict=True)]
 
     def join(self, example: Example, rows: list[Encoded], predictions: list[Prediction]) -> Prediction:
         """Joins the parts' tags. A word without a token of its own is outside any entity."""
         numbers = [number for row in rows for number in itertools.compress(row["word"], row["begins_word"])]
-        tags = dict(zip(numbers, (tag for part in predictions for tag in part["prediction"]), strict=True))
-        words = example.words
-        spans, kinds = entities_in([tags.get(number, OUTSIDE) for number in range(len(words))], example.place, [])
-        found = [f"{kind}: {' '.join(words[at.start : at.stop])}" for at, kind in zip(spans, kinds, strict=True)]
-        return {"prediction": as_bio(len(words), spans, kinds), "words": words, "entities": found}
+        found = dict(zip(numbers, (tag for part in predictions for tag in part["prediction"]), strict=True))
+        words, tags = example.words, [found.get(number, OUTSIDE) for number in range(len(example.words))]
+        if not self.marks_entities:
+            return {"prediction": tags, "words": words, "offsets": example.offsets}
+        spans, kinds = entities_in(tags, example.place)
+        offsets = [(example.offsets[span[0]][0], example.offsets[span[-1]][1]) for span in spans]
+        entities = [f"{kind}: {example.text[start:end]}" for kind, (start, end) in zip(kinds, offsets, strict=True)]
+        tags = as_bio(len(words), spans, kinds)
+        return {"prediction": tags, "words": words, "entities": entities, "offsets": offsets}
 
     def fit(self, rows: Any) -> None:
         from htctune.models.pretrained import start_new_head_at
@@ -177,39 +207,20 @@ class TokenClassification(Task):
         ]
 
     def prediction_types(self) -> dict[str, str]:
-        return dict.fromkeys(["prediction", "words", "entities"], "list of string")
+        texts = ["prediction", "words", *["entities"] * self.marks_entities]
+        return dict.fromkeys(texts, "list of string") | {"offsets": "list of list of int32"}
 
 
-def _list_of(row: Row, role: str) -> list[str]:
-    cell, place = row.cells[role], row.place_of(row.columns[role])
-    items = list_in(cell, place) if has_content(cell) else []
-    if items is None:
-        raise UserError(
-            f'{place}: expected a list for the whole sentence, such as ["Ada", "wrote"]. For a word on each line, save '
-            "a .conll file. For one label on the whole text, give --task classification."
-        )
-    if any(isinstance(item, list | dict) for item in items):
-        raise UserError(f"{place}: expected a word or a tag for each word, but found spans. Export the data as CoNLL.")
-    return [cell_text(item, place).strip() for item in items]
-
-
-def _aligned(example: Example, tokens: dict[str, Any]) -> Encoded:
-    """Gives each token its word's tag. The later pieces of an entity's first word go on with I-."""
-    word_tags = as_bio(len(example.words), example.entities, example.labels)
-    word_ends = [end - 1 for end in itertools.accumulate(len(word) + 1 for word in example.words)]
-    tags, begins_word, words, last_word = [], [], [], None
-    for (start, end), is_added in zip(tokens["offset_mapping"], tokens["special_tokens_mask"], strict=True):
-        word = min(bisect.bisect_right(word_ends, start), len(word_ends) - 1)
-        tag, begins = word_tags[word], False
-        if is_added:
-            tag = ""
-        elif word == last_word:
-            tag = f"I-{tag[2:]}" if tag != OUTSIDE else tag
-        elif example.text[start:end].strip():
-            begins, last_word = True, word
-        elif tag.startswith("B-"):  # some tokenizers make a token of the space before a word
-            tag = OUTSIDE
-        tags.append(tag)
-        begins_word.append(begins)
-        words.append(word)
-    return {"input_ids": tokens["input_ids"], "tags": tags, "begins_word": begins_word, "word": words}
+def _tokenize_words(sentences: list[list[str]], tokenization: "Tokenization") -> list[dict[str, Any]]:
+    """Tokenizes each sentence as one text, and says where in it each token lies."""
+    texts, tokenizer = list(map(" ".join, sentences)), tokenization.tokenizer
+    if tokenizer.is_fast:
+        return tokenization.tokenize(texts, return_offsets_mapping=True, return_special_tokens_mask=True)
+    encodings = tokenization.tokenize(texts, return_special_tokens_mask=True)
+    for words, tokens in zip(sentences, encodings, strict=True):  # a tokenizer in Python, such as ESM's, cannot say
+        starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
+        own = [(at, at + len(word)) for at, word in zip(starts, words, strict=False) for _ in tokenizer.tokenize(word)]
+        if len(own) != tokens["special_tokens_mask"].count(0):
+            raise UserError(f"The tokenizer of {tokenization.model_name} cannot say which word a token is of.")
+        tokens["offset_mapping"] = [(0, 0) if is_added else own.pop(0) for is_added in tokens["special_tokens_mask"]]
+    return encodings

@@ -156,8 +156,3 @@ def test_a_tokenizer_that_is_written_in_python(load, bert, tmp_path):
     transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
     data, _ = load(tmp_path / "model", [{"text": "abcdef", "label": label} for label in "ab"], "--max_length 4")
     assert data.train[0]["input_ids"] == [100, 101, 102, 1]
-
-
-def test_a_line_of_totals_is_pointed_out(load, bert):
-    (remark,) = load(bert, [{"text": "x", "label": label} for label in ["a", "a", "b", "b", "4"]])[0].summary["remarks"]
-    assert "such as '4'" in remark and "rows.jsonl, line 5" in remark

@@ -18,7 +18,7 @@ from tests.data.test_files import FORMS, read
 from tests.tiny import CASES
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
-SAMPLES = FORMS | {path.name: path.read_bytes() for path in CASES.iterdir()}
+SAMPLES = FORMS | {path.name: path.read_bytes() for path in CASES.glob("*.*")}
 PIECES = [*(bytes([byte]) for byte in b"\"',;\t|\n\r\0\xff[]{}:\\ "), b"null", b"1e999", b'"\\ud800"']
 
 cells = st.text(" \"',;|\t\nab1é", min_size=1, max_size=8).filter(str.strip)

@@ -45,7 +45,7 @@ def test_following_the_advice_reads_every_row(case, name, message, advice, rows)
         ("no-header.tsv", "--label_column positive --text_column 'the soup was great'", "header looks like a row"),
         ("no-header.tsv", "--columns label,text,id", "names 3 column"),
         ("spare-comma.csv", "", "line 3: found 4 cells where the header has 3"),
-        ("multi-label.tsv", "", "line 4: the label '0,1' looks like a list.*multi_label"),
+        ("multi-label.tsv", "", "line 4: the label '0,1' is made of other labels.*multi_label"),
     ],
 )
 def test_what_would_be_misread_is_refused(case, name, flags, message):
@@ -70,10 +70,10 @@ def test_spellings_of_a_label_are_one_class_and_said(load, bert, spellings):
     assert f"line 2: the label {spellings[1]!r} is read as {spellings[0]!r}" in data.summary["remarks"][0]
 
 
-@pytest.mark.parametrize("labels", [("01", "1"), ("1.1", "1.10"), ("not_spam", "not spam")])
-def test_labels_that_may_be_codes_stay_apart_and_are_said(load, bert, labels):
+@pytest.mark.parametrize("labels", [("01", "1"), ("1.1", "1.10"), ("A", "A-"), ("+", "-")])
+def test_labels_that_may_be_codes_stay_apart(load, bert, labels):
     data, _ = load(bert, rows_with(labels * 2))
-    assert len(data.labels) == 2 and "look alike" in data.summary["remarks"][-1]
+    assert len(data.labels) == 2 and not data.summary["remarks"]
 
 
 @pytest.mark.parametrize(
@@ -107,10 +107,10 @@ def test_a_class_may_have_a_comma_in_its_name(load, bert, labels):
     assert len(load(bert, rows_with(labels * 2))[0].labels) == 2
 
 
-def test_lines_that_quotes_join_are_pointed_out(load, bert, tmp_path):
+def test_lines_that_quotes_join_are_refused(load, bert, tmp_path):
     (tmp_path / "a.csv").write_text('text, label, source\ngood, pos, shop\nbad, neg, "\nnice, pos, "\n')
-    summary = load(bert, flags=f"--train_file {tmp_path}/a.csv --validation_share 0")[0].summary
-    assert "line 3: quotes join several lines" in summary["remarks"][0]
+    with pytest.raises(UserError, match="line 3: a quote here joins 2 lines"):
+        load(bert, flags=f"--train_file {tmp_path}/a.csv --validation_share 0")
 
 
 def test_a_declared_class_may_have_outer_spaces(load, bert, tmp_path, monkeypatch):
@@ -131,11 +131,11 @@ def test_what_is_unused_is_named_in_check_the_log_and_the_record(kit, tmp_path):
     flags = f"--model_name_or_path {kit}/data/model --train_file {kit}/data/a.csv --max_steps 1"
     process = Job(tmp_path / "job", flags).finish()
     assert process.record["data"]["unused"] == ["id", "context", "column 5"]
-    assert len(process.record["data"]["remarks"]) == 2
+    assert len(process.record["data"]["remarks"]) == 1
     for output in (process.output, htctune(kit, "check", "image=run.sh", *flags.replace(f"{kit}/", "").split())):
         output = " ".join(output.split())
         assert "Not used: 'id', 'context', 'column 5'." in output and "\x1b" not in output
-        assert "1 line(s) above the header" in output and "give --text_pair_column" in output
+        assert "1 line(s) above the header" in output
 
 
 # The split

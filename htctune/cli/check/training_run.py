@@ -1,7 +1,7 @@
 """Checks a run's settings, model, data and name, with the code that the job will use."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from htctune.cli.check.findings import Findings
 from htctune.cli.check.stale_packs import require_fresh
@@ -12,7 +12,6 @@ from htctune.cli.pack import manifests_of
 from htctune.cli.pool.transfers import warning_for_model
 from htctune.cli.study.study_plan import Study
 from htctune.cli.submit.request import Request
-from htctune.data.remarks import describe_columns
 from htctune.data.sources import PINS, DataSource, find_data
 from htctune.errors import UserError
 from htctune.models.source import ModelSource, find_model
@@ -94,6 +93,7 @@ class RunCheck:
     ) -> float | None:
         """Checks the run's model and data, and returns about how many rows it will train on, if that can be told."""
         from htctune.cli.check import preview
+        from htctune.cli.check.data_overview import describe_data
         from htctune.data.splits.validation import is_sample
         from htctune.tasks.model_tokenization import ModelTokenization
 
@@ -114,7 +114,7 @@ class RunCheck:
                 if tokenization:
                     sample = preview.sample_of(data, tokenization)
                     summary, rows = sample.summary, preview.training_rows(settings, sample)
-                    self._describe_data(summary, tokenization.task.show(sample.train[0], tokenization.tokenizer))
+                    describe_data(sample, tokenization, findings)
                     if (settings.folds or settings.group_column) and is_sample(summary, settings):
                         findings.add("data", "Folds and groups need all rows. The job checks them.", "not checked")
                     if data.test_pin is not None:
@@ -160,26 +160,6 @@ class RunCheck:
             self.findings.add("study", f"{text} metric_for_best_model makes them agree.", "warning")
         if study.predict and not self.rows:  # once is enough
             check_corpus(study, tokenization, sample.labels, self.findings)
-
-    def _describe_data(self, summary: dict[str, Any], row: str) -> None:
-        train, labels = summary["train"], summary["labels"]
-        empty, lost = train["dropped_empty"], train["dropped_no_target"]
-        tokenized = train["rows"] + lost
-        fraction = (train["truncated"] + lost) / tokenized
-        text = f"{tokenized + train['unsampled']:,} rows read" + (
-            f", and {empty:,} empty ones dropped. " if empty else ". "
-        )
-        text += f"Of the first {tokenized:,}, {fraction:.0%} are truncated to {summary['max_length']} tokens"
-        text += f", and {lost:,} lose their whole answer." if lost else "."
-        if labels:
-            text += f"\n{len(labels):,} labels: {', '.join(labels[:8])}{', ...' * (len(labels) > 8)}"
-        self.findings.add("data", text, "warning" if fraction > 0.2 or empty or lost else "ok")
-        self.findings.add("data", describe_columns(summary))
-        for remark in summary["remarks"]:
-            self.findings.add("data", remark, "warning")
-        if summary.get("is_partly_read"):
-            self.findings.add("data", "The rest would take too long to read here. The job checks it.", "not checked")
-        self.findings.add("one row", row if len(row) < 1500 else f"{row[:700]} ... {row[-700:]}")
 
     def _look_at_test(self, source: DataSource, tokenization: "ModelTokenization", sample: "Data") -> None:
         from htctune.data.corpus.test_set import read_test_set

@@ -12,7 +12,8 @@ from htctune.tasks.metrics.scoring import Scoring
 
 def scores_of(runs: list[str], identity: dict[str, Any], classes: list[str], labelled: int) -> dict[str, Any]:
     """Returns what one job would have put under `test` in its run.json."""
-    scoring = Scoring(TASKS[identity["task"]].metrics, classes, Settings("", answer_pattern=identity["answer_pattern"]))
+    settings = Settings("", answer_pattern=identity["answer_pattern"], tagging=identity.get("tagging"))
+    scoring = Scoring(TASKS[identity["task"]].metrics, classes, settings)
     try:
         scoring.add_saved(run_folder(run) / TO_SCORE for run in runs)
     except (FileNotFoundError, ValueError):

@@ -1,6 +1,6 @@
 """Reads the rows to predict or to test on. Unlike training, it keeps every row and all of its cells."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 from htctune.data.columns import Layout, MissingColumns, advice_on_columns, fold, is_label_role, missing_columns
 from htctune.data.examples import Example, group_in
-from htctune.data.formats.files import read_file, read_options, refuse_idle_options
+from htctune.data.formats.files import FILE, LINE, read_file, read_options, refuse_idle_options
 from htctune.data.labels.collecting import Labels
 from htctune.data.rows import Row
 from htctune.data.splits.hold_out import QUESTION, keys_of, read_keys
@@ -38,6 +38,7 @@ class Corpus:
     split: Any = None  # of a data set, in place of files
     reads_labels: bool = True
     trained: TrainedTexts = field(default_factory=TrainedTexts)
+    label_range: Sequence[float] = ()  # of the training data's numbers, if that is known
 
     @property
     def settings(self) -> Settings:
@@ -45,6 +46,8 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Item]:
         for row in self._rows():
+            if not self.reads_labels or self.task.is_unlabelled(row):
+                row.cells = {role: cell for role, cell in row.cells.items() if not is_label_role(role)}
             example = parsed(row, self.task.parse_input) if row.cells else None
             if not (example and example.is_labelled and self.reads_labels):
                 yield Item(row, example)
@@ -76,7 +79,7 @@ class Corpus:
     def _rows(self) -> Iterator[Row]:
         layouts = self.layouts()
         options = replace(read_options(self.settings), whole=True)
-        if isinstance(self.settings, PredictionSettings):  # whose input is far more often plain text
+        if is_input := isinstance(self.settings, PredictionSettings):  # which is far more often plain text
             options = replace(options, guesses_conll="tokens" in (options.columns or []))
         with advice_on_columns(self.task.advice_for), self._advice_on_pairs():
             if self.split is not None:
@@ -84,7 +87,18 @@ class Corpus:
 
                 yield from read_split(self.split, layouts, self.name, whole=True)
             for path in self.files:
-                yield from _with_a_text(read_file(path, layouts, options), layouts)
+                wanted = self._layouts_of_folder(path) if path.is_dir() else layouts
+                for row in _with_a_text(read_file(path, wanted, options), layouts):
+                    if is_input and row.cells and not row.others:  # it has no column to be known by
+                        row.others = _source_of(row, path)
+                        row.record = row.others | row.record
+                    yield row
+
+    def _layouts_of_folder(self, folder: Path) -> list[Layout]:
+        """The subfolders of a corpus are often years or authors, and only sometimes the model's classes."""
+        is_test, known = not isinstance(self.settings, PredictionSettings), self.labels.seen if self.labels else {}
+        has_labels = is_test or any(each.name in known for each in folder.glob("*/"))
+        return [*self.task.columns() * has_labels, *self.task.input_columns()]
 
     @contextmanager
     def _advice_on_pairs(self) -> Iterator[None]:
@@ -125,6 +139,11 @@ def _with_a_text(rows: Iterator[Row], layouts: list[Layout]) -> Iterator[Row]:
         yield row
     if error:
         raise error
+
+
+def _source_of(row: Row, path: Path) -> dict[str, Any]:
+    source = {FILE: str(path), LINE: int(row.place.rpartition(" ")[2])}
+    return {name: value for name, value in source.items() if name not in row.record}
 
 
 def _group_of(row: Row, settings: Settings) -> str:

@@ -3,14 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from htctune.data.columns import fold
 from htctune.data.corpus.items import Corpus, Item, text_columns
 from htctune.data.formats.writers import as_cell
+from htctune.data.labels.missing import Numbers, refuse_marks
 from htctune.data.remarks import Remarks
 from htctune.data.rows import no_text
 from htctune.data.tokenization import Tokenization
+from htctune.data.unknown_tokens import TextSample
 from htctune.errors import UserError
 from htctune.settings.prediction import LABEL_COLUMNS, PredictionSettings
 
@@ -83,6 +85,7 @@ def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item])
     survey, remarks = Survey(), Remarks()
     columns: dict[str, None] = {}
     labels: Counter[str] = Counter()
+    texts, numbers = TextSample(), Numbers(dict.fromkeys(corpus.label_range, "The training data"))
     has_a_label, pattern, matched = False, corpus.settings.answer_pattern, 0
     for item in items:
         row, example = item.row, item.example
@@ -95,12 +98,15 @@ def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item])
         if example:
             corpus.task.check_input(example, tokenization)
             survey.characters += example.characters()
+            texts.see(replace(example, completion=""))
+        if isinstance(item.label, int | float):
+            numbers.see(item.label, row.place)
         if example and example.label and item.label is not None:
             labels[example.label] += 1
         survey.without_text += example is None
         survey.labelled += item.label is not None
         survey.trained_on += item.is_trained_on
-        has_a_label |= item.label not in (None, [])
+        has_a_label |= item.label is not None and (not isinstance(item.label, list) or bool(example and example.labels))
         if pattern and item.label is not None:
             matched += (is_found := bool(re.search(pattern, item.label)))
             if not is_found:
@@ -115,7 +121,12 @@ def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item])
     survey.labelled *= has_a_label  # a column that is all empty is yet to be filled in
     survey.columns = list(columns)
     survey.used, survey.remarks = list(remarks.columns), remarks.summary()["remarks"]
-    survey.remarks += corpus.task.check_labels(labels.elements(), "true")
+    corpus.task.check_labels(labels.elements())
+    settings = corpus.settings
+    is_shard = isinstance(settings, PredictionSettings) and settings.is_shard  # whose whole corpus has passed
+    if tokenization.rules.refuses_doubtful_data and not is_shard:
+        texts.require_readable(corpus.name, corpus.task, tokenization)
+        refuse_marks(numbers.stray_codes() if "missing_values" in corpus.task.own_settings else {}, settings)
     survey.remarks += _on_training(corpus, survey)
     spellings: dict[str, str] = {}
     for name in survey.columns:

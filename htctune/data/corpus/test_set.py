@@ -32,7 +32,7 @@ def read_test_set(
     """Reads all test rows once. With `sample`, it reads only those that it lets through, and `data` is a sample too."""
     settings, keys, ungrouped = task.settings, bytearray(), 0
     corpus = Corpus(settings.test_file or f"the split {settings.test_split}", task, source.test_files)
-    corpus.trained = data.trained
+    corpus.trained, corpus.label_range = data.trained, data.summary.get("range", ())
     if settings.test_split:
         corpus.split = load_splits(settings, source, streaming=bool(sample))["test"]
     may_lack_labels = sample and (settings.dataset_name or data.summary.get("is_partly_read"))

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
@@ -12,6 +13,7 @@ from htctune.data.rows import MAX_LINE_CHARACTERS, ReadOptions, Row, as_text, re
 from htctune.errors import UserError
 
 Parsed = Iterator[tuple[str, list[str], list[str]]]  # each row's place and cells, and the lines it was made from
+QUOTED_HEADER = re.compile(r'"[^"]*"([\t ,;|]"[^"]*")*')
 
 
 class _BrokenQuote(UserError):
@@ -23,6 +25,8 @@ def read_delimited(file: IO[bytes], name: str, layouts: list[Layout], options: R
     text = as_text(file, options, newline="" if options.whole else None)  # "" leaves a cell's line breaks as they are
     top = list(itertools.islice(read_lines(text, name), HEADER_SEARCH_LINES))
     separators = options.separator or ("\t,;|" if ".tsv" in name.lower() else ",\t;|")
+    is_quoted = bool(top and QUOTED_HEADER.fullmatch(top[0].rstrip()))  # as R writes it
+    separators += " " * (is_quoted and not options.separator)
     quote = '"' if options.quote is None else options.quote
 
     if options.columns:
@@ -36,19 +40,36 @@ def read_delimited(file: IO[bytes], name: str, layouts: list[Layout], options: R
             header, start = cells, number + len(lines)
         remarks = above_header(sum(1 for line in top[:number] if line.strip() and not line.startswith("sep=")))
         is_spaced = f"{separator} " in top[number] and not top[number].startswith(" ")
+        header = [""] * _has_row_names(top[start:], len(header), separator, quote, is_quoted) + header
 
-    def records(quote: str) -> Parsed:
-        return _records(text, name, start, skipinitialspace=is_spaced, **_dialect(separator, quote))
+    def records(quote: str, escapes: bool = False) -> Parsed:
+        return _records(text, name, start, escapes, skipinitialspace=is_spaced, **_dialect(separator, quote))
 
-    # Many programs write TSV with no quoting at all, so that a quote is just a character.
-    if options.quote is None and separator == "\t" and not _succeeds(records(quote)):
-        remarks.append("the file's quotes do not pair up, so all are read as part of the text.")
-        quote = ""
+    # R writes a quote inside a cell as \", and many programs write TSV with no quoting at all.
+    may_escape, escapes = is_quoted and options.knows_exports, False
+    if options.quote is None and (may_escape or separator == "\t") and not _succeeds(records(quote)):
+        escapes = may_escape and _succeeds(records(quote, escapes=True))
+        quote = "" if separator == "\t" and not escapes else quote
     positions = match_header(header, layouts, name) or {}
-    rows = _with_sound_quotes(records(quote), separator, len(header), options, remarks)
+    rows = _with_sound_quotes(records(quote, escapes), separator + " " * is_spaced, len(header), options)
     may_end_empty = options.refuses_ambiguous_rows and len(header) - 1 not in positions.values()
     checked = _of_even_width(rows, header, may_end_empty, keeps_empty=options.whole)
-    yield from table_rows(checked, header, layouts, name, remarks, options.whole)
+    yield from table_rows(checked, header, layouts, name, remarks, options)
+
+
+def is_header(line: str, layouts: list[Layout]) -> bool:
+    """Tells whether the first line of a .txt file names the columns of a table."""
+    is_quoted = QUOTED_HEADER.fullmatch(line.rstrip())
+    splits = (_split(line[:10_000], separator, '"') for separator in "\t,;|" + " " * bool(is_quoted))
+    return any((is_quoted or cells[1:]) and match_header(cells, layouts, "The header") for cells in splits)
+
+
+def _has_row_names(lines: list[str], width: int, separator: str, quote: str, is_quoted: bool) -> bool:
+    """Tells whether each row begins with a name or number for which the header has no cell, as in R's write.table."""
+    whole_lines = itertools.takewhile(lambda line: line.count('"') % 2 == 0, (x.replace('\\"', "") for x in lines))
+    rows = [_split(line, separator, quote) for line in whole_lines if line.strip()]
+    names = {cells[0] for cells in rows if len(cells) == width + 1 and (is_quoted or cells[0].isdigit())}
+    return len(names) == len(rows) and any(cells[-1].strip() for cells in rows)
 
 
 def _find_header(top: list[str], separators: str, quote: str, layouts: list[Layout], name: str) -> tuple[int, str]:
@@ -83,13 +104,13 @@ def _separator_for(width: int, top: list[str], separators: str, quote: str, name
     return best
 
 
-def _records(text: IO[str], name: str, start: int, **dialect: Any) -> Parsed:
+def _records(text: IO[str], name: str, start: int, escapes: bool = False, **dialect: Any) -> Parsed:
     lines: list[str] = []
 
     def remembered() -> Iterator[str]:
         for line in itertools.islice(read_lines(text, name), start, None):
             lines.append(line)
-            yield line
+            yield line.replace('\\"', '""') if escapes else line
 
     reader = csv.reader(remembered(), strict=True, **dialect)
     place = f"{name}, line {start + 1}"
@@ -105,21 +126,15 @@ def _records(text: IO[str], name: str, start: int, **dialect: Any) -> Parsed:
         ) from None
 
 
-def _with_sound_quotes(
-    records: Parsed, separator: str, width: int, options: ReadOptions, remarks: list[str]
-) -> Records:
-    """Yields the records, and refuses or remarks on quotes that join lines.
-
-    A quote that was meant as a character swallows the rows up to the next one.
-    """
+def _with_sound_quotes(records: Parsed, separator: str, width: int, options: ReadOptions) -> Records:
+    """Yields the records, and refuses a quote that was meant as a character, and swallows the rows up to the next."""
     for place, cells, lines in records:
-        if len(lines) > 1 and options.quote is None:
-            if options.refuses_ambiguous_rows and _are_whole_rows(lines, separator, width):
-                raise UserError(
-                    f"{place}: a quote here joins {len(lines)} lines into one cell, but each of them looks like a row. "
-                    "If they are rows, give --quote none. If they are one cell, give --quote double."
-                )
-            remarks.append("quotes join several lines into one row. If the lines are rows, give --quote none.")
+        may_swallow = len(lines) > 1 and options.quote is None and options.refuses_ambiguous_rows
+        if may_swallow and _are_whole_rows(lines, separator, width):
+            raise UserError(
+                f"{place}: a quote here joins {len(lines)} lines into one cell, but each of them looks like a row. "
+                "If they are rows, give --quote none. If they are one cell, give --quote double."
+            )
         yield place, cells
 
 

@@ -1,19 +1,23 @@
 """Turns the lines of a table into rows, and refuses those whose cells may have slipped."""
 
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from htctune.data.columns import Layout, fold, match_header, missing_columns
-from htctune.data.rows import Row, has_content
+from htctune.data.rows import ReadOptions, Row, has_content
 from htctune.errors import UserError
 
 HEADER_SEARCH_LINES = 30
+TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
+QUALTRICS = re.compile(r"""Response ?ID$|Start ?Date$|\{["']ImportId["']""")
 
 Records = Iterator[tuple[str, Sequence[Any]]]  # the place and the cells of each line
 
 
 def table_rows(
-    records: Records, header: list[str], layouts: list[Layout], name: str, remarks: list[str], whole: bool = False
+    records: Records, header: list[str], layouts: list[Layout], name: str, remarks: list[str], options: ReadOptions
 ) -> Iterator[Row]:
     """Turns a table's records into rows. `remarks` are about the whole table, and go with its next row."""
     positions = match_header(header, layouts, name)
@@ -21,11 +25,12 @@ def table_rows(
         raise missing_columns(name, header, layouts)
     columns = {role: header[position].strip() for role, position in positions.items()}
     folded = [fold(cell) for cell in header]
+    if options.knows_exports:
+        records = _without_survey_headers(records)
+    last = None
     for place, cells in records:
-        if not whole and not any(map(has_content, cells)):
-            continue
-        if not whole and [fold(str(cell or "")[:200]) for cell in cells[: len(header)]] == folded:
-            remarks.append("the header that stands above this row is not data, and is skipped.")
+        is_header = [fold(str(cell or "")[:200]) for cell in cells[: len(header)]] == folded  # of a joined file
+        if not options.whole and (is_header or not any(map(has_content, cells))):
             continue
         if len(cells) <= max(positions.values()):
             raise wrong_width(place, cells, header)
@@ -38,11 +43,24 @@ def table_rows(
             row.record[column] = cell
             if position not in positions.values():
                 row.others[column] = cell
-        if len(cells) < len(header):
-            row.remarks.append("the row has fewer cells than the header. The last columns are taken to be empty.")
         row.remarks.extend(remarks)
         remarks.clear()
+        last = row if any(map(has_content, cells)) else last
         yield row
+    if last and options.knows_exports and _is_total(last):
+        raise UserError(f"{last.place}: the last row looks like a total. Remove it, or move it up if it is data.")
+
+
+def _is_total(row: Row) -> bool:
+    first = next((str(cell) for cell in row.record.values() if has_content(cell)), "")
+    return bool(TOTAL.fullmatch(first.strip()) and re.fullmatch(r"-?[\d.,]+", str(row.cells.get("label")).strip()))
+
+
+def _without_survey_headers(records: Records) -> Records:
+    """Skips the lines that Qualtrics puts below the header: its questions, and in CSV also their ids."""
+    top = list(itertools.islice(records, 2))
+    headers = [number for number, (_, cells) in enumerate(top, 1) if any(map(QUALTRICS.match, map(str, cells)))]
+    return itertools.chain(top[max(headers, default=0) :], records)
 
 
 def wrong_width(place: str, cells: Sequence[Any], header: list[str]) -> UserError:

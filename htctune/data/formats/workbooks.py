@@ -30,25 +30,31 @@ def _first_fitting_sheet(file: IO[bytes], name: str, layouts: list[Layout], opti
     sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
     widest: list[str] = []
     for sheet in sheets:
-        remarks = [f"the sheet {other.title!r} is not read." for other in sheets if other is not sheet]
         records = _records(sheet, name)
-        if options.columns:
-            yield from table_rows(
-                _padded(records, options.columns), options.columns, layouts, name, remarks, options.whole
-            )
+        header, skipped = (options.columns, 0) if options.columns else _find_header(records, layouts, name)
+        if options.columns or match_header(header, layouts, name):
+            alike = (each for each in sheets[sheets.index(sheet) + 1 :] if _has_columns(each, layouts, name, options))
+            remarks = [*above_header(skipped), *(f"the sheet {each.title!r} is not read." for each in alike)]
+            yield from table_rows(_padded(records, header), header, layouts, name, remarks, options)
             return
-        skipped = 0
-        for _, cells in itertools.islice(records, HEADER_SEARCH_LINES):
-            header = ["" if cell is None else str(cell) for cell in cells]
-            if match_header(header, layouts, name):
-                remarks += above_header(skipped)
-                yield from table_rows(_padded(records, header), header, layouts, name, remarks, options.whole)
-                return
-            skipped += any(header)
-            widest = max(widest, header, key=len)
+        widest = max(widest, header, key=len)
     error = missing_columns(name, widest, layouts)
     error.has_header = None
     raise error
+
+
+def _find_header(records: Records, layouts: list[Layout], name: str) -> tuple[list[str], int]:
+    """Reads up to the header, and counts the rows above it. If there is none, it gives the widest row."""
+    rows = []
+    for _, cells in itertools.islice(records, HEADER_SEARCH_LINES):
+        rows.append(["" if cell is None else str(cell) for cell in cells])
+        if match_header(rows[-1], layouts, name):
+            return rows[-1], sum(map(any, rows[:-1]))
+    return max(rows, key=len, default=[]), 0
+
+
+def _has_columns(sheet: Any, layouts: list[Layout], name: str, options: ReadOptions) -> bool:
+    return bool(options.columns or match_header(_find_header(_records(sheet, name), layouts, name)[0], layouts, name))
 
 
 def _records(sheet: Any, name: str) -> Records:

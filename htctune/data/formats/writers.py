@@ -64,11 +64,10 @@ def arrow_schema(types: dict[str, str]) -> Any:
     """Makes a schema from type names such as "string" and "list of int32"."""
     import pyarrow as pa
 
-    columns = {}
-    for column, name in types.items():
-        item = pa.type_for_alias(name.removeprefix("list of "))
-        columns[column] = pa.list_(item) if name.startswith("list of ") else item
-    return pa.schema(columns)
+    def kind(name: str) -> Any:
+        return pa.list_(kind(name.removeprefix("list of "))) if name.startswith("list of ") else pa.type_for_alias(name)
+
+    return pa.schema({column: kind(name) for column, name in types.items()})
 
 
 def column_types(files: list[Path], records: Iterable[Record], columns: list[str]) -> dict[str, Any]:
@@ -90,8 +89,8 @@ def column_types(files: list[Path], records: Iterable[Record], columns: list[str
     if all(path.suffix.lower() == ".parquet" for path in files):
         for declared in (field for path in files for field in pq.read_schema(path) if field.name in types):
             widen(declared.name, declared.type)
-        return types
-    for group, name in ((group, name) for group in _groups(records) for name in columns):
+        columns = [name for name in columns if types[name] == pa.null()]  # which the kit has added
+    for group, name in ((group, name) for group in _groups(records if columns else []) for name in columns):
         try:
             widen(name, pa.array([with_numbers(record.get(name)) for record in group]).type)
         except (pa.ArrowException, OverflowError):

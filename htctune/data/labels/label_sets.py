@@ -1,13 +1,14 @@
 """Collects and checks labels where a row can have any number of them."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from htctune.data.examples import Example
-from htctune.data.labels.collecting import MISSING, Labels
+from htctune.data.labels.collecting import Labels
+from htctune.data.labels.spans import WIDENED
 from htctune.errors import UserError
+from htctune.settings import Settings
 
 
 class SeveralLabels(Labels):
@@ -31,6 +32,9 @@ class Topics(SeveralLabels):
         super().learn(example)
         self.rows[len(set(example.labels))] += 1
 
+    def counts(self) -> dict[str, int]:
+        return self.seen | ({"(no label)": self.rows[0]} if self.rows[0] else {})
+
     def check(self) -> None:
         if len(self.seen) < 2 or self.rows.keys() in ({0}, {len(self.seen)}):
             raise UserError(
@@ -38,34 +42,42 @@ class Topics(SeveralLabels):
                 "a;b, or name columns of 0 and 1 with --label_columns. For one label, give --task classification."
             )
         super().check()
-        if self.rows.keys() == {1}:
-            self.warnings.append(
-                "Each row has exactly one label. If a text has a row for each of its labels, join them as in a;b. "
-                "If it can have only one, give --task classification."
+
+    def refuse_doubtful(self, settings: Settings, conflict: str) -> None:
+        super().refuse_doubtful(settings, conflict)
+        if conflict and self.rows.keys() == {1}:
+            raise UserError(
+                f"Each row has one label, and {conflict}. Give each text one row, with all its labels as in a;b."
             )
-        for label, place in self.places.items():
-            if label.casefold() in (*MISSING, "character(0)"):
-                self.warnings.append(f"{place}: {label!r} counts as a label. If it means that none applies, empty it.")
-            parts = re.split(r"\s*[/+&]\s*", label)
-            if len(parts) > 1 and all(part in self.places for part in parts):
-                self.warnings.append(f"{place}: {label!r} counts as one label. For several, write {';'.join(parts)}.")
-        if self.rows[0]:
-            self.warnings.append(f"{self.rows[0]:,} row(s) have no label, and teach the model that none applies.")
-        if unused := [label for label in self.seen if label not in self.places]:
-            self.warnings.append(f"No training row has the label(s) {', '.join(map(repr, unused[:8]))}.")
 
 
-class EntityKinds(SeveralLabels):
-    """What stands after the B- and I- of tags."""
+@dataclass
+class TagKinds(SeveralLabels):
+    """What stands after the B- and I- of tags, or the whole tags if they mark no entities."""
+
+    tagged: int = 0  # rows
+    widened: list[str] = field(default_factory=list)  # the places of those with a span that cuts a word
 
     @staticmethod
     def declared(names: list[str] | None) -> None:
         """Returns None, since a data set names its tags, and not their kinds."""
 
+    def learn(self, example: Example) -> None:
+        super().learn(example)
+        self.tagged += bool(example.labels)
+        self.widened += [example.place] * (WIDENED in example.remarks)
+
     def check(self) -> None:
         if not self.seen:
             raise UserError("Every word has the tag O, so there is no entity to learn. Are these the right columns?")
-        self.warnings = list(self._warnings())
+
+    def refuse_doubtful(self, settings: Settings, conflict: str) -> None:
+        if len(self.widened) > 1 + self.tagged / 4:
+            raise UserError(
+                f"{self.widened[0]}: a span begins or ends inside a word, as in {len(self.widened):,} of "
+                f"{self.tagged:,} rows. Offsets count characters from 0, and the end is not part of the span. "
+                "If parts of words are meant, give --word_pattern '\\S'."
+            )
 
 
 def _for_each_label(example: Example, check: Callable[[Example], None]) -> None:

@@ -8,6 +8,7 @@ from htctune.errors import UserError
 OUTSIDE = "O"
 # A tag's letter says where its word stands: Beginning, Inside or Middle, End or Last, and Single or Unit.
 OPENING, CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
+OF_WORDS = "If the tags are classes of single words, give --tagging words."
 FORMS = [
     re.compile(r"(?P<letter>[BIMELSU])[-_:](?P<kind>.+)", re.IGNORECASE),
     re.compile(r"(?P<kind>.+)-(?P<letter>[BIMELSU])"),
@@ -15,13 +16,18 @@ FORMS = [
 ]
 
 
-def entities_in(tags: list[str], place: str, remarks: list[str]) -> tuple[list[range], list[str]]:
+def mark_entities(tags: list[str], outside_share: float = 0.2) -> bool:
+    """Tells whether the tags mark entities. Parts of speech do not, although a rare one may be called O."""
+    outside = sum(tag.upper() == OUTSIDE for tag in tags)
+    has_letters = any(re.fullmatch(r"[BI][-_:].+|.+-[BI]", tag) or NUMBER.fullmatch(tag) for tag in set(tags))
+    return has_letters or outside > outside_share * len(tags) or not tags
+
+
+def entities_in(tags: list[str], place: str) -> tuple[list[range], list[str]]:
     """Returns the words that each entity covers, and its kind."""
     parts = {tag: _parts(tag, place) for tag in tags if tag.upper() != OUTSIDE}
-    if bare := [tag for tag, (letter, _) in parts.items() if not letter]:
-        if len(bare) < len(parts):
-            raise UserError(f"{place}: the tag {bare[0]!r} has no B- or I-, but others have. Correct or remove it.")
-        remarks.append("the tags have no B- or I-, so neighbours with the same tag are one entity.")
+    if 0 < len(bare := [tag for tag, (letter, _) in parts.items() if not letter]) < len(parts):
+        raise UserError(f"{place}: the tag {bare[0]!r} has no B- or I-, but others have. Correct it. {OF_WORDS}")
 
     entities: list[range] = []
     kinds: list[str] = []
@@ -37,8 +43,6 @@ def entities_in(tags: list[str], place: str, remarks: list[str]) -> tuple[list[r
             entities.append(range(index, index + 1))
             kinds.append(kind)
         open_kind = None if letter in CLOSING else kind.casefold()
-    if not bare and [tag[0].upper() for tag in tags] != [tag[0] for tag in as_bio(len(tags), entities, kinds)]:
-        remarks.append("the tags are rewritten as BIO: B- for an entity's first word, and I- for its others.")
     return entities, kinds
 
 
@@ -58,7 +62,7 @@ def _parts(tag: str, place: str) -> tuple[str, str]:
             "such as O and B-person. A data set given with --dataset_name brings its names along."
         )
     if not any(map(str.isalpha, tag)) or re.fullmatch(r"[BIMELSU][-_:]|O[-_:].*", tag):
-        raise UserError(f"{place}: {tag!r} is no tag. Give O to a word outside any entity, and else B-kind or I-kind.")
+        raise UserError(f"{place}: {tag!r} is no tag. Write O, B-kind or I-kind. {OF_WORDS}")
     for form in FORMS:
         if found := form.fullmatch(tag):
             return found["letter"].upper(), found["kind"].strip() or "entity"

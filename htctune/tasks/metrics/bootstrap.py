@@ -69,7 +69,10 @@ class Metrics:
 
     def weighted(self, table: Any, counts: np.ndarray) -> dict[str, float]:
         """Computes the metrics as if each outcome had come that many times."""
-        return self.compute(*np.repeat(table, counts, axis=0).T)
+        scores = self.compute(*np.repeat(table, counts, axis=0).T)
+        if missing := self.higher_is_better.keys() - scores.keys():
+            raise UserError(f"higher_is_better lists {min(missing)}, but compute gives {', '.join(scores)}.")
+        return scores
 
     def trials(self, table: Any, counts: np.ndarray) -> dict[str, float]:
         """Says of how many things a proportion is, where that is not the rows. Recall is of the true entities."""
@@ -112,10 +115,7 @@ class Metrics:
             keep(self.mistakes, (severity, -self.rows, mistake))
 
     def scores(self) -> dict[str, float]:
-        scores = self.weighted(*self._counted())
-        if missing := self.higher_is_better.keys() - scores.keys():
-            raise UserError(f"higher_is_better lists {min(missing)}, but compute gives {', '.join(scores)}.")
-        return {name: float(score) for name, score in scores.items()}
+        return {name: float(score) for name, score in self.weighted(*self._counted()).items()}
 
     def intervals(self, heed_signal: Callable[[], None]) -> dict[str, Interval]:
         table, counts = self._counted()
