@@ -21,6 +21,9 @@ from htctune.trainer.task_loss import TaskLoss
 
 MAX_ROWS = 2048
 PENALTY = 0.2  # on the squared weights, for features whose mean squared length is 1
+# Dropout spreads the features by this share of their length. Without it, they may differ so little that the head would
+# get huge weights, and the first step would throw its outputs far off.
+MIN_SPREAD = 0.3
 
 
 def fit_head(trainer: Any) -> None:
@@ -56,7 +59,8 @@ def _regression(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Finds the weights and the bias with the lowest loss. The features are standardized, so one penalty suits all."""
     mean = features.mean(0) * has_bias
-    scale = (features - mean).square().sum(1).mean().sqrt().clamp(min=1e-3)
+    spread, length = (each.square().sum(1).mean().sqrt() for each in (features - mean, features))
+    scale = max(spread, MIN_SPREAD * length)
     inputs = torch.nn.functional.pad((features - mean) / scale, (0, 1), value=float(has_bias))
     weights = inputs.new_zeros(outputs, inputs.shape[1], requires_grad=True)
     optimizer = torch.optim.LBFGS([weights], max_iter=200, history_size=10, line_search_fn="strong_wolfe")

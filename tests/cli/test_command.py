@@ -87,7 +87,7 @@ def test_without_the_bindings_all_but_the_queue_works(kit):
     no_wheel = {"before": "sys.modules['htcondor2'] = None"}
     flags = ["--model_name_or_path", "data/model"]
     assert "not checked  request" in htctune(kit, "check", *flags, "image=run.sh", **no_wheel)
-    assert "Finished at step 21" in htctune(kit, "submit", "--local", *flags, **no_wheel)
+    assert "Finished at step 2" in htctune(kit, "submit", "--local", *flags, "--max_steps", "2", **no_wheel)
     (run,) = (path.name for path in (kit / "results").iterdir())
     assert run.count("-") == 2  # a memorable name
     assert "finished  21/21" in htctune(kit, "status", **no_wheel)
@@ -116,7 +116,7 @@ def test_a_pack_needs_no_network(kit, hub, bert, unbroken, tmp_path):
         routes = dict.fromkeys(["HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"], network.url)
         job = Job(tmp_path / "job", " ".join(flags), HF_HOME=str(tmp_path / "empty"), **routes)
         options = {"prepare": lambda folder: shutil.copy(pack, folder), "through_run_sh": True}
-        process = job.finish("--learning_rate 0.01 --logging_steps 2", **options)
+        process = job.finish("--learning_rate 0.01 --num_train_epochs 3 --logging_steps 2", **options)
     assert not network.requests
     assert process.outcome == unbroken.outcome and process.record["identity"]["model"] == f"lab/model@{commit}"
 

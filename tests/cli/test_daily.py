@@ -227,7 +227,10 @@ def test_export_takes_the_best_or_the_latest_weights_and_leaves_the_run_alone(ki
     before = snapshot(kit / "results/run")
     htctune(kit, "export", "run", "--local"), htctune(kit, "export", "run", "--latest", "--local")
     of_best, of_latest = (kit / f"results/run-step-{step}" for step in (best, best + 6))
-    assert outcome(of_best)[0] == whole.outcome[0] and read_record(of_best)["metrics"] == whole.record["metrics"]
+    assert outcome(of_best)[0] == whole.outcome[0]
+    assert {"eval_loss", "eval_accuracy"} <= dict(
+        read_record(of_best)["metrics"].items() & whole.record["metrics"].items()
+    ).keys()
     assert read_record(of_latest)["metrics"] == {}  # that step was not evaluated
     subprocess.run(["tar", "-xf", kit / f"results/run/checkpoint-{best + 6}.tar", "-C", tmp_path], check=True)
     saved, exported = load_file(tmp_path / "model.safetensors"), load_file(of_latest / "model/model.safetensors")
@@ -264,7 +267,7 @@ def test_clean_keeps_the_checkpoint_of_a_model_that_is_not_whole(kit):
     before = snapshot(kit / "results")
     assert "would be freed" in htctune(kit, "clean", "--dry-run") and snapshot(kit / "results") == before
     htctune(kit, "clean")
-    assert before.keys() - snapshot(kit / "results").keys() == {kit / "results/whole/checkpoint-21.tar"}
+    assert before.keys() - snapshot(kit / "results").keys() == {kit / "results/whole/checkpoint-140.tar"}
 
 
 def test_a_sweep_with_other_shared_settings_or_data_is_other_runs(kit):

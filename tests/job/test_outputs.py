@@ -12,7 +12,7 @@ from htctune.storage.store import Store
 from tests.cli.test_command import htctune
 from tests.harness import KIT, STEP, At, Job, read_record
 from tests.lives import AccessPoint, start_in_slot
-from tests.predict.rows import corpus, write_csv
+from tests.predict.rows import corpus, near_copy, write_csv
 
 # The pattern of Hugging Face's run_glue.py, with the three lines.
 GLUE = """
@@ -200,9 +200,9 @@ def test_stop_during_the_export_brings_the_model_home_from_the_real_spool(desk):
     assert is_intact(Store(desk.results("late")).read_record(), desk.results("late"))
 
 
-def test_a_signal_during_the_bootstrap_saves_the_answers_at_once(job):
-    flags = f"--test_file {KIT}/data/sample.csv"
+def test_a_signal_during_the_bootstrap_saves_the_answers_at_once(job, tmp_path):
+    flags = f"--test_file {near_copy(KIT / 'data/sample.csv', tmp_path)} --validation_share 0"
     resample = "htctune.tasks.metrics.classes:OneLabel.weighted"
-    hooks = [At(resample, 8), At(resample, 10, signal.SIGKILL)]  # the first three calls are those of validation
+    hooks = [At(resample, 8), At(resample, 10, signal.SIGKILL)]
     assert "Saved the predictions to 120 rows" in job.start(flags, *hooks).wait(143).output
     assert "Resuming from row 120 of 120" in job.finish(flags).output

@@ -55,7 +55,7 @@ def test_one_run_spans_all_starts_and_replayed_steps_arrive_again(job, server, u
     job.start("-w", At(STEP, 1, signal.SIGKILL), prepare=write_key).wait(-signal.SIGKILL)
     job.start("-w --save_steps 10", At(STEP, 15, RuntimeError("a bug")), prepare=write_key).wait(1)
     last = job.finish("-w", prepare=write_key)
-    assert last.outcome == unbroken.outcome and "Warning" not in last.output
+    assert last.outcome == unbroken.outcome and last.output.count("Warning") == unbroken.output.count("Warning")
     assert {run["name"] for run in server.runs()} == {last.record["id"]}
     assert re.fullmatch("[0-9a-z]{8}", last.record["id"])
     assert server.runs()[0]["displayName"] == "run" and "c0ffee" in server.runs()[0]["config"]

@@ -214,7 +214,7 @@ def test_the_card_describes_the_run_and_its_lines_work(unbroken):
     assert (base["name"], scores, settings) == (
         record["settings"]["model_name_or_path"],
         record["metrics"],
-        record["identity"],
+        record["defaults"] | record["identity"],
     )
     assert data == {"train_file": "data/sample.csv"} | record["data"]
     lines = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]

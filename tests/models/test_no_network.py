@@ -98,7 +98,7 @@ def test_a_local_data_set_and_a_late_import_ask_for_nothing(tmp_path, bert, netw
     shutil.copy(KIT / "data/sample.csv", tmp_path / "set/train.csv")
     fetch = "\nfrom transformers.integrations.hub_kernels import get_kernel; get_kernel('kernels-community/rwkv')"
     done = run_python(TRAIN + fetch, tmp_path, network, "run", "--model_name_or_path", bert, "--dataset_name", "set")
-    assert "Finished at step 21" in done.stdout and "ImportError" in done.stderr and not network.requests
+    assert "Finished at step 140" in done.stdout and "ImportError" in done.stderr and not network.requests
 
 
 def test_the_image_can_read_a_tokenizer_that_is_only_a_sentencepiece_file(tmp_path):

@@ -106,7 +106,9 @@ def test_a_head_keeps_the_meaning_of_its_labels(tmp_path, bert, flags):
 @pytest.mark.parametrize("labels", ["abcd", "ab"])
 def test_a_head_for_other_labels_is_replaced(tmp_path, bert, labels):
     model = classifier(tmp_path / "model", bert, labels)
-    process = Job(tmp_path / "job", f"--model_name_or_path {model} --learning_rate 0 --max_steps 1").finish()
+    process = Job(tmp_path / "job", f"--model_name_or_path {model} --learning_rate 0 --max_steps 1").finish(
+        "--fit_head false"
+    )
     assert "is replaced, since the data has other labels" in process.output
     assert load_file(process.results / "model/model.safetensors")["classifier.weight"].std() < 0.05
 

@@ -151,8 +151,8 @@ def test_the_interval_of_a_mean_covers_the_true_accuracy(accuracy, rows, group_s
     generator, groups, covered = np.random.default_rng(0), np.arange(rows // folds) // group_size, []
     for _ in range(300):
         errors = generator.beta(2 * (1 - accuracy), 2 * accuracy, (folds, groups.max() + 1))[:, groups]
-        draws, factors = generator.random(errors.shape), generator.normal(1, 0.15, seeds)
-        truth = 1 - _mean_error(accuracy)
+        draws, factors = generator.random(errors.shape), generator.normal(1, 0.15 * (seeds > 1), seeds)
+        truth = 1 - _mean_error(accuracy) if seeds > 1 else accuracy  # one seed cannot speak for others
         runs = [over_folds([interval_of(fold, groups) for fold in draws >= errors * factor]) for factor in factors]
         _, low, high = over_runs(runs)
         covered.append(low <= truth <= high)

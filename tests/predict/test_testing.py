@@ -13,7 +13,7 @@ import pytest
 from htctune.tasks import TASKS
 from tests.cli.test_command import htctune
 from tests.harness import KIT, TWO, At, Job
-from tests.predict.rows import BATCH, ROWS, predictions, read_table, write_csv, write_jsonl
+from tests.predict.rows import BATCH, ROWS, near_copy, predictions, read_table, write_csv, write_jsonl
 
 FLAGS = {
     "classification": "--max_length 12",
@@ -35,13 +35,13 @@ def tested(tmp_path_factory, bert, t5, decoder):
     """For each task, the process that trained and tested, and the answers and scores from outside the kit."""
     root, runs, questions = tmp_path_factory.mktemp("tested"), {}, []
     for task, rows in ROWS.items():
-        train = write_jsonl(root / f"{task}.jsonl", [row for row in rows if _text(row) not in map(_text, rows[::4])])
-        test = write_jsonl(root / f"{task}-test.jsonl", rows[::4])
+        train = write_jsonl(root / f"{task}.jsonl", [row for row in rows if _text(row) not in map(_text, rows[::5])])
+        test = write_jsonl(root / f"{task}-test.jsonl", rows[::5])
         model = {"seq2seq": t5, "causal": decoder}.get(task, bert)
         flags = f"--task {task} --model_name_or_path {model} --train_file {train} --test_file {test}"
         flags += f" --learning_rate 0.01 --num_train_epochs 8 --eval_strategy no --bf16 false {FLAGS[task]}"
         runs[task] = Job(root / task, flags).finish()
-        questions.append([task, str(runs[task].results / "model"), rows[::4]])
+        questions.append([task, str(runs[task].results / "model"), rows[::5]])
     script = Path(__file__).with_name("outside.py")
     answers = json.loads(subprocess.check_output([sys.executable, "-P", script], input=json.dumps(questions).encode()))
     return {task: (runs[task], *answer) for task, answer in zip(ROWS, answers, strict=True)}
@@ -59,7 +59,7 @@ def test_the_scores_are_those_computed_outside_the_kit(tested, task):
     assert any(scores.values()), "a model that has learnt nothing proves little"
 
     rows = read_table(process.results / "test_predictions.csv")
-    assert len(rows) == len(ROWS[task][::4]) and rows[0].keys() > ROWS[task][0].keys()
+    assert len(rows) == len(ROWS[task][::5]) and rows[0].keys() > ROWS[task][0].keys()
     parse = {"multi_label": json.loads, "regression": lambda cell: pytest.approx(float(cell), rel=1e-4)}.get(task, str)
     assert guesses is None or [parse(row["prediction"].removeprefix("'")) for row in rows] == guesses
 
@@ -73,7 +73,7 @@ def test_predict_treats_text_as_the_test_did(tested, tmp_path, task):
     model = shutil.copytree(trained.results / "model", tmp_path / "copy")  # without the record beside it
     flags = f"--model_name_or_path {model}" + " --max_new_tokens 40" * (task == "causal")
     answer_columns = ("label", "tags", "completion")
-    bare = [{name: cell for name, cell in row.items() if name not in answer_columns} for row in ROWS[task][::4]]
+    bare = [{name: cell for name, cell in row.items() if name not in answer_columns} for row in ROWS[task][::5]]
     job = Job(tmp_path / "job", flags, script=KIT / "predict.py")
     process = job.finish(f"--input_file {write_jsonl(tmp_path / 'bare.jsonl', bare)}")
     expected = read_table(trained.results / "test_predictions.csv")
@@ -132,7 +132,9 @@ def test_a_finished_run_can_be_tested_later_and_is_tested_once(classify, tmp_pat
 
 def test_with_two_processes_one_tests_and_both_leave_to_spool(classify, tmp_path):
     (tmp_path / "job.ad").write_text("")
-    flags = f"{classify} --max_steps 1 --test_file {KIT}/data/sample.csv --checkpoint_minutes 0"
+    flags = (
+        f"{classify} --max_steps 1 --test_file {near_copy(KIT / 'data/sample.csv', tmp_path)} --checkpoint_minutes 0"
+    )
     job = Job(
         tmp_path, flags, staging=False, _CONDOR_SCRATCH_DIR=str(tmp_path), _CONDOR_JOB_AD=str(tmp_path / "job.ad")
     )

@@ -140,5 +140,5 @@ def test_an_own_scripts_plain_grid_is_one_cluster_with_a_row_for_each_setting(de
         (x, seed, ODD) for x in (2, 4) for seed in (42, 43)
     }
     table = command(desk, "report", "--format", "markdown", "--sort", "gain")
-    assert re.findall(r"\| (\d) \| (\S+) ± 0.7071 \|", table) == [("4", "51.5000"), ("2", "48.5000")]
+    assert re.findall(r"\| (\d) \| (\S+) \(SD 0.7071\) \|", table) == [("4", "51.5000"), ("2", "48.5000")]
     assert command(desk, "logs", "x").count("with checkpoints in") == 4
