@@ -90,7 +90,7 @@ def test_without_the_bindings_all_but_the_queue_works(kit):
     assert "Finished at step 2" in htctune(kit, "submit", "--local", *flags, "--max_steps", "2", **no_wheel)
     (run,) = (path.name for path in (kit / "results").iterdir())
     assert run.count("-") == 2  # a memorable name
-    assert "finished  21/21" in htctune(kit, "status", **no_wheel)
+    assert "finished  2/2" in htctune(kit, "status", **no_wheel)
     assert run in htctune(kit, "report", **no_wheel)
     assert "only for Linux" in htctune(kit, "submit", *flags, code=75, **no_wheel)
 

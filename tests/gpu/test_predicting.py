@@ -136,7 +136,7 @@ def test_answers_that_do_not_name_their_precision_are_kept_with_a_warning(job_fo
 def test_a_test_keeps_its_precision_until_a_flag_rules_it_out(tmp_path, bert):
     base = save_in("bfloat16", bert, tmp_path / "base", transformers.AutoModel)
     data = write_jsonl(tmp_path / "rows.jsonl", ROWS["classification"][::8])
-    job = Job(tmp_path, f"--model_name_or_path {base} --lora_rank 2 --max_steps 1 --test_file {data} --token_budget 60")
+    job = Job(tmp_path, f"--model_name_or_path {base} --lora_rank 2 --max_steps 9 --test_file {data} --token_budget 60")
     job.start("", OLD, At(BATCH, 2)).wait(143)
     resumed = job.start("", RECENT, At(BATCH, 1)).wait(143)
     assert "Resuming from row" in resumed.output and precision_of(resumed) == "fp16"

@@ -17,6 +17,7 @@ def _lower_the_scale(scaler, *_):
 
 OLD, RECENT = SimulatedGPU("7.5"), SimulatedGPU("8.0")
 STEPS = "--max_steps 4 --logging_steps 1 --learning_rate 0.003 --batch_size 8 --eval_strategy no"
+STEPS += " --fit_head false"  # which would fit the rounding errors of a random model
 FLAT = "Micro-batches are flat"
 # At its usual scale, fp16 may skip the first steps, and could then not be compared with the CPU.
 LOW_SCALE = At("torch.amp:GradScaler.scale", 1, _lower_the_scale)

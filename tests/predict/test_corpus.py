@@ -21,8 +21,11 @@ from htctune.errors import UserError
 from htctune.predict.output import Output
 from htctune.settings.flags import parse_flags
 from htctune.settings.prediction import make_prediction_settings
+from htctune.storage.migrations import NEW_RUN
 from htctune.tasks import TASKS
 from tests.predict.rows import read_table, write_csv, write_jsonl
+
+KNOWS_ALL = SimpleNamespace(unk_token=None, eos_token=None)
 
 
 def read(path, content=None, flags="", task="classification", labels=("a", "b"), **trained):
@@ -33,7 +36,7 @@ def read(path, content=None, flags="", task="classification", labels=("a", "b"),
     vars(settings).update(trained)
     kind = TASKS[task](settings)
     corpus = input_corpus(kind, [path], kind.head.classes_among(list(labels)))
-    survey = survey_input(corpus, SimpleNamespace(prompt_for=str))
+    survey = survey_input(corpus, SimpleNamespace(prompt_for=str, rules=NEW_RUN, tokenizer=KNOWS_ALL))
     corpus.reads_labels = bool(survey.labelled)
     return corpus, survey
 

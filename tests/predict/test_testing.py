@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from htctune.settings import Settings
 from htctune.tasks import TASKS
 from tests.cli.test_command import htctune
 from tests.harness import KIT, TWO, At, Job
@@ -77,8 +78,10 @@ def test_predict_treats_text_as_the_test_did(tested, tmp_path, task):
     job = Job(tmp_path / "job", flags, script=KIT / "predict.py")
     process = job.finish(f"--input_file {write_jsonl(tmp_path / 'bare.jsonl', bare)}")
     expected = read_table(trained.results / "test_predictions.csv")
+    names = [*TASKS[task](Settings("")).prediction_types(), "truncated"]
     assert predictions(process.results) == [
-        {name: row[name] for name in TASKS[task](None).prediction_types()} for row in expected
+        {"file": f"{tmp_path}/bare.jsonl", "line": str(line)} | {name: row[name] for name in names}
+        for line, row in enumerate(expected, 1)
     ]
     assert process.record["test"]["truncated"] == trained.record["test"]["truncated"]
     assert process.record["metrics"] == {}

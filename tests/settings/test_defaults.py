@@ -7,6 +7,7 @@ import transformers
 from htctune.settings.defaults import defaults_for
 from htctune.tasks import TASKS
 from htctune.trainer.head_fit import fit_head
+from tests import tiny
 from tests.cli.test_command import htctune
 from tests.flags import read_settings
 from tests.harness import STEP, At, Job
@@ -81,14 +82,21 @@ def _change_the_rules(*_):
 @pytest.mark.parametrize(
     ("model", "flags"), [("bert", ""), ("bert", "--lora_rank 4"), ("decoder", ""), ("bert", "--task multi_label")]
 )
-def test_a_fitted_head_lowers_the_loss_and_changes_nothing_else(request, tmp_path, model, flags):
-    trainer, _ = build(tmp_path, request.getfixturevalue(model), flags)
+def test_a_fitted_head_lowers_the_loss_and_changes_nothing_else(tmp_path, model, flags):
+    """With weights as small as usual, a random model's outputs would hardly depend on the text."""
+    trainer, _ = build(tmp_path, getattr(tiny, f"make_{model}")(tmp_path / "base", initializer_range=0.3), flags)
     before = {name: weight.clone() for name, weight in trainer.model.named_parameters()}
-    loss = trainer.evaluate()["eval_loss"]
+    loss = trainer.evaluate(trainer.train_dataset)["eval_loss"]
     fit_head(trainer)
-    assert trainer.evaluate()["eval_loss"] < 0.9 * loss
+    assert trainer.evaluate(trainer.train_dataset)["eval_loss"] < 0.9 * loss
     changed = [name for name, weight in trainer.model.named_parameters() if not torch.equal(weight, before[name])]
     assert changed and all("classifier" in name or "score" in name for name in changed)
+
+
+def test_outputs_that_hardly_differ_give_no_huge_weights(tmp_path):
+    model = tiny.make_bert(tmp_path / "base", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    process = Job(tmp_path / "job", f"--model_name_or_path {model} --max_steps 4 --learning_rate 0.003").finish()
+    assert "Fitting the head" in process.output and process.record["metrics"]["eval_loss"] < 2
 
 
 def test_a_head_that_is_kept_is_not_fitted(unbroken, tmp_path):

@@ -103,7 +103,7 @@ def test_a_broken_env_file_is_named_without_its_content(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "environment", "message"),
     [
-        ("--train_file absent.csv", {}, "there is no file absent.csv"),
+        ("--train_file absent.csv", {}, "there is no file or folder absent.csv"),
         ("--label_column topic", {}, "expected the columns 'text' and 'topic', but found 'text', 'label'"),
         ("--epochs 3", {}, "no setting named epochs"),
         ("--config absent.yaml", {}, "Cannot read absent.yaml"),

@@ -31,6 +31,7 @@ def test_metrics_are_those_of_the_plain_batch(tmp_path, bert):
 def test_pipeline_loads_a_classifier_and_scores_as_the_run_did(tmp_path, request, model, flags):
     sample = near_copy(KIT / "data/sample.csv", tmp_path)
     flags += f" --model_name_or_path {request.getfixturevalue(model)} --validation_file {sample}"
+    flags += " --train_file data/sample.csv"
     process = Job(tmp_path, f"{flags} --batch_size 4 --learning_rate 0.01 --num_train_epochs 2 --bf16 false").finish()
     rows = Dataset.from_csv(str(sample), cache_dir=tmp_path / "cache")
     classifier = pipeline("text-classification", model=str(process.results / "model"))

@@ -31,7 +31,7 @@ SAMPLE = KIT / "data/requests.csv"
 def test_each_form_gives_the_same_rows(load_text, name, content, flags):
     data = load_text("multi_label", name, content, flags)
     assert (data.labels, list(data.train["classes"])) == (["a", "b"], [["a", "b"], [], ["b"]])
-    assert any("1 row(s) have no label" in remark for remark in data.summary["remarks"])
+    assert data.summary["label_counts"] == {"a": 1, "b": 2, "(no label)": 1}
 
 
 @pytest.mark.parametrize(
@@ -54,10 +54,9 @@ def test_what_is_ambiguous_or_of_another_task_is_refused(load_text, content, fla
         load_text("multi_label", "a.csv", content, flags)
 
 
-def test_brackets_inside_labels_stay_and_a_missing_value_is_pointed_out(load_text):
-    data = load_text("multi_label", "a.csv", "text,label\nx,(a) work;pay (low)\ny,NA\n")
-    assert data.labels == ["(a) work", "NA", "pay (low)"]
-    assert any("line 3: 'NA' counts as a label" in remark for remark in data.summary["remarks"])
+def test_brackets_inside_labels_stay(load_text):
+    data = load_text("multi_label", "a.csv", "text,label\nx,(a) work;pay (low)\ny,joy/rage\n")
+    assert data.labels == ["(a) work", "joy/rage", "pay (low)"]
 
 
 def test_early_stopping_waits_while_f1_is_still_zero(tmp_path, bert):
@@ -118,9 +117,3 @@ def test_early_stopping_waits_while_every_row_gets_the_usual_label(tmp_path, ber
     process = job.finish()
     assert process.record["step"] == 5 and process.record["metrics"]["eval_micro_f1"] == pytest.approx(2 / 3)
     assert "micro_f1 never rose above that of guessing" in process.output
-
-
-@pytest.mark.parametrize(("cell", "is_doubted"), [("joy/fear", True), ("joy + fear", True), ("joy/rage", False)])
-def test_labels_joined_by_another_sign_are_pointed_out(load_text, cell, is_doubted):
-    data = load_text("multi_label", "a.csv", f"text,label\nx,joy\ny,fear\nz,{cell}\n")
-    assert ("For several, write joy;fear" in str(data.summary["remarks"])) == is_doubted

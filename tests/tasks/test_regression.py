@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from htctune.data.labels.outliers import outliers
+from htctune.data.labels.missing import Numbers
 from htctune.errors import UserError
 from tests.harness import KIT, Job, ask_pipeline
 from tests.predict.rows import near_copy, write_csv
@@ -86,16 +86,8 @@ def test_a_head_without_a_bias_is_refused_for_years(load, decoder):
 
 
 def test_a_head_without_a_bias_is_warned_of_ratings_far_from_zero(load, decoder):
-    data, _ = load(decoder, [{"text": "x", "label": rating} for rating in (2.5, 3.5)], "--task regression")
+    data, _ = load(decoder, [{"text": f"x{rating}", "label": rating} for rating in (2.5, 3.5)], "--task regression")
     assert "around 3. Subtract" in data.summary["remarks"][0]
-
-
-@pytest.mark.parametrize(("code", "count"), [(-999, 1), (-999, 20), (-9, 1), (9, 5), (500, 1), (7, 0)])
-def test_a_code_for_a_missing_value_is_pointed_out(load, bert, code, count):
-    data, _ = load(
-        bert, [{"text": "x", "label": n} for n in [1, 2, 3, 4, 5] * 10 + [code] * count], "--task regression"
-    )
-    assert (f"{code} stands apart" in str(data.summary["remarks"])) == bool(count)
 
 
 @pytest.mark.parametrize(
@@ -121,16 +113,17 @@ def test_a_code_for_a_missing_value_is_pointed_out(load, bert, code, count):
     ],
 )
 def test_a_code_is_doubted_if_it_lies_apart(numbers, code, is_doubted):
-    assert bool(outliers(np.array([*numbers] * 10 + [code] * 5))) == is_doubted
+    assert bool(Numbers(dict.fromkeys([*numbers, code], "")).stray_codes()) == is_doubted
 
 
-def test_a_code_among_the_validation_or_test_rows_alone_is_pointed_out(tmp_path, bert):
+def test_a_code_among_the_validation_or_test_rows_alone_is_refused(tmp_path, bert):
     train, held = tmp_path / "train.csv", tmp_path / "held.csv"
     train.write_text("text,label\n" + "held,1\nidle,3\ndone,5\n" * 4)
     held.write_text(near_copy(train, tmp_path).read_text() + "running,-999\n")
     flags = f"--task regression --model_name_or_path {bert} --train_file {train} --max_steps 1"
-    output = Job(tmp_path, f"{flags} --validation_file {held} --test_file {held}").finish().output
-    assert all(f"Most {which} numbers lie between 1 and 5, and -999" in output for which in ("validation", "true"))
+    for role in ("validation", "test"):
+        output = Job(tmp_path / role, f"{flags} --{role}_file {held}").start().wait(2).output
+        assert "held.csv, line 14: '-999' is how a missing value" in output
 
 
 def test_points_for_thousands_in_the_test_file_alone_are_refused_before_training(tmp_path, bert):

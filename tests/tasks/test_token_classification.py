@@ -39,13 +39,12 @@ def word_tags(rows):
     ],
 )
 def test_bio_and_its_relatives_give_the_same_entities(tags):
-    assert entities_in(tags.split(), "", []) == ([range(2), range(2, 3), range(4, 5)], ["a", "a", "b"])
+    assert entities_in(tags.split(), "") == ([range(2), range(2, 3), range(4, 5)], ["a", "a", "b"])
 
 
 def test_the_letter_may_come_last_or_be_missing():
-    assert entities_in(["PER-B", "PER-I", "PER-B"], "", []) == ([range(2), range(2, 3)], ["PER", "PER"])
-    assert entities_in(["PER", "PER", "LOC"], "", remarks := []) == ([range(2), range(2, 3)], ["PER", "LOC"])
-    assert "neighbours with the same tag" in remarks[0]
+    assert entities_in(["PER-B", "PER-I", "PER-B"], "") == ([range(2), range(2, 3)], ["PER", "PER"])
+    assert entities_in(["PER", "PER", "LOC"], "") == ([range(2), range(2, 3)], ["PER", "LOC"])
 
 
 @pytest.mark.parametrize(
@@ -84,12 +83,9 @@ def test_a_data_set_brings_its_names(load, tmp_path, bert):
         ("a.conll", "Wort\tKlasse\nAda\tB-a\n", "'Klasse' has no B- or I-"),
         ("a.conll", "Ada\tB-a\nleft\t0\n", "'0' is a number"),
         ("a.conll", "Ada\tO\n", "no entity to learn"),
-        ("a.conll", "1 a O\n2 b O\n3 c O\n4 d B-a\n", "numbers or ids"),
-        ("a.conll", "a x O\nb x O\nc x O\nd x O\n\n1 a O\n2 b O\n3 c O\n4 d B-a\n", "line 6.*numbers or ids"),
-        ("a.conll", "2-1 a O\n2-2 b O\n2-3 c O\n2-4 d B-a\n", "numbers or ids"),
-        ("a.conll", "doc a O\ndoc b O\ndoc c O\ndoc d B-a\n", "numbers or ids"),
         ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', r"2 word\(s\) and 1 tag"),
-        ("a.jsonl", '{"text": "Ada left", "label": [[0, 3, "person"]]}', "expected a list for the whole sentence"),
+        ("a.jsonl", '{"text": "Ada left", "label": ["B-a", "O"]}', "expected a list for the whole sentence"),
+        ("a.jsonl", '{"tokens": ["Ada", "left"], "label": [[0, 3, "a"]]}', "Spans go with a plain text"),
         ("a.csv", "text,label\nAda,person\n", "--task classification"),
     ],
 )
@@ -136,12 +132,12 @@ def test_a_long_sentence_loses_no_word(load_text, limit):
     assert [tag for tags in word_tags(data.train) for tag in tags] == TAGS * 4
     assert all(len(row["input_ids"]) <= limit and row["input_ids"][-1] == 2 for row in data.train)
     assert limit == 4 or not any(row["tags"][1].startswith("I-") for row in data.train)
-    assert "cut into several rows" in data.summary["remarks"][0]
 
 
 def test_the_delivered_model_scores_what_the_run_reported(tmp_path, bert):
     rows = near_copies(ROWS[TASK])
     flags = f"--task {TASK} --model_name_or_path {bert} --validation_file {write_jsonl(tmp_path / 'held.jsonl', rows)}"
+    flags += " --train_file data/names.conll"
     process = Job(tmp_path, f"{flags} --learning_rate 0.01 --max_steps 16 --bf16 false --eval_strategy no").finish()
     question = json.dumps([[TASK, str(process.results / "model"), rows]])
     outside = subprocess.check_output([sys.executable, "-P", KIT / "tests/predict/outside.py"], input=question.encode())
@@ -149,7 +145,14 @@ def test_the_delivered_model_scores_what_the_run_reported(tmp_path, bert):
     assert 0.1 < f1 < 1 and process.record["metrics"]["eval_f1"] == pytest.approx(f1)
 
 
-@pytest.mark.parametrize("outside", ["O", "OUT"])
-def test_another_tag_for_the_words_outside_is_pointed_out(load_text, outside):
+@pytest.mark.parametrize(("outside", "tags"), [("O", ["B-person", "O"]), ("OUT", ["person", "OUT"])])
+def test_bare_tags_mark_entities_only_beside_an_o(load_text, outside, tags):
     data = load_text(TASK, "a.conll", f"Ada person\nleft {outside}\n\nRome place\nfell {outside}\n")
-    assert ("No word has the tag O" in str(data.summary["remarks"])) == (outside != "O")
+    assert word_tags(data.train)[0] == tags
+
+
+@pytest.mark.parametrize("ids", ["1 2 3", "2-1 2-2 2-3", "doc doc doc"])
+def test_a_column_of_ids_is_not_taken_for_the_words(load_text, bert, ids):
+    lines = map(" ".join, zip(ids.split(), "abc", ["O", "O", "B-a"], strict=True))
+    tokens = load_text(TASK, "a.conll", "\n".join(lines)).train[0]["input_ids"][1:-1]
+    assert transformers.AutoTokenizer.from_pretrained(bert).decode(tokens) == "a b c"

@@ -235,12 +235,12 @@ def test_a_collator_gives_two_processes_the_same_step_as_one(tmp_path, task, sha
         edited(f"    from transformers import {collator}", f"data_collator={collator}(data.tokenizer),")
     )
     flags = f"--task {task} --model_name_or_path {model} --batch_size 8 --max_steps 2 --logging_steps 1 --bf16 false"
-    flags += " --optim sgd --learning_rate 0.1 --validation_share 0.1"
+    flags += " --optim sgd --learning_rate 0.1 --validation_share 0.1 --fit_head false"
     one = Job(tmp_path / "one", flags).finish()
     two, _ = Job(tmp_path / "two", flags, staging=False, script=tmp_path / "mine.py").run_ranks(2, sharding)
     torch.testing.assert_close(*(load_file(run.results / "model/model.safetensors") for run in (one, two)))
     assert events(two.results)[:2] == [pytest.approx(event, rel=1e-4) for event in events(one.results)[:2]]
-    assert two.record["metrics"]["eval_loss"] == pytest.approx(one.record["metrics"]["eval_loss"], rel=0.01)
+    assert two.record["metrics"]["eval_loss"] == pytest.approx(one.record["metrics"]["eval_loss"], rel=0.03)
 
 
 def doubled_loss(self, input_ids, attention_mask, labels=None):

@@ -97,7 +97,7 @@ def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item])
         remarks.see_columns([name for name in row.record if name not in row.others], [])
         if example:
             corpus.task.check_input(example, tokenization)
-            survey.characters += example.characters()
+            survey.characters += example.characters() - len(example.completion)
             texts.see(replace(example, completion=""))
         if isinstance(item.label, int | float):
             numbers.see(item.label, row.place)
