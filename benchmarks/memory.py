@@ -1,4 +1,4 @@
-"""Peak private memory and time of whole runs, as the data grows tenfold and is cut into 1,000 shards."""
+"""Peak private memory and time of whole runs, as the rows or the files grow tenfold."""
 
 import argparse
 import csv
@@ -20,6 +20,13 @@ def write_shards(reviews: list[dict], rows: int, shards: int, folder: Path) -> i
     return sum(path.stat().st_size for path in folder.glob("*.csv"))
 
 
+def write_documents(reviews: list[dict], rows: int, folder: Path) -> int:
+    for number, row in zip(range(rows), itertools.cycle(reviews)):
+        (folder / row["Sentiment"]).mkdir(parents=True, exist_ok=True)
+        (folder / row["Sentiment"] / f"{number}.txt").write_text(f"{number} {row['Text']}")
+    return sum(path.stat().st_size for path in folder.glob("*/*.txt"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
@@ -27,10 +34,13 @@ def main() -> None:
         reviews = list(csv.DictReader(file, delimiter="\t"))
 
     print_header("Rows", "Files", "Size", "Time", "Peak private memory", "Started again")
-    for rows, shards in [(30_000, 1), (300_000, 1), (300_000, 1000)]:
+    for rows, shards in [(30_000, 1), (300_000, 1), (300_000, 1000), (10_000, 10_000), (100_000, 100_000)]:
         with tempfile.TemporaryDirectory() as name:
-            size = write_shards(reviews, rows, shards, Path(name))
-            command = [RUN_SH, "memory", "--train_file", "*.csv", *FLAGS.split()]
+            if shards == rows:
+                data, size = "documents", write_documents(reviews, rows, Path(name, "documents"))
+            else:
+                data, size = "*.csv", write_shards(reviews, rows, shards, Path(name))
+            command = [RUN_SH, "memory", "--train_file", data, *FLAGS.split()]
             # Under HTCondor this exits after one step, so that the second start shows what a restart costs.
             first = measure([*command, "--checkpoint_minutes", "0"], Path(name), expected=85, _CONDOR_SCRATCH_DIR=name)
             again = measure(command, Path(name))

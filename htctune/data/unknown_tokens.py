@@ -30,6 +30,11 @@ class TextSample:
 
     def require_readable(self, name: str, task: TaskFormat, tokenization: Tokenization) -> None:
         tokenizer = tokenization.tokenizer
+        if len(self.rows) > 3 and not task.generates and all(text.isdigit() for _, text, _ in self.rows):
+            raise UserError(
+                f"{self.rows[0][0]}: every text in {name} is a number. Is --text_column the right column, and does "
+                "each column's name stand above its cells?"
+            )
         if task.settings.allow_unknown_tokens or tokenizer.unk_token in (None, tokenizer.eos_token) or not self.rows:
             return
         texts = [_unknown_share(task.as_read(text), tokenizer) for _, text, _ in self.rows]

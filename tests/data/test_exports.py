@@ -177,3 +177,11 @@ def test_a_folder_in_shards_keeps_its_files_names(tmp_path, bert):
     assert "test_accuracy" in queue.htctune("status")
     names = sorted(path.relative_to(folder).as_posix() for path in folder.glob("*/*"))
     assert [row["file"] for row in predictions(queue.home / "results/p")] == names
+
+
+def test_row_names_that_have_slipped_under_the_header_are_refused(load, bert, tmp_path):
+    pd.read_csv(CASES / "r-write-table.tsv", sep="\t", names=range(3)).to_excel(
+        tmp_path / "a.xlsx", header=False, index=False
+    )
+    with pytest.raises(UserError, match="every text in the train data is a number"):
+        load(bert, flags=f"--train_file {tmp_path}/a.xlsx")

@@ -121,9 +121,21 @@ def test_parquet_keeps_its_types(tmp_path):
 
 def test_a_column_of_the_input_is_not_overwritten(tmp_path):
     (row,) = read_table(copy(tmp_path / "a.csv", "out.csv", "text,score,input_score\nx,5,6\n"))
-    assert row == {"input_input_score": "5", "input_score": "6", "prediction": "a", "score": "1.0"}
+    assert row == {
+        "input_input_score": "5",
+        "input_score": "6",
+        "prediction": "a",
+        "score": "1.0",
+        "truncated": "false",
+    }
     (row,) = read_table(copy(tmp_path / "a.csv", "out.csv", flags="--keep_columns TEXT"))
-    assert list(row) == ["text", "prediction", "score"]
+    assert list(row) == ["text", "prediction", "score", "truncated"]
+
+
+@pytest.mark.parametrize("label", ["a", "", "unknown"])
+def test_a_table_without_an_id_gets_its_file_and_line(tmp_path, label):
+    (row,) = read_table(copy(tmp_path / "a.csv", "out.csv", f"text,label\n\nx,{label}\n"))
+    assert (row["file"], row["line"], row["label"]) == (f"{tmp_path}/a.csv", "3", label)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +159,7 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, flags, message):
 def test_answers_are_scored_if_they_are_the_models(tmp_path):
     assert [item.label for item in read(tmp_path / "a.csv", "text,label\nx, A\ny,\n")[0]] == ["a", None]
     _, survey = read(tmp_path / "a.csv", "text,label\nx,a\ny,spam\n")
-    assert not survey.labelled and "not scored" in survey.remarks[-1] and survey.kept_columns(None) == ["label"]
+    assert not survey.labelled and "not scored" in survey.remarks[-1] and "label" in survey.kept_columns(None)
     assert not read(tmp_path / "a.csv", "text,label\nx,\ny,\n", task="multi_label")[1].labelled
 
 

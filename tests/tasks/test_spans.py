@@ -190,6 +190,7 @@ def test_the_main_layer_is_read(name):
     "content",
     [
         "#1 NNP B-NP O\nAda NNP I-NP B-PER\n",
+        '"#1"\t"O"\n"Ada"\t"B-PER"\n',
         "# newdoc\n#1 O\nAda B-PER\n",
         "#begin document (a); part 000\na 0 0 #1 O\na 0 1 Ada B-PER\n\n#end document\n",
         "# id 17\tdomain=en\n#1 _ _ O\nAda _ _ B-PER\n",

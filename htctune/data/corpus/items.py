@@ -81,6 +81,7 @@ class Corpus:
         options = replace(read_options(self.settings), whole=True)
         if is_input := isinstance(self.settings, PredictionSettings):  # which is far more often plain text
             options = replace(options, guesses_conll="tokens" in (options.columns or []))
+        read = {fold(name) for layout in replace(self, reads_labels=True).layouts() for name in layout.values()}
         with advice_on_columns(self.task.advice_for), self._advice_on_pairs():
             if self.split is not None:
                 from htctune.data.formats.hub_datasets import read_split
@@ -89,10 +90,7 @@ class Corpus:
             for path in self.files:
                 wanted = self._layouts_of_folder(path) if path.is_dir() else layouts
                 for row in _with_a_text(read_file(path, wanted, options), layouts):
-                    if is_input and row.cells and not row.others:  # it has no column to be known by
-                        row.others = _source_of(row, path)
-                        row.record = row.others | row.record
-                    yield row
+                    yield _with_its_source(row, path, read) if is_input and row.cells else row
 
     def _layouts_of_folder(self, folder: Path) -> list[Layout]:
         """The subfolders of a corpus are often years or authors, and only sometimes the model's classes."""
@@ -141,9 +139,13 @@ def _with_a_text(rows: Iterator[Row], layouts: list[Layout]) -> Iterator[Row]:
         raise error
 
 
-def _source_of(row: Row, path: Path) -> dict[str, Any]:
-    source = {FILE: str(path), LINE: int(row.place.rpartition(" ")[2])}
-    return {name: value for name, value in source.items() if name not in row.record}
+def _with_its_source(row: Row, path: Path, read: set[str]) -> Row:
+    """Adds the file and the line to a row that has no column to be known by. `read` are those of texts and labels."""
+    if all(fold(name) in read or isinstance(cell, list) for name, cell in row.others.items()):
+        source = {FILE: str(path), LINE: int(row.place.rpartition(" ")[2])}
+        row.others |= {name: value for name, value in source.items() if name not in row.record}
+        row.record = source | row.record
+    return row
 
 
 def _group_of(row: Row, settings: Settings) -> str:

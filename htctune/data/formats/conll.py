@@ -86,9 +86,10 @@ def _without_comments(sentence: Sentence) -> Sentence:
 
 def _cells(line: str, separator: str | None) -> list[str]:
     line = line.rstrip(" \t\n")
-    if separator or "\t" in line:
-        return [cell.strip(" ") for cell in line.split(separator or "\t")]
-    return [cell for cell in line.split(" ") if cell]
+    is_spaced = not (separator or "\t" in line)
+    cells = list(filter(None, line.split(" "))) if is_spaced else [x.strip(" ") for x in line.split(separator or "\t")]
+    is_quoted = all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells)  # by R, or a spreadsheet
+    return [cell[1:-1].replace('""', '"') for cell in cells] if is_quoted else cells
 
 
 def _written_header(cells: list[str], layout: Layout) -> list[str] | None:
