@@ -89,10 +89,8 @@ class Reader:
         if self.rules.refuses_doubtful_data:
             self.labels.refuse_doubtful(self.settings, conflict)
             refuse_marks(numbers.stray_codes() if "missing_values" in self.task.own_settings else {}, self.settings)
-        summary: dict[str, Any] = self.remarks.summary() | {
-            "label_counts": self.labels.counts(),
-            "inferred": self.inferred,
-        }
+        summary = self.remarks.summary()
+        summary |= {"label_counts": self.labels.counts(), "inferred": self.inferred}
         summary |= {"range": [min(numbers), max(numbers)]} if numbers else {}
         summary["remarks"] += [f"{conflict}. No model can get both right."] if conflict else []
         if "validation" in self.splits and self.settings.folds:

@@ -118,12 +118,12 @@ class TaskFormat(TaskFacts):
     # Helpers
 
     def is_unlabelled(self, row: Row) -> bool:
-        """Tells whether the row's label is one of --missing_values."""
-        if missing := set(map(plain, self.settings.missing_values or [])) - {""}:
-            cells = (cell for role, cell in row.cells.items() if is_label_role(role))
-            items = (item for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
-            return any(plain(str(item)) in missing for item in items if item is not None)
-        return False
+        return any(self.is_missing(cell) for role, cell in row.cells.items() if is_label_role(role))
+
+    def is_missing(self, label: Any) -> bool:
+        """Tells whether the label is one of --missing_values."""
+        marks = filter(None, self.settings.missing_values or [])
+        return label is not None and any(plain(mark) == plain(str(label)) for mark in marks)
 
     def as_read(self, text: str) -> str:
         """Gives the text as the tokenizer gets it."""

@@ -49,7 +49,7 @@ class MultiLabel(Task):
     def parse(self, row: Row) -> Example | None:
         example = self.parse_text(row)
         example.labels = _listed(row, self.settings.label_separator) if "label" in row.cells else _marked(row)
-        return example if example.text.strip() else None
+        return example if example.text.strip() and not any(map(self.is_missing, example.labels)) else None
 
     def encode(self, examples: list[Example], tokenization: "Tokenization") -> list[Encoded]:
         rows = zip(examples, tokenization.tokenize_texts(examples), strict=True)

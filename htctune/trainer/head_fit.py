@@ -60,7 +60,7 @@ def _regression(
     """Finds the weights and the bias with the lowest loss. The features are standardized, so one penalty suits all."""
     mean = features.mean(0) * has_bias
     spread, length = (each.square().sum(1).mean().sqrt() for each in (features - mean, features))
-    scale = max(spread, MIN_SPREAD * length, 1e-6)
+    scale = spread.clamp(min=MIN_SPREAD * length + 1e-6)
     inputs = torch.nn.functional.pad((features - mean) / scale, (0, 1), value=float(has_bias))
     weights = inputs.new_zeros(outputs, inputs.shape[1], requires_grad=True)
     optimizer = torch.optim.LBFGS([weights], max_iter=200, history_size=10, line_search_fn="strong_wolfe")

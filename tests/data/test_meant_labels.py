@@ -103,7 +103,7 @@ def test_the_hashes_of_doccano_part_three_labels(load, bert):
 
 
 def test_a_missing_value_drops_a_row_of_several_labels_and_an_empty_cell_does_not(load, bert):
-    data, _ = load(bert, rows_with(["a;b", "a", "", "NA"]), "--task multi_label --missing_values NA")
+    data, _ = load(bert, rows_with(["a;b", "a", "", "NA", "a;NA", ["NA"]]), "--task multi_label --missing_values NA")
     assert list(data.train["classes"]) == [["a", "b"], ["a"], []]
 
 
