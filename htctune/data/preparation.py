@@ -61,7 +61,7 @@ class Data:
 
 def prepare(reader: Reader, tokenization: Tokenization, folder: Path) -> None:
     """Fills the folder for `open_prepared`. If the reader takes a sample, only that many rows are tokenized."""
-    sample, summary = reader.sample, dict[str, Any]()
+    sample, summary, warnings = reader.sample, dict[str, Any](), []
     for role in reader.roles:
         counts = Counts()
         stream = reader.examples(role, counts)
@@ -73,9 +73,10 @@ def prepare(reader: Reader, tokenization: Tokenization, folder: Path) -> None:
         if next(stream, None):
             summary["is_partly_read"], reader.sees_all_labels = True, False
         _require_rows(role, counts, tokenization.max_length)
-        reader.texts[role].require_readable(f"the {role} data", reader.task, tokenization)
+        warnings += reader.texts[role].require_readable(f"the {role} data", reader.task, tokenization)
         summary[role] = asdict(counts) | ({"unsampled": unsampled} if sample else {})
     summary |= reader.summary() | {"max_length": tokenization.max_length, "end_token": tokenization.end_token}
+    summary["remarks"] += warnings
     if reader.settings.system_prompt and not tokenization.end_token:
         raise UserError("--system_prompt would do nothing: plain text has no turns. Leave it out.")
     (folder / "summary.json").write_text(json.dumps(summary))
@@ -125,7 +126,9 @@ def _hold_out(data: Data, settings: Settings, rules: Rules, base: TrainedTexts) 
     rows = validation.rows_to_hold_out(whole, keys, data.labels, settings, rules, base)
     summary["held_out"] = len(rows)
     if not len(rows):
-        remarks.append("No row can be held out without a copy of its text in training, or the last of its class.")
+        remarks.append(
+            "There are no validation rows, since each row is the last of its class or shares its text with many."
+        )
         return
     others = np.setdiff1d(np.arange(len(whole)), rows, assume_unique=True)
     data.validation, data.train = (whole.select(part, keep_in_memory=True) for part in (rows, others))

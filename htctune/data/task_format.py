@@ -118,7 +118,8 @@ class TaskFormat(TaskFacts):
     # Helpers
 
     def is_unlabelled(self, row: Row) -> bool:
-        return any(self.is_missing(cell) for role, cell in row.cells.items() if is_label_role(role))
+        cells = (cell for role, cell in row.cells.items() if is_label_role(role) and self.settings.missing_values)
+        return any(self.is_missing(item) for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
 
     def is_missing(self, label: Any) -> bool:
         """Tells whether the label is one of --missing_values."""

@@ -28,7 +28,8 @@ class TextSample:
                 (example.place, text[:SAMPLE_CHARACTERS], example.completion[:SAMPLE_CHARACTERS])
             ]
 
-    def require_readable(self, name: str, task: TaskFormat, tokenization: Tokenization) -> None:
+    def require_readable(self, name: str, task: TaskFormat, tokenization: Tokenization) -> list[str]:
+        """Refuses the rows if the model can read too little of them, and warns if it cannot read a few."""
         tokenizer = tokenization.tokenizer
         if len(self.rows) > 3 and not task.generates and all(text.isdigit() for _, text, _ in self.rows):
             raise UserError(
@@ -36,7 +37,7 @@ class TextSample:
                 "each column's name stand above its cells?"
             )
         if task.settings.allow_unknown_tokens or tokenizer.unk_token in (None, tokenizer.eos_token) or not self.rows:
-            return
+            return []
         texts = [_unknown_share(task.as_read(text), tokenizer) for _, text, _ in self.rows]
         # An answer with even one unknown token can never be generated.
         answers = [float(_unknown_share(answer, tokenizer) > 0) for *_, answer in self.rows]
@@ -49,6 +50,9 @@ class TextSample:
                     f"lacks its characters. For example, {row[0]}: {row[column][:60]!r} becomes {tokens!r}. Train a "
                     f"model that has them, such as {task.multilingual_model}. To insist, give --allow_unknown_tokens."
                 )
+        lost = [row[0] for row, share in zip(self.rows, texts, strict=True) if share > 1 / 2 and len(row[1]) > 10]
+        some = f"about {len(lost) / len(texts):.1%} of the rows in {name}, such as {''.join(lost[:1])}"
+        return [f"The model cannot read {some}. What it predicts for those is a guess."] if lost else []
 
 
 def _unknown_share(text: str, tokenizer: Any) -> float:

@@ -4,7 +4,8 @@ import regex
 
 # Unicode's classes for Chinese, Japanese, Thai and the like, and for emoji. There, each character counts as a word.
 UNSPACED = r"[\p{lb=ID}\p{lb=CJ}\p{lb=SA}]"
-WORD = rf"(?:(?!{UNSPACED})\w)+|(?=\S)\X"  # \X is a character with its accents
+# \X is a character with its accents, and Cf are the invisible ones, such as a soft hyphen.
+WORD = rf"(?:(?!{UNSPACED})\w\p{{Cf}}*)+|(?![\s\p{{Cf}}])\X"
 CHARACTER = r"\S"
 _UNSPACED_CHARACTER = regex.compile(rf"(?={UNSPACED})\X")
 

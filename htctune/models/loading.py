@@ -41,7 +41,7 @@ def load_for_training(
         fate = "kept" if is_kept else f"replaced, since the data {difference}"
         log.info(f"The model's head, for {', '.join(old_labels[:8])}{', ...' * (len(old_labels) > 8)}, is {fate}.")
     elif new_layers:
-        log.info(f"These layers have no pretrained weights, and start at random: {', '.join(new_layers)}.")
+        log.info(f"These layers are new, and have no pretrained weights: {', '.join(new_layers)}.")
     if source.adapter:
         log.info(f"{source.name} is an adapter, and is merged into its base first. A head that it has is left behind.")
     if head.generates:

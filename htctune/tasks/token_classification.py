@@ -37,7 +37,7 @@ class TokenClassification(Task):
     name = "token_classification"
     default_model = "google-bert/bert-base-cased"
     sample = "data/names.conll"
-    own_settings = ("label_smoothing_factor", "class_weights", "tagging", "word_pattern")
+    own_settings = ("missing_values", "label_smoothing_factor", "class_weights", "tagging", "word_pattern")
     column_advice = "Name your words and tags, or your text and spans, with --text_column and --label_column."
     label_collector = TagKinds
     head = TagHead()
@@ -128,7 +128,9 @@ class TokenClassification(Task):
     def show(self, row: Encoded, tokenizer: Any) -> str:
         pieces = zip(tokenizer.convert_ids_to_tokens(row["input_ids"]), row["tags"], strict=True)
         text = " ".join(piece if tag in ("", OUTSIDE) else f"{piece}/{tag}" for piece, tag in pieces)
-        return f"{text!r}\ntags: after the slash, and else O"
+        return (
+            f"{text!r}\nA token's tag follows its slash." + " A token without one has the tag O." * self.marks_entities
+        )
 
     def count_targets(self, rows: list[Encoded]) -> int:
         return sum(bool(tag) for row in rows for tag in row["tags"])

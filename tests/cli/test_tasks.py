@@ -14,7 +14,7 @@ from tests.harness import Job
     [
         ("multi-label", "bert", "labels: ["),
         ("regression", "bert", "number: "),
-        ("entities", "bert", "tags: after the slash"),
+        ("entities", "bert", "tag follows its slash"),
         ("seq2seq", "t5", "answer: 'Job"),
     ],
 )

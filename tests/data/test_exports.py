@@ -185,3 +185,17 @@ def test_row_names_that_have_slipped_under_the_header_are_refused(load, bert, tm
     )
     with pytest.raises(UserError, match="every text in the train data is a number"):
         load(bert, flags=f"--train_file {tmp_path}/a.xlsx")
+
+
+def test_a_text_that_r_lacks_is_empty_and_a_quoted_na_is_a_text(tmp_path):
+    (path := tmp_path / "a.csv").write_text('"","text","label"\n"1",NA,"a"\n"2","NA","b"\n"3","x",NA\n')
+    assert cells(path) == [("", "a"), ("NA", "b"), ("x", "NA")]
+    assert cells(path, [{"text": "text"}], whole=True) == [("",), ("NA",), ("x",)]
+
+
+def test_a_labelled_code_of_stata_is_refused_as_a_missing_value(load, bert, tmp_path):
+    table = pd.DataFrame({"text": list("abcd") * 300, "label": [1, -2, 1, -99] * 300})
+    table.to_stata(tmp_path / "a.dta", value_labels={"label": {1: "Yes", -2: "No", -99: "Refused"}})
+    with pytest.raises(UserError, match="give --missing_values -99"):
+        load(bert, flags=f"--train_file {tmp_path}/a.dta")
+    assert load(bert, flags=f"--train_file {tmp_path}/a.dta --missing_values -99")[0].labels == ["No", "Yes"]

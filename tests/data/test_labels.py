@@ -163,7 +163,7 @@ def test_any_split_is_whole_and_honest(load, bert, seed):
     held_out = list(data.validation or [])
     assert Counter(row["label"] for row in [*data.train, *held_out]) == Counter(row["label"] for row in rows)
     assert set(data.train["label"]) == set(data.labels) and not texts(data.train) & texts(held_out)
-    assert held_out or "No row can be held out" in data.summary["remarks"][-1]
+    assert held_out or "There are no validation rows" in data.summary["remarks"][-1]
 
 
 def test_answers_to_one_question_stay_together_unless_all_have_it(load, decoder):

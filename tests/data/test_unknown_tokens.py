@@ -69,3 +69,8 @@ def test_a_token_of_the_data_that_the_model_lacks_is_refused(load, tmp_path):
     tokenizer.save_pretrained(folder)
     with pytest.raises(UserError, match="has the token '<url>', but its weights have no place for it"):
         load(folder, [{"text": "see <url>", "label": label} for label in "ab"])
+
+
+def test_a_few_rows_that_the_model_cannot_read_are_pointed_out(load, english):
+    (remark,) = load(english, ROWS["classification"] + THAI[:5])[0].summary["remarks"]
+    assert "cannot read about 4.0% of the rows" in remark and "line 121" in remark

@@ -2,7 +2,7 @@
 
 import random
 from functools import cache
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from sklearn.metrics import confusion_matrix, f1_score, precision_recall_fscore_
 
 from htctune.data.examples import Example
 from htctune.models.generation import _prediction
+from htctune.settings import Settings
 from htctune.tasks.metrics.classes import LabelSets, OneLabel
 from htctune.tasks.metrics.entities import Entities
 from htctune.tasks.metrics.intervals import over_folds, over_runs, proportion_interval, resampled_counts
@@ -21,7 +22,7 @@ from htctune.tasks.metrics.texts import Texts, part_that_counts
 
 
 def summary_of(kind, truths, answers, labels=(), pattern=None, texts=None):
-    scoring = kind(list(labels), SimpleNamespace(answer_pattern=pattern))
+    scoring = kind(list(labels), Settings("", answer_pattern=pattern))
     for number, (truth, answer) in enumerate(zip(truths, answers, strict=True)):
         scoring.add(truth, answer, Example(f"line {number}", texts[number] if texts else f"text {number}"))
     return scoring.summary()
@@ -173,3 +174,16 @@ def test_a_perfect_score_on_few_entities_or_a_rare_class_is_not_certain():
     labels = ["rare"] * 2 + ["usual"] * 300
     metrics = summary_of(OneLabel, labels, [{"prediction": each} for each in labels], ["rare", "usual"])["metrics"]
     assert metrics["test_macro_f1_low"] < 0.7 and metrics["test_accuracy_low"] > 0.98
+
+
+def test_many_entities_in_each_row_narrow_the_interval_and_it_still_covers():
+    generator, covered, widths = np.random.default_rng(0), [], []
+    for _ in range(200):
+        right = generator.binomial(12, generator.beta(9, 1, 40))
+        metrics = Entities(["a"], Settings(""))
+        for row, count in enumerate(right):
+            metrics.count(["B-a"] * 12, {"prediction": ["B-a"] * count + ["O"] * (12 - count)}, row)
+        with patch("htctune.tasks.metrics.bootstrap.RESAMPLES", 50):
+            _, low, high = metrics.intervals(lambda: None)["recall"]
+        covered.append(low <= 0.9 <= high), widths.append(high - low)
+    assert np.mean(covered) >= 0.93 and np.mean(widths) < 0.14  # 40 single trials would give 0.21

@@ -55,6 +55,7 @@ def as_the_card_prints(row):
     [
         ("AT&T's cafe\u0301", ["AT", "&", "T", "'", "s", "cafe\u0301"]),
         ("小明用GPU2。", ["小", "明", "用", "GPU2", "。"]),
+        ("Co\u00adla \u200b -", ["Co\u00adla", "-"]),
         ("コーヒーを", ["コ", "ー", "ヒ", "ー", "を"]),
         ("ที่นี่", ["ที่", "นี่"]),
         ("서울에서 दिल्ली", ["서울에서", "दिल्ली"]),
@@ -208,3 +209,8 @@ def test_conllu_gives_its_words_and_parts_of_speech(tmp_path):
     (path := tmp_path / "a.conllu").write_text(f"# newdoc\n# text = zum #\n{body}\n")
     assert sentences(path) == [(["zu", "dem", "#"], ["ADP", "DET", "SYM"])]
     assert sentences(path, "xpos")[0][1] == ["APPR", "ART", "XY"]
+
+
+def test_sentences_that_are_not_annotated_are_dropped(load, bert):
+    rows = [{"tokens": ["a", "b"], "tags": tags} for tags in (["DET", "NOUN"], ["_", "_"], ["DET", "?"])]
+    assert tags_in(load(bert, rows, f"--task {TASK} --missing_values ?")[0]) == [["DET", "NOUN"]]

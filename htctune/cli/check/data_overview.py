@@ -40,4 +40,4 @@ def _describe_labels(summary: dict[str, Any]) -> str:
     counts = [f"{label}: {count:,}" for label, count in Counter(summary["label_counts"]).most_common()]
     if len(counts) > COMMONEST + RAREST:
         counts[COMMONEST:-RAREST] = ["..."]
-    return f"{len(summary['labels']):,} labels, and how often each occurs:\n{', '.join(counts)}" if counts else ""
+    return f"{len(summary['labels']):,} labels, and how often each is given:\n{', '.join(counts)}" if counts else ""

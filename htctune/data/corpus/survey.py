@@ -125,7 +125,7 @@ def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item])
     settings = corpus.settings
     is_shard = isinstance(settings, PredictionSettings) and settings.is_shard  # whose whole corpus has passed
     if tokenization.rules.refuses_doubtful_data and not is_shard:
-        texts.require_readable(corpus.name, corpus.task, tokenization)
+        survey.remarks += texts.require_readable(corpus.name, corpus.task, tokenization)
         refuse_marks(numbers.stray_codes() if "missing_values" in corpus.task.own_settings else {}, settings)
     survey.remarks += _on_training(corpus, survey)
     spellings: dict[str, str] = {}

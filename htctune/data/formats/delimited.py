@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-from htctune.data.columns import Layout, match_header, missing_columns
+from htctune.data.columns import Layout, is_label_role, match_header, missing_columns
 from htctune.data.formats.tables import HEADER_SEARCH_LINES, Records, above_header, table_rows, wrong_width
 from htctune.data.rows import MAX_LINE_CHARACTERS, ReadOptions, Row, as_text, read_lines
 from htctune.errors import UserError
@@ -46,12 +46,14 @@ def read_delimited(file: IO[bytes], name: str, layouts: list[Layout], options: R
         return _records(text, name, start, escapes, skipinitialspace=is_spaced, **_dialect(separator, quote))
 
     # R writes a quote inside a cell as \", and many programs write TSV with no quoting at all.
-    may_escape, escapes = is_quoted and options.knows_exports, False
-    if options.quote is None and (may_escape or separator == "\t") and not _succeeds(records(quote)):
-        escapes = may_escape and _succeeds(records(quote, escapes=True))
+    is_from_r, escapes = is_quoted and options.knows_exports, False
+    if options.quote is None and (is_from_r or separator == "\t") and not _succeeds(records(quote)):
+        escapes = is_from_r and _succeeds(records(quote, escapes=True))
         quote = "" if separator == "\t" and not escapes else quote
     positions = match_header(header, layouts, name) or {}
-    rows = _with_sound_quotes(records(quote, escapes), separator + " " * is_spaced, len(header), options)
+    texts = [position for role, position in positions.items() if is_from_r and not is_label_role(role)]
+    parsed = _without_bare_na(records(quote, escapes), texts)
+    rows = _with_sound_quotes(parsed, separator + " " * is_spaced, len(header), options)
     may_end_empty = options.refuses_ambiguous_rows and len(header) - 1 not in positions.values()
     checked = _of_even_width(rows, header, may_end_empty, keeps_empty=options.whole)
     yield from table_rows(checked, header, layouts, name, remarks, options)
@@ -124,6 +126,15 @@ def _records(text: IO[str], name: str, start: int, escapes: bool = False, **dial
             f"{place}: a quoted cell does not end properly ({error}). Put the whole cell in quotes, and write each "
             'quote inside it twice (""). If quotes are just characters in this file, give --quote none.'
         ) from None
+
+
+def _without_bare_na(records: Parsed, positions: list[int]) -> Parsed:
+    """Empties a text that is missing. R quotes each text, and writes a missing one as NA without quotes."""
+    for place, cells, lines in records:
+        for position in positions:
+            if cells[position : position + 1] == ["NA"] and '"NA"' not in "".join(lines):
+                cells[position] = ""
+        yield place, cells, lines
 
 
 def _with_sound_quotes(records: Parsed, separator: str, width: int, options: ReadOptions) -> Records:

@@ -72,7 +72,8 @@ def _opened(path: Path, options: ReadOptions) -> Iterator[IO[bytes]]:
         )
         raise UserError(
             f"{path}{near}: the text is not {options.encoding.upper()}. Save the file as UTF-8, or name its encoding: "
-            "--encoding cp1252 for Excel's plain CSV, --encoding utf-16 for its Unicode text."
+            "--encoding cp1252 for Excel's plain CSV in a Western European language, --encoding utf-16 for its Unicode "
+            "text. A wrong encoding may give wrong letters without an error."
         ) from None
     except Exception as error:  # each library has its own errors for a damaged file
         raise UserError(f"Cannot read {path}: {error}. Is it whole, and of the kind its name says?") from None
@@ -113,9 +114,9 @@ def _read_folder(folder: Path, layouts: list[Layout], options: ReadOptions) -> I
     """Reads each file as one text, whose label is the subfolder that it lies in."""
     for path in documents_in(folder):
         if READERS.get(ending := ending_of(path), _read_text) is not _read_text:
-            raise UserError(f"{path} is no plain document. To read such files, give a pattern: '{folder}/*{ending}'")
+            raise UserError(f"{path} is not a plain document. To read such files, give a pattern: '{folder}/*{ending}'")
         if ending in (".pdf", ".doc", ".docx", ".odt", ".rtf"):
-            raise UserError(f"{path} is no plain text. Convert the documents to .txt, as pandoc and pdftotext do.")
+            raise UserError(f"{path} is not plain text. Convert the documents to .txt, as pandoc and pdftotext do.")
         *subfolders, _ = (name := path.relative_to(folder)).parts
         if subfolders[1:] and subfolders[0].lower() in SPLITS and not options.whole:
             raise UserError(f"{folder} has the subfolder {subfolders[0]}, which is no class. Name one such subfolder.")

@@ -51,7 +51,8 @@ def tagged_example(row: Row, settings: Settings) -> Example | None:
             raise _no_list(row, "words")
         example.entities, example.labels = entities_of_spans(spans, example)
         return example
-    if not (tags := _texts(row, "label")):
+    tags = _texts(row, "label")
+    if not tags or (settings.tagging == "words" and "_" in tags):  # as CoNLL-U marks what is not annotated
         return None
     if len(example.words) != len(tags):
         raise UserError(

@@ -128,8 +128,11 @@ class Metrics:
         for name, value in self.scores().items():
             values = [each[name] for each in resamples if not np.isnan(each[name])] or [np.nan]
             if name in self.proportions:
-                independent = min(len(names), max(round(trials.get(name, self.rows)), 1))
-                intervals[name] = value, *proportion_interval(value, values, self.rows, independent)
+                size = max(round(trials.get(name, self.rows)), 1)
+                intervals[name] = (
+                    value,
+                    *proportion_interval(value, values, max(size, self.rows), min(size, len(names))),
+                )
             else:
                 intervals[name] = value, *percentile_interval(values, len(names))
         return intervals

@@ -69,7 +69,7 @@ def describe_left_out(summary: dict[str, Any]) -> str:
     )
     return (
         f"{summary['scored']:,} rows are scored, and {summary['left_out']:,} that the model has trained on are left "
-        f"out. Counting those too would give {scores}, which is no fair test."
+        f"out. Counting those too would give {scores}, which is not a fair test."
     )
 
 
