@@ -18,14 +18,14 @@ RUN pip install --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch==$TO
     && python -c 'from importlib.metadata import requires; print(*requires("torch"), sep="\n")' >/etc/torch-requires
 
 # The CUDA libraries that this build of torch asks for, as two layers that download in parallel.
-RUN sed -n '/^cuda-toolkit/p' /etc/torch-requires >/tmp/part && pip install --no-warn-conflicts -r /tmp/part && rm /tmp/part
-RUN sed -n '/^nvidia-/p' /etc/torch-requires >/tmp/part && pip install --no-warn-conflicts -r /tmp/part && rm /tmp/part
+RUN sed -n '/^cuda-toolkit/p' /etc/torch-requires >/part && pip install --no-warn-conflicts -r /part && rm /part
+RUN sed -n '/^nvidia-/p' /etc/torch-requires >/part && pip install --no-warn-conflicts -r /part && rm /part
 
 # The lock, less its torch line so that TORCH_VERSION wins. scripts/image.sh reads /etc/torch-build.
 COPY requirements.txt /etc/requirements.txt
-RUN sed '/^torch==/d' /etc/requirements.txt >/tmp/part && pip install -r /tmp/part && rm /tmp/part \
+RUN sed '/^torch==/d' /etc/requirements.txt >/part && pip install -r /part && rm /part \
     && python -c 'import torch; print(torch.version.cuda or "cpu", torch._C._cuda_getArchFlags() if torch.version.cuda else "")' >/etc/torch-build
 
 # Your own packages. The constraints stop one of them from replacing torch or anything in the lock.
 COPY requirements-extra.txt /etc/requirements-extra.txt
-RUN pip list --format=freeze >/tmp/part && pip install -c /tmp/part -r /etc/requirements-extra.txt && rm /tmp/part
+RUN pip list --format=freeze >/part && pip install -c /part -r /etc/requirements-extra.txt && rm /part

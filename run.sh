@@ -54,10 +54,17 @@ export HF_HUB_DISABLE_XET=1 HF_HUB_DISABLE_TELEMETRY=1 HF_UPDATE_DOWNLOAD_COUNTS
 # A crash in compiled code, such as a segmentation fault, leaves a traceback too.
 export PYTHONFAULTHANDLER=1
 
-python=${HTCTUNE_PYTHON:-python}
+# Some images have only python3.
+python=${HTCTUNE_PYTHON:-$(command -v python || echo python3)}
 if ! command -v "$python" >/dev/null; then
   echo "Error: This machine has no program $python. If no machine has, check python= or the image." >&2
   exit 75
+fi
+# `htctune submit` sends the packages of requirements-extra.txt along, so the slot needs no internet for them.
+if [[ -d $code/.wheels ]]; then
+  packages=$cache/packages-${1:-}
+  "$python" -m htctune.job.wheels "$code/.wheels" "$packages" || exit $(($? == 2 ? 2 : 75))
+  export PYTHONPATH=$PYTHONPATH:$packages
 fi
 # HTCondor signals only this process, so Python must take its place.
 exec "$python" "$script" "$@"

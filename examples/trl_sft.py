@@ -1,6 +1,6 @@
 """TRL's SFTTrainer, made safe against eviction by the three marked lines.
 
-condor_submit train.sub script=examples/trl_sft.py run=sft      (add trl to requirements-extra.txt first)
+htctune submit sft script=examples/trl_sft.py      (add trl to requirements-extra.txt first)
 """
 
 import argparse

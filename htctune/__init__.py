@@ -8,7 +8,8 @@ Three lines give any Trainer script staging, exact resume and the exit codes tha
     job.train(trainer)  # in place of trainer.train()
 """
 
-import importlib
+import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and mypy
@@ -42,11 +43,15 @@ _NAMES_BY_MODULE = {
     "errors": ["UserError"],
     "storage.archive": ["fingerprint"],
 }
+LACKS_PACKAGES = "htctune needs xxhash and python-dotenv. `htctune submit` sends them along, or install them with pip."
 __all__ = [name for names in _NAMES_BY_MODULE.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
+            if not (importlib.util.find_spec("xxhash") and importlib.util.find_spec("dotenv")):
+                print(f"Error: {LACKS_PACKAGES}", file=sys.stderr)
+                sys.exit(2)
             return getattr(importlib.import_module(f"htctune.{module}"), name)
     raise AttributeError(f"htctune has no name {name!r}. docs/api.md lists those that it has.")

@@ -1,6 +1,7 @@
 """Reads .env, and keeps what it holds out of all output."""
 
 import os
+import re
 from pathlib import Path
 
 from dotenv.parser import parse_stream
@@ -8,6 +9,7 @@ from dotenv.parser import parse_stream
 from htctune.errors import UserError
 
 SECRET_NAMES = ("HF_TOKEN", "WANDB_API_KEY")
+SECRET_FLAG = re.compile(r"-(.*[-_])?(token|api[-_]?key|secret|password)", re.IGNORECASE)
 
 
 def read_env_file(path: Path = Path(".env")) -> dict[str, str]:
@@ -42,3 +44,16 @@ def redact(text: str) -> str:
         if len(secret := os.environ.get(name, "").strip()) >= 8:
             text = text.replace(secret, f"<{name}>")
     return text
+
+
+def redact_flags(words: list[str]) -> list[str]:
+    """Also hides the value of a flag such as --hub_token."""
+    shown = []
+    for previous, word in zip(["", *words], words, strict=False):
+        name, has_value, _ = word.partition("=")
+        if has_value and SECRET_FLAG.fullmatch(name):
+            word = f"{name}=<hidden>"
+        elif SECRET_FLAG.fullmatch(previous) and not word.startswith("--"):
+            word = "<hidden>"
+        shown.append(redact(word))
+    return shown

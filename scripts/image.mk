@@ -1,16 +1,17 @@
 # The container image. Settings, as in `make build-container ENGINE=podman`: docs/image.md.
 .PHONY: build-container push-container sif lock
 
+IMAGE_SH := $(dir $(lastword $(MAKEFILE_LIST)))image.sh
 UV ?= $(firstword $(wildcard .venv/bin/uv) uv)
 
 build-container: ## Build the job's image, and record its name in image.sub
-	@scripts/image.sh build
+	@$(IMAGE_SH) build
 
 push-container: ## Publish the image, and check that a job can pull it
-	@scripts/image.sh push
+	@$(IMAGE_SH) push
 
-sif: ## Turn the image into a .sif file, for staging or OSDF
-	@scripts/image.sh sif
+sif: ## Build the job's image as a .sif file, which needs only Apptainer
+	@$(IMAGE_SH) sif
 
 # CUDA libraries differ by torch build, so torch chooses them. Only the access point needs htcondor.
 lock: ## Pin pyproject.toml's dependencies in requirements.txt (LOCK_FLAGS=--upgrade for newer ones)

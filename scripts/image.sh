@@ -1,8 +1,17 @@
 #!/usr/bin/env bash
-# Build the job's image, publish it, or turn it into a .sif file. Settings: docs/image.md.
+# Build the job's image, publish it, or make it as a .sif file. Settings: docs/image.md.
 #   scripts/image.sh build|push|sif
 set -euo pipefail
 cd "$(dirname "$0")/.."
+# In a user's project, the kit's own files lie aside, and image.sub and requirements-extra.txt are the project's.
+kit=.
+if [[ $PWD == */htctune/kit ]]; then
+  kit=htctune/kit
+  cd ../..
+fi
+scripts=$kit/scripts
+scripts=${scripts#./}
+inputs=("$kit/Dockerfile" "$kit/requirements.txt" requirements-extra.txt)
 
 die() { echo "$*" >&2; exit 2; }
 
@@ -64,14 +73,11 @@ repository() {
 
 # Machines cache images by tag, so the tag is a digest of the inputs and never names anything else.
 tag() {
-  { echo "${build_args[*]}"; git hash-object Dockerfile requirements.txt requirements-extra.txt; } |
+  { echo "${build_args[*]}"; git hash-object "${inputs[@]}"; } |
     git hash-object --stdin | cut -c 1-12
 }
 
-recorded_image() {
-  sed -n 's#^built_image = docker://##p' image.sub 2>/dev/null | grep . ||
-    die "No image is recorded in image.sub. Run 'make build-container' first."
-}
+recorded_image() { sed -n 's#^built_image = docker://##p' image.sub 2>/dev/null || true; }
 
 need_engine() {
   "$ENGINE" info >/dev/null 2>&1 ||
@@ -83,16 +89,20 @@ have_image() { "$ENGINE" image inspect "$image" >/dev/null 2>&1; }
 # shellcheck disable=SC2086  # the flags are several words
 pull_image() { "$ENGINE" pull --platform linux/amd64 $PUSH_FLAGS "$image"; }
 
-# Tell train.sub the image's name, and the GPUs that the torch inside it can run on.
-write_image_sub() {
-  local container cuda architectures capabilities
+read_torch_build() {
+  local container
   container=$("$ENGINE" create --platform linux/amd64 "$image" true)
   "$ENGINE" cp "$container:/etc/torch-build" "$scratch/torch-build" || true
   "$ENGINE" rm "$container" >/dev/null
-  [[ -s $scratch/torch-build ]] || die "$image has no /etc/torch-build. Restore the Dockerfile's line that writes it."
+}
+
+# Tell train.sub the image's name, and the GPUs that the torch inside it can run on.
+write_image_sub() {
+  local cuda architectures capabilities
+  [[ -s $scratch/torch-build ]] || die "$1 has no /etc/torch-build. Restore the Dockerfile's line that writes it."
   read -r cuda architectures <"$scratch/torch-build" # such as: 12.6 sm_50 sm_86 sm_90
   {
-    echo "built_image = docker://$image"
+    echo "built_image = $1"
     if [[ $cuda != cpu ]]; then
       capabilities=$(tr ' ' '\n' <<<"$architectures" | sed -En 's/^sm_([0-9]+)([0-9])[a-z]?$/\1.\2/p' | sort -n)
       echo "image_min_capability = $(head -n 1 <<<"$capabilities")"
@@ -119,11 +129,15 @@ build() {
     echo "Could not pull it, so building it."
     local github
     github=$(github_repo) # the label links the package to its repository on GitHub
+    mkdir "$scratch/context" # so that the build sees no data and no secrets
+    cp "${inputs[@]}" "$scratch/context"
+    printf '*\n!requirements*.txt\n' >"$scratch/context/.dockerignore"
     # shellcheck disable=SC2086
-    "$ENGINE" build "${build_args[@]}" $BUILD_FLAGS --tag "$image" \
-      ${github:+--label "org.opencontainers.image.source=https://github.com/$github"} .
+    (cd "$scratch/context" && "$ENGINE" build "${build_args[@]}" $BUILD_FLAGS --tag "$image" \
+      ${github:+--label "org.opencontainers.image.source=https://github.com/$github"} .)
   fi
-  write_image_sub
+  read_torch_build
+  write_image_sub "docker://$image"
   echo "Next: 'make push-container' to publish it, or 'make sif' to use it as a file."
 }
 
@@ -136,6 +150,7 @@ GHCR ends an upload after 10 minutes. On a slow line, let GitHub build the image
 
 push() {
   image=$(recorded_image)
+  [[ -n $image ]] || die "No image is recorded in image.sub. Run 'make build-container' first."
   [[ -z ${IMAGE:-} || ${image%:*} == "$(repository)" ]] ||
     die "The last build was $image. Run 'make build-container' with this IMAGE first."
   need_engine
@@ -149,27 +164,49 @@ push() {
   python3 -I htctune/cli/pool/registry.py "docker://$image"
 }
 
-convert() {
-  local apptainer source
+# Turns the Dockerfile into Apptainer's definition, so that both build the same image.
+definition() {
+  local base=${BASE:-$(sed -n 's/^ARG BASE=//p' "$kit/Dockerfile")} name
+  printf 'Bootstrap: docker\nFrom: %s\n%%files\n' "$base"
+  printf '  %s /etc/\n' "${inputs[@]:1}"
+  printf '%%post\nexport TMPDIR=/part.d && mkdir -p /part.d\n' # /tmp is the machine's own
+  for name in TORCH_VERSION TORCH_INDEX; do
+    [[ -z ${!name+set} ]] || echo "$name='${!name}'"
+  done
+  # shellcheck disable=SC2016  # the expansion is for the build's shell
+  sed -E -e ':joined' -e '/\\$/{N;b joined' -e '}' -e '/^(FROM|COPY|ARG BASE)/d' \
+    -e 's/^ARG (TORCH_[A-Z]+=.*)/: "${\1}"/; s/^ARG /export /; s/^RUN (.*)/\1 || exit 1/' "$kit/Dockerfile"
+  echo "rm -rf /part.d"
+}
+
+find_apptainer() {
   apptainer=$(command -v "${APPTAINER:-apptainer}") ||
     die "Found no apptainer. Set APPTAINER, or run this on a Linux machine that has it."
   PATH=$PATH:${apptainer%/*} # conda's apptainer keeps mksquashfs beside it
-  source=docker://$image
-  if have_image; then
+}
+
+make_sif() {
+  local source=docker://$image flags=
+  find_apptainer
+  if [[ -z $image ]]; then
+    source=$scratch/image.def flags=$BUILD_FLAGS
+    definition >"$source"
+  elif have_image; then
     "$ENGINE" save --output "$scratch/image.tar" "$image"
     source=docker-archive:$scratch/image.tar
   fi
   partial=partial-$file
-  APPTAINER_TMPDIR=${APPTAINER_TMPDIR:-$scratch} "$apptainer" build --force --disable-cache "$partial" "$source"
+  # shellcheck disable=SC2086  # the flags are several words
+  APPTAINER_TMPDIR=${APPTAINER_TMPDIR:-$scratch} "$apptainer" build --force --disable-cache $flags "$partial" "$source"
   chmod a+r "$partial"
   mv "$partial" "$file"
 }
 
 ask_for_build_job() {
   die "CHTC allows no builds on its access points. Make $file in a build job:
-  condor_submit -i scripts/build-sif.sub
+  condor_submit -i ${scripts}/build-sif.sub
 After some minutes, that opens a shell on a build machine. Type there:
-  bash scripts/image.sh sif
+  bash ${scripts}/image.sh sif
   exit"
 }
 
@@ -193,9 +230,10 @@ say_where_it_belongs() {
 }
 
 sif() {
-  local file large_files macros
-  image=$(recorded_image)
-  file=htctune-${image##*:}.sif # OSDF caches by name, so new content needs a new name
+  local file large_files macros location
+  image=$(recorded_image) # if Docker has built one, that is converted
+  location=${image:-$(tag)}
+  file=htctune-${location##*:}.sif # OSDF caches by name, so new content needs a new name
 
   # The user's folder for large files, which OSDF delivers to jobs.
   if [[ $pool == ospool ]]; then
@@ -209,23 +247,39 @@ sif() {
   fi
 
   if [[ -f $file || (-d $large_files && -f $large_files/$file) ]]; then
-    echo "Nothing to convert: $file is up to date."
+    echo "Nothing to convert or build: $file is up to date."
   elif [[ $pool == chtc ]]; then
     ask_for_build_job
   else
-    convert
+    make_sif
   fi
 
   if [[ -d $large_files ]]; then
     [[ -f $large_files/$file ]] || move_to_large_files
     echo "The file is $large_files/$file. Submit with it, on the access point:"
     echo "  condor_submit train.sub $macros"
+    location=${macros#*image=} file=$large_files/$file
   else
     say_where_it_belongs
+    location=$PWD/$file
+    [[ -z ${_CONDOR_SCRATCH_DIR:-} ]] || return 0 # the file is yet to come home
+  fi
+  if [[ -z $image ]]; then
+    find_apptainer
+    "$apptainer" exec --contain "$file" cat /etc/torch-build >"$scratch/torch-build" ||
+      "$apptainer" exec --contain --unsquash "$file" cat /etc/torch-build >"$scratch/torch-build"
+    write_image_sub "$location"
   fi
 }
 
+# For build-sif.sub.
+files() {
+  local files=("$scripts/image.sh" "${inputs[@]#./}")
+  [[ -z $(recorded_image) ]] || files+=(image.sub)
+  (IFS=, && echo "transfer_input_files = ${files[*]}")
+}
+
 case ${1:-} in
-  build | push | sif) "$1" ;;
+  build | push | sif | files) "$1" ;;
   *) die "Usage: scripts/image.sh build|push|sif" ;;
 esac

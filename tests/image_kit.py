@@ -14,7 +14,6 @@ import pytest
 ROOT = Path(__file__).parent.parent
 FILES = (
     "Dockerfile",
-    ".dockerignore",
     "requirements.txt",
     "requirements-extra.txt",
     "scripts/build-sif.sub",
@@ -91,10 +90,10 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serve_registry(folder, **config):
+def serve_registry(folder, port=None, **config):
     """Run docker-registry on the images in `folder`, and yield its HOST:PORT."""
     need("docker-registry")
-    port = free_port()
+    port = port or free_port()
     folder.mkdir(exist_ok=True)
     config |= {
         "version": "0.1",

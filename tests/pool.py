@@ -55,7 +55,7 @@ def running_pool(**variables):
 
 def copy_kit(folder):
     folder.mkdir(exist_ok=True)
-    for name in ("train.sub", "run.sh", "train.py", "predict.py"):
+    for name in ("train.sub", "run.sh", "train.py", "predict.py", "requirements.txt"):
         shutil.copy(KIT / name, folder)
     for name in ("htctune", "submit", "data", "recipes", "examples"):
         shutil.copytree(KIT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))

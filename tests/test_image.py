@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -220,7 +219,7 @@ def test_default_name_comes_from_the_github_remote(kit, echo_engine, remote):
         ("build-container", {"IMAGE": "localhost/kit"}, "no running Docker or podman"),
         ("build-container", {"TORCH_INDEX": "https://user:secret@localhost/whl"}, "holds a login"),
         ("push-container", {}, "Run 'make build-container' first"),
-        ("sif", {"APPTAINER": "true"}, "Run 'make build-container' first"),
+        ("sif", {"APPTAINER": "absent"}, "Found no apptainer"),
     ],
 )
 def test_mistakes_are_named(kit, target, settings, message):
@@ -277,10 +276,24 @@ def test_sif_in_a_chtc_home_moves_to_staging(kit, log_in, tmp_path):
         assert list(staging.iterdir()) == [staging / SIF] and not (kit.folder / SIF).exists()
 
 
+def test_without_docker_the_sif_is_built_from_the_dockerfile(kit, log_in, tmp_path):
+    log_in("laptop")
+    (kit.folder / "image.sub").unlink()
+    write_program(tmp_path / "bin/apptainer", 'if [ "$1" = build ]; then cp "$5" "$4"; else echo 13.0 sm_75 sm_120; fi')
+    kit.make("sif", TORCH_INDEX="")
+    (sif,) = kit.folder.glob("*.sif")
+    assert (kit.macros["built_image"], kit.macros["image_min_capability"]) == (str(sif), "7.5")
+    header, _, steps = sif.read_text().partition("%post\n")
+    assert "From: python:3.11-slim-bookworm" in header and "requirements-extra.txt /etc/" in header
+    assert steps.count("|| exit 1") == (ROOT / "Dockerfile").read_text().count("\nRUN ")
+    subprocess.run(["sh", "-n"], input=steps, text=True, check=True)
+    assert "Nothing to convert or build" in kit.make("sif", TORCH_INDEX="")
+
+
 @pytest.mark.parametrize("has_staging", [True, False], ids=["staging", "no staging"])
 def test_the_build_job_delivers_the_sif(pool, desk, has_staging):
     """A batch job runs the line that a user types in the interactive one."""
-    shutil.copytree(ROOT / "scripts", desk.folder / "scripts")
+    Kit(desk.folder)
     (desk.folder / "image.sub").write_text(IMAGE_SUB)
     write_program(desk.folder / "bin/hostname", "echo build4000.chtc.wisc.edu")
     write_program(desk.folder / "bin/apptainer", APPTAINER)

@@ -35,7 +35,9 @@ if [ $# -ne 1 ] || ! has "$1" '^[A-Za-z0-9][A-Za-z0-9._-]*$' || [ ! -f "$file" ]
   refuse "pool= must be chtc, ospool, local, other, or the NAME of your own file submit/NAME.sub."
 fi
 pool_lines=$(grep -v '^[[:space:]]*#' "$file")
-kit_lines=$(cat train.sub submit/policy/*.sub | grep -v '^ *#')
+submit_file=train.sub
+[ ! -f htctune/kit/train.sub ] || submit_file=htctune/kit/train.sub
+kit_lines=$(cat $submit_file submit/policy/*.sub | grep -v '^ *#')
 
 has "$pool_lines" "^$(printf '\357\273\277')" && refuse "$file begins with a byte order mark. Save it as plain UTF-8."
 grep -q "$(printf '\r')." "$file" && refuse "$file ends its lines with CR alone. Save it with LF or CRLF."

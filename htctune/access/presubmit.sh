@@ -30,4 +30,6 @@ if [ -z "${HTCTUNE_LOOK_ONLY:-}" ]; then
   mkdir -p logs data "results/$3" || refuse "Cannot create logs/ and results/ here."
 fi
 
+# If the project has a run.sh of its own, `htctune init` has put ours aside.
+[ ! -f htctune/kit/run.sh ] || echo "run_sh = htctune/kit/run.sh"
 echo "commit = $(git rev-parse --verify -q HEAD 2>/dev/null)"

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any, overload
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, cast, overload
 
 from htctune.errors import UserError
 from htctune.job.job import S
@@ -49,6 +50,13 @@ class Job(TrainingJob[S]):
         return read_settings(arguments, self.tasks, self.kind)
 
 
+class _OnlyHelp:
+    """Stands in for the job until the script has printed its own help. A script that has none ends at its first use."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        sys.exit(0)
+
+
 @overload
 def start() -> Job[JobSettings]: ...
 @overload
@@ -59,6 +67,9 @@ def start(settings: type[JobSettings] = JobSettings, task: "type[Task] | None" =
     `settings` declares which flags the kit reads. By default it takes the run's name and the job's own few, and
     leaves the rest to the script. `task` is a task of your own. With several GPUs, the script runs once for each.
     """
+    if not issubclass(settings, Settings) and {"-h", "--help"} & set(sys.argv[1:]):
+        print(f"Before its own flags, this script takes the run's name: {Path(sys.argv[0]).name} RUN [flags]\n")
+        return cast(Job[Any], _OnlyHelp())
     if slot.assigned_gpus() > 1 and "RANK" not in os.environ:
         sys.exit(ranks.launch(slot.assigned_gpus()))
     start_logging(quiet=not ranks.is_main())

@@ -1,4 +1,4 @@
-"""Writes a copy of the kit that runs by itself, and brings one up to date."""
+"""Writes the kit into a user's project, and brings it up to date."""
 
 import difflib
 import json
@@ -12,12 +12,15 @@ from pathlib import Path
 import xxhash
 
 from htctune.cli.check.imports import ADVICE, broken_imports
+from htctune.cli.places import ASIDE, KIT, PACKAGE
 from htctune.errors import NO_ROOM, UserError
 from htctune.storage.replacing import REPLACED, Replacer, drafting, write_whole
 
-PACKAGE = Path(__file__).parent.parent
-# A wheel carries the kit inside the package. In a clone, the package lies inside the kit.
-KIT = PACKAGE / "kit" if (PACKAGE / "kit").is_dir() else PACKAGE.parent
+OF_A_JOB = ("train.sub", "run.sh", "train.py", "predict.py", "submit", "requirements-extra.txt", ".env.example")
+MOVABLE = ("train.sub", "run.sh", "train.py", "predict.py")  # to ASIDE, if the project has taken the name
+OF_THE_IMAGE = ("Dockerfile", "requirements.txt", "scripts/image.sh", "scripts/image.mk", "scripts/build-sif.sub")
+TO_START_WITH = ("data", "recipes", "examples")  # only for an empty folder
+IGNORED = ".env .frozen/ .packs/ .cache/ .htctune.lock results/ logs/ image.sub *.sif htctune-pack-*.tar".split()
 # The checksum of each file as it was written, by which an upgrade tells the user's edits from its own.
 AS_WRITTEN = ".kit.json"
 
@@ -48,20 +51,53 @@ def version() -> str:
     return tomllib.loads((KIT / "pyproject.toml").read_text())["project"]["version"]
 
 
-def write_kit(folder: Path) -> list[Path]:
-    """Writes the kit, and returns the files that were there already, and so were left alone."""
-    kept, as_written = [], _as_written(folder)
+def write_kit(folder: Path) -> str:
+    """Writes what a job needs beside the user's files, and says what it has done."""
+    lines, as_written, written = [], _as_written(folder), 0
     with _writing():
-        for name, source in kit_files().items():
+        for name, source in _files_for(folder).items():
             target = folder / name
-            if target.exists() or target.is_symlink():
-                kept.append(target)
-            else:
+            if not (target.exists() or target.is_symlink()):
                 _copy(source, target)
+                written += 1
+                if Path(name).parent == ASIDE and source.name in MOVABLE:
+                    lines.append(f"You have a {source.name} of your own, so the kit's is {target}.")
+            elif _checksum(target) != _checksum(source):
+                lines.append(f"You have a {name} of your own, which stays as it is.")
             if _checksum(target) == _checksum(source):
                 as_written[name] = _checksum(source)
+        lines += _ignore_in_git(folder)
         _remember(folder, as_written)
-    return kept
+    lines.append(f"Wrote {written} file(s) into {folder}. To update a kit that was there, add --upgrade.")
+    return "\n".join([*lines, f"The next steps are in {KIT / 'docs/own-project.md'}, beside the rest of the manual."])
+
+
+def _files_for(folder: Path) -> dict[str, Path]:
+    """Maps the name of each file that belongs in the folder to its source."""
+    files, as_written = kit_files(), _as_written(folder)
+    if not (folder / ASIDE).is_dir() and (as_written or (folder / "htctune").is_dir()):  # a clone, or a copy of one
+        return files
+    is_empty = not folder.is_dir() or all(path.name.startswith(".") for path in folder.iterdir())
+    chosen = {f"{ASIDE}/{name}": files[name] for name in (*OF_THE_IMAGE, "pyproject.toml")}
+    for name, source in files.items():
+        first = Path(name).parts[0]
+        is_taken = (folder / name).exists() and name not in as_written and _checksum(folder / name) != _checksum(source)
+        if name in MOVABLE and (is_taken or (folder / ASIDE / name).exists()):
+            chosen[f"{ASIDE}/{name}"] = source
+        elif first in ("htctune", *OF_A_JOB) or (first in TO_START_WITH and (is_empty or name in as_written)):
+            chosen[name] = source
+    return chosen | {"Makefile": files["scripts/project.mk"]}
+
+
+def _ignore_in_git(folder: Path) -> list[str]:
+    path = folder / ".gitignore"
+    content = path.read_bytes() if path.exists() else b""
+    present = [line.strip() for line in content.decode(errors="replace").splitlines()]
+    if not (missing := [pattern for pattern in IGNORED if pattern not in present]):
+        return []
+    with path.open("a") as file:
+        file.write("\n" * bool(content) + "\n".join(["# htctune: secrets, results and caches", *missing]) + "\n")
+    return [f"Added {', '.join(missing)} to .gitignore."]
 
 
 def upgrade_kit(folder: Path) -> Upgrade:
@@ -69,18 +105,19 @@ def upgrade_kit(folder: Path) -> Upgrade:
 
     Beside each that both sides have changed, it writes FILE.new.
     """
-    if not (folder / "train.sub").is_file():
-        raise UserError(f"There is no kit in {folder} to upgrade. Make one: htctune init DIR")
+    if not (folder / "train.sub").is_file() or not ((folder / "htctune").is_dir() or _as_written(folder)):
+        raise UserError(f"There is no kit in {folder} to upgrade. Make one: htctune init")
     if folder.resolve() == KIT.resolve():
         raise UserError("This command runs from that very kit. Update it with git pull, or install a newer command.")
-    upgrade, files, as_written = Upgrade(), kit_files(), _as_written(folder)
+    upgrade, files, as_written = Upgrade(), _files_for(folder), _as_written(folder)
+    is_project = (folder / ASIDE).is_dir()
     with _writing():
         for name in sorted(files.keys() | as_written.keys()):
             source, target = files.get(name), folder / name
             old, new, theirs = as_written.get(name), _checksum(source), _checksum(target)
-            if theirs == new:
-                pass
-            elif theirs in (old, None) and source:
+            if theirs == new or (is_project and theirs and not old):  # the user's own file by that name
+                continue
+            if theirs in (old, None) and source:
                 _copy(source, target)
                 upgrade.updated.append(target)
             elif theirs == old:
@@ -96,7 +133,8 @@ def upgrade_kit(folder: Path) -> Upgrade:
                 upgrade.conflicts[target] = _difference(target, source)
             else:
                 upgrade.edited.append(target)
-        _remember(folder, {name: _checksum(source) for name, source in files.items()})
+        ours = [name for name in files if not is_project or name in as_written or folder / name in upgrade.updated]
+        _remember(folder, {name: _checksum(files[name]) for name in ours})
     upgrade.broken = [message for script in sorted(folder.glob("*.py")) for message in broken_imports(script, folder)]
     return upgrade
 

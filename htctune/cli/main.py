@@ -16,6 +16,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from htctune.cli.examples import epilog_of
 from htctune.cli.libraries import import_without_torch, use_one_thread
 from htctune.cli.lock import alone
 from htctune.cli.pool import condor, transfers
@@ -75,21 +76,13 @@ def _options(
 
 @app.command()
 def init(
-    folder: Annotated[Path | None, typer.Argument(metavar="DIR")] = None,
-    upgrade: Annotated[bool, typer.Option("--upgrade", help="Bring the kit here, or in DIR, up to date.")] = False,
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Default: this folder.")] = Path(),
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="Bring the kit that is there up to date.")] = False,
 ) -> None:
-    """Write a complete kit into a folder. Nothing of yours is overwritten."""
+    """Write what a job needs into your project, or into a new folder. Nothing of yours is overwritten."""
     from htctune.cli.kit import upgrade_kit, write_kit
 
-    if upgrade:
-        print(printable(upgrade_kit(folder or Path()).describe()))
-        return
-    if folder is None:
-        raise UserError("Name the folder for the kit: htctune init DIR")
-    kept = write_kit(folder)
-    if kept:
-        print(f"Left {len(kept)} existing file(s) as they were, such as {kept[0]}. To update a kit, add --upgrade.")
-    print(f"The kit is in {folder}. Its README.md says what to run next.")
+    print(printable(upgrade_kit(folder).describe() if upgrade else write_kit(folder)))
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -346,6 +339,10 @@ def selftest(
     request = testing.request_for(words or [])
     run_checks([request])
     testing.submit_and_report(request)
+
+
+for command in app.registered_commands:
+    command.epilog = epilog_of(command.name or getattr(command.callback, "__name__", ""))
 
 
 def main() -> None:

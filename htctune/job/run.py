@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -17,6 +18,7 @@ from htctune.job.checkpoints import data_cache, recovery
 from htctune.job.machine import slot
 from htctune.job.outputs import delivery, folder_faults, log_copies, model_card
 from htctune.log import log
+from htctune.secrets import redact_flags
 from htctune.settings import JobSettings
 from htctune.settings.declarations import step_of_pause
 from htctune.storage.archive import checksums_of, files_in
@@ -43,6 +45,7 @@ class Run:
     def __init__(self, settings: JobSettings) -> None:
         """Reads only. Nothing is touched before `begin` has accepted the settings."""
         self.settings = settings
+        self.flags = redact_flags(sys.argv[1:]) if type(settings) is JobSettings else []
         self.home = Path.cwd()  # the script may change to another folder
         self.results = run_folder(settings.run).absolute()
         is_kept = not slot.is_sandbox() or slot.brings_home(REPLACED)  # a user's own submit file may not name it
@@ -93,7 +96,7 @@ class Run:
         self.start.script, self.start.versions = software.script_checksum(), software.versions()
         self.start.activity = "preparing"
         self.began = self.recorded = time.monotonic()
-        record.settings, record.job = settings, slot.job_id()
+        record.settings, record.flags, record.job = settings, self.flags, slot.job_id()
         record.staging = str(Path(self.staging).absolute()) if self.staging else ""
         if not self.was_finished:
             self._add_start()

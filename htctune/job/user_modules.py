@@ -7,12 +7,12 @@ from pathlib import Path
 
 
 def helpers_of(script: Path) -> list[Path]:
-    """Finds the user's own modules and packages that the script imports, beside it or in the current folder."""
+    """Finds the user's own modules and packages that the script imports, beside it, here or in src/."""
     helpers: list[Path] = []
     files = [script]
     for file in files:  # which grows on the way
-        for name in imported_names(file):
-            helper = _find(name, [script.parent, Path()])
+        for name in imported_modules(file):
+            helper = _find(name, [script.parent, Path(), Path("src")])
             if helper and helper not in [script, *helpers]:
                 helpers.append(helper)
                 files += _python_files(helper)
@@ -39,16 +39,26 @@ def _nodes_of(source: bytes) -> list[ast.AST]:
 
 
 def imported_names(file: Path) -> Iterator[str]:
-    for node in syntax_nodes(file):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+    return (module.partition(".")[0] for module in imported_modules(file))
 
 
-def _find(name: str, folders: list[Path]) -> Path | None:
+def imported_modules(file: Path) -> Iterator[str]:
+    return (module for node in syntax_nodes(file) for module in modules_of(node) if not module.startswith("."))
+
+
+def modules_of(node: ast.AST) -> list[str]:
+    """Gives the dotted names that an import statement asks for. `from a import b` may mean the module a.b."""
+    if isinstance(node, ast.ImportFrom):
+        return ["." * node.level + ".".join(filter(None, [node.module, alias.name])) for alias in node.names]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def _find(module: str, folders: list[Path]) -> Path | None:
+    name, inner, *_ = [*module.split("."), "__init__"]
     for folder in folders:
-        if name != "htctune" and (folder / name / "__init__.py").is_file():
+        # A folder without __init__.py is a package too, if it has the module that is asked for.
+        files = ["__init__.py", f"{inner}.py", f"{inner}/__init__.py"]
+        if name != "htctune" and any((folder / name / file).is_file() for file in files):
             return folder / name
         if (folder / f"{name}.py").is_file():
             return folder / f"{name}.py"

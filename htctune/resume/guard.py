@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from htctune.errors import UserError
 
-TESTED_VERSIONS = "5.17 to 5.27"
+TESTED_VERSIONS, OLDEST = "5.17 to 5.27", (5, 17)
 
 # The private methods that the kit overrides or calls, with their parameters.
 METHODS = {
@@ -48,6 +48,8 @@ ATTRIBUTES = {
 def require_known_trainer() -> None:
     import transformers
 
+    if tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < OLDEST:
+        raise UserError(f"job.train needs transformers {TESTED_VERSIONS}, and this is {transformers.__version__}.")
     if changes := list(_changes()):
         raise UserError(
             f"htctune cannot resume safely with transformers {transformers.__version__}: {'; '.join(changes)}. "

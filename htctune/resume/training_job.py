@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from htctune.errors import EXIT_CHECKPOINT
+from htctune.errors import EXIT_CHECKPOINT, UserError
 from htctune.job.checkpoints.side_archive import Paused
 from htctune.job.job import BaseJob, S
 from htctune.job.machine import ranks
@@ -52,18 +52,24 @@ class TrainingJob(BaseJob[S]):
         trainer: "Trainer",
         export: Callable[[Path], None] | None = None,
         test: Callable[[BaseJob], None] | None = None,
+        resume_from_checkpoint: str | bool | None = None,
     ) -> TrainResult:
         """Trains from the newest checkpoint, writes results/RUN/model, and returns the final metrics.
 
         On SIGTERM, this saves and ends the process. `export` replaces `trainer.save_model`.
         `test` is called once the model has been delivered.
         """
-        from htctune.job.machine.device import tuned_for_slot
-        from htctune.resume.identity import identity_of
-
         self.output_folders.append(Path(str(trainer.args.output_dir)).resolve())
         try:
             require_known_trainer()
+            if resume_from_checkpoint not in (None, True, False):
+                raise UserError(
+                    f"job.train finds the run's own checkpoint, and cannot resume from {resume_from_checkpoint}. Leave "
+                    "resume_from_checkpoint out. To start from those weights, load your model from that folder."
+                )
+            from htctune.job.machine.device import tuned_for_slot
+            from htctune.resume.identity import identity_of
+
             if not self.has_begun:
                 self.begin(identity_of(trainer))
             from htctune.resume.resumable import make_resumable  # only once the guard has accepted this Trainer

@@ -15,7 +15,6 @@ from htctune.settings.declarations import JobSettings, Settings
 from htctune.settings.mistakes import conflicts
 from htctune.settings.task_facts import Tasks
 from htctune.settings.values import convert
-from htctune.settings.yaml_file import read_yaml
 
 
 def declared_in(kind: type[JobSettings]) -> dict[str, Field]:
@@ -78,7 +77,9 @@ def as_flags(values: dict[str, Any]) -> list[str]:
 
 def run_name(arguments: list[str]) -> str:
     if not arguments or arguments[0].startswith("-"):
-        raise UserError("The run's name comes first: ./run.sh RUN [flags]. See ./run.sh --help.")
+        raise UserError(f"The run's name comes first, as in: {Path(sys.argv[0]).name} my-run [flags]")
+    if Path(arguments[0]).suffix and Path(arguments[0]).is_file():
+        raise UserError(f"{arguments[0]} is a file, and stands where the run's name belongs. Put a name before it.")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", arguments[0]):
         raise UserError(
             f"The run name {arguments[0]!r} is not a safe folder name. "
@@ -89,6 +90,8 @@ def run_name(arguments: list[str]) -> str:
 
 def read_values(words: list[str]) -> dict[str, Any]:
     """Returns the recipe's values with the flags laid over them, all still text."""
+    from htctune.settings.yaml_file import read_yaml  # which a script with its own flags does without
+
     flags = parse_flags(words)
     if "config" not in flags:
         return flags

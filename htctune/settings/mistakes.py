@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import regex
-
 from htctune.settings.arguments import SHARDED_OPTIMIZERS
 from htctune.settings.declarations import QUOTES, SEPARATORS, Settings
 from htctune.settings.task_facts import TaskFacts, Tasks
@@ -76,6 +74,8 @@ def unknown_metric(settings: Settings, task: type[TaskFacts]) -> Iterator[str]:
 
 
 def mistakes_in_reading(settings: Settings) -> Iterator[str]:
+    import regex
+
     try:
         codecs.lookup(settings.encoding)
     except LookupError:

@@ -65,6 +65,7 @@ class Record:
     delivered_to: str | None = None  # the folder in results/, the archive on staging, or the URL
     checksums: dict[str, str] = field(default_factory=dict)  # of the files of the model, or of the predictions
     defaults: dict[str, Any] = field(default_factory=dict)  # those that followed from the data and the model
+    flags: list[str] = field(default_factory=list)  # that were left to a script which reads its own
     warnings: list[str] = field(default_factory=list)  # about the delivered model, from its validation
 
     @property

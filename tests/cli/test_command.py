@@ -7,11 +7,14 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
+from pathlib import Path
 
 import pytest
 import yaml
 
+from htctune.cli.kit import kit_files
 from htctune.cli.runs.status import explain_hold
 from htctune.cli.runs.views import JobEvent
 from htctune.cli.study.sweep_file import read_sweep
@@ -38,13 +41,6 @@ def htctune(folder, *words, code=0, before="", **variables):
 
 def on_pool(desk, *words, code=0):
     return desk.run(desk.pool.python, "-c", MAIN, *words, f"python={desk.pool.python}", "pool=local", code=code)
-
-
-def test_init_overwrites_nothing(tmp_path):
-    (tmp_path / "train.py").write_text("mine")
-    assert "Left 1 existing file" in htctune(tmp_path, "init", ".")
-    assert (tmp_path / "train.py").read_text() == "mine"
-    assert os.access(tmp_path / "run.sh", os.X_OK) and (tmp_path / "htctune/job/job.py").exists()
 
 
 def test_check_shows_every_mistake_at_once(kit, tmp_path):
@@ -202,7 +198,9 @@ def test_users_text_stays_text_in_a_report(tmp_path, classify):
 def sources(tmp_path_factory):
     """A wheel and a git repository of the project as it stands."""
     folder = tmp_path_factory.mktemp("sources")
-    htctune(folder, "init", "repository")
+    for name, source in kit_files().items():
+        (folder / "repository" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, folder / "repository" / name)
     git = ["git", "-C", folder / "repository", "-c", "user.name=a", "-c", "user.email=a@example.org"]
     for command in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "a"]):
         subprocess.run([*git, *command], check=True)
@@ -211,12 +209,15 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")), "git": f"git+file://{folder}/repository"}
 
 
-def installed(pool, sources, source):
+def installed(pool, sources, source, prepare=lambda project: None):
     """The command, and a kit that it has written."""
-    site, home = pool.root / f"site-{source}", pool.root / f"home-{source}"
+    root = Path(tempfile.mkdtemp(dir=pool.root))
+    root.chmod(0o755)
+    site, home = root / "site", root / "home"
     install = ["install", "--no-deps", "--no-build-isolation", "--no-index", "--target", site, sources[source]]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
-    home.mkdir()
+    (home / "kit").mkdir(parents=True)
+    prepare(home / "kit")
     command = ["env", f"PYTHONPATH={site}", pool.python, site / "bin/htctune"]
     Desk(pool, home).run(*command, "init", "kit")
     desk = Desk(pool, home / "kit")
@@ -227,7 +228,7 @@ def installed(pool, sources, source):
 def test_a_command_from_git_writes_the_kit_that_the_wheel_has(pool, sources):
     _, desk = installed(pool, sources, "git")
     with zipfile.ZipFile(sources["wheel"]) as wheel:
-        names = [name.removeprefix("htctune/kit/") for name in wheel.namelist() if name.startswith("htctune/")]
+        names = [name for name in wheel.namelist() if name.startswith("htctune/") and "/kit/" not in name]
     assert len(names) > 200 and [name for name in names if not (desk.folder / name).exists()] == []
 
 

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from htctune.cli.kit import write_kit
 from tests.image_kit import ROOT, Kit, need, serve_registry
 
 # Not under pytest's folder or a home, which the user that runs a pool's jobs cannot enter.
 CACHE = Path(os.environ.get("CONTAINER_TEST_CACHE", f"/var/tmp/htctune-container-{os.getuid()}"))
+BASE_PORT = 25_030  # fixed, since the name of a .sif follows from that of its base
 LOCAL_BASE = "localhost/htctune-test-base:bookworm"
 
 
@@ -84,3 +86,49 @@ def sif(image_kit):
     for older in set(image_kit.folder.glob("*.sif")) - {path}:
         older.unlink()
     return path
+
+
+@pytest.fixture(scope="session")
+def bare_sif():
+    """An image with nothing but Python, and the settings that let its pip work on this machine."""
+    need(apptainer := os.environ.get("APPTAINER", "apptainer"), "debootstrap")
+    CACHE.mkdir(parents=True, exist_ok=True)
+    root, path = CACHE / "bare", CACHE / "bare.sif"
+    if not root.exists():
+        options = ["--variant=minbase", "--include=python3-pip,python-is-python3"]
+        subprocess.run(["debootstrap", *options, "bookworm", root], check=True)
+    if not path.exists():
+        for file in [*root.glob("usr/lib/python3*/EXTERNALLY-MANAGED"), *root.glob("var/cache/apt/archives/*.deb")]:
+            file.unlink()
+        pip_settings()
+        shutil.copy(CACHE / "pip.conf", root / "etc")
+        (root / "wheels").mkdir(exist_ok=True)
+        if certificates := os.environ.get("PIP_CERT"):
+            shutil.copy(certificates, root / "etc/pip-cert.pem")
+        tools = {"PATH": f"{os.environ['PATH']}:{Path(shutil.which(apptainer)).parent}"}
+        subprocess.run([apptainer, "build", path, root], check=True, env=os.environ | tools)
+    return path
+
+
+@pytest.fixture(scope="session")
+def project_with_sif(bare_sif):
+    """A user's project in which `htctune init` and `make sif` have run, with no Docker or podman."""
+    folder, settings = CACHE / "project", pip_settings()
+    for name in ("htctune", "submit"):  # the .sif stays, since it takes minutes
+        shutil.rmtree(folder / name, ignore_errors=True)
+    folder.mkdir(exist_ok=True)
+    for name in ("train.py", "run.sh", "requirements.txt"):
+        (folder / name).write_text("the user's own\n")
+    (folder / ".kit.json").unlink(missing_ok=True)
+    write_kit(folder)
+    wheels = os.environ.get("PIP_FIND_LINKS")
+    settings |= {"BUILD_FLAGS": f"--bind {wheels}:/wheels" if wheels else "", "ENGINE": "false"}
+    command = ["make", "sif", *(f"{name}={value}" for name, value in settings.items())]
+    if os.getuid() == 0:  # users have no root on an access point
+        subprocess.run(["chown", "-R", "nobody", folder], check=True)
+        command = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups", "env", f"HOME={folder}", *command]
+    with serve_registry(CACHE / "base-registry", port=BASE_PORT) as host:  # which stands in for Docker Hub
+        push = f"tar -C bare -c . | podman import - {host}/python && podman push --tls-verify=false {host}/python"
+        subprocess.run(["bash", "-eo", "pipefail", "-c", push], cwd=CACHE, check=True)
+        subprocess.run([*command, f"BASE={host}/python"], cwd=folder, check=True)
+    return folder

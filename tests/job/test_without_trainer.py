@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness import KIT, At, Job
 
-SCRIPT = KIT / "examples/without_trainer.py"
+SCRIPT = KIT / "tests/word_count.py"
 STEP = "htctune.job.job:BaseJob.end_step"
 WORDS = Counter((KIT / "data/sample.csv").read_text().lower().split())
 
@@ -45,7 +45,8 @@ def test_the_clock_spools_and_other_input_is_refused(tmp_path):
 
 def test_it_runs_with_neither_transformers_nor_torch(tmp_path):
     script = tmp_path / "script.py"
-    script.write_text(f"import sys\nsys.modules.update(transformers=None, torch=None)\n{SCRIPT.read_text()}")
+    absent = dict.fromkeys(["transformers", "torch", "yaml", "safetensors", "regex", "numpy", "psutil"])
+    script.write_text(f"import sys\nsys.modules.update({absent})\n{SCRIPT.read_text()}")
     assert_counted_once(Job(tmp_path, script=script).finish(prepare=send_data, through_run_sh=True))
 
 

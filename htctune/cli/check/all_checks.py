@@ -1,12 +1,12 @@
 """Checks what a request asks of the pool, and calls the checks of its script, settings, model and data."""
 
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
 
 from htctune.cli.check.findings import Findings, Level
+from htctune.cli.check.needs import check_needs
 from htctune.cli.check.prediction_run import check_prediction
 from htctune.cli.check.quota import room_for, room_on
 from htctune.cli.check.study_design import check_fairness
@@ -16,6 +16,7 @@ from htctune.cli.pool import condor, matchmaking, registry
 from htctune.cli.pool.submit_lines import refuse_misspelt_macros
 from htctune.cli.pool.transfers import refuse_large_inputs
 from htctune.cli.study.study_plan import Study
+from htctune.cli.submit.packages import built_image
 from htctune.cli.submit.request import MACROS, Request
 from htctune.errors import MachineError, UserError
 from htctune.log import duration, size
@@ -35,6 +36,7 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
     needs = _check_pool(first, findings) if on_a_pool else {}
     runs = RunCheck(findings, needs, on_a_pool, study)
     check_code(first, findings)
+    check_needs(requests, findings, on_a_pool)
     if not first.takes_a_recipe:
         _check_checkpoints_are_left(requests, findings)
     if study:
@@ -92,7 +94,7 @@ def _check_pool(request: Request, findings: Findings) -> dict[str, float]:
             _check_python(macros["python"], trains=request.takes_a_recipe)
     else:
         with findings.about("image"):
-            image = macros.get("image") or _built_image()
+            image = macros.get("image") or built_image()
             macros["image"] = image or "docker://none"  # so that the rest of train.sub is still checked
             _check_image(image)
             findings.add("image", f"A job can fetch {image}.")
@@ -127,21 +129,18 @@ def _check_python(python: str, trains: bool) -> None:
     """
     if not shutil.which(python):
         raise UserError(f"python={python} is no program. Give the path of a Python that every machine can reach.")
-    names = ["torch", "transformers", "accelerate", "datasets"] * trains + ["dotenv", "safetensors", "xxhash"]
+    names = ["torch", "transformers", "accelerate", "datasets"] * trains + ["dotenv", "xxhash"]
     code = "import sys, importlib.util as u; print(*[n for n in sys.argv[1:] if not u.find_spec(n)], sep=', ')"
     if missing := subprocess.run([python, "-s", "-c", code, *names], capture_output=True, text=True).stdout.strip():
         raise UserError(f"{python} lacks {missing}. docs/other-pools.md says how to install the kit's libraries.")
 
 
-def _built_image() -> str:
-    text = Path("image.sub").read_text() if Path("image.sub").is_file() else ""
-    found = re.search(r"^built_image\s*=\s*(\S+)", text, re.MULTILINE)
-    return found[1] if found else ""
-
-
 def _check_image(image: str) -> None:
     if not image:
-        raise UserError("There is none yet. Run `make build-container push-container`, and copy image.sub here.")
+        raise UserError(
+            "There is none yet. Build one with `make sif`, which needs only Apptainer. With Docker, run "
+            "`make build-container push-container`, and copy image.sub here. Or name your own with image=."
+        )
     if "://" not in image:
         if not Path(image).exists():
             raise UserError(f"There is no file {image}. `make sif` builds one.")

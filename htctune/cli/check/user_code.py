@@ -1,18 +1,17 @@
 """Checks the script that will run, and that the job has the package which its optimizer needs."""
 
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 from htctune.cli.check.findings import Findings
 from htctune.cli.check.imports import ADVICE, broken_imports
-from htctune.cli.kit import PACKAGE
+from htctune.cli.places import PACKAGE
 from htctune.cli.submit.declaration import trainer_hooks
+from htctune.cli.submit.packages import names_in, requirements, slot_of
 from htctune.cli.submit.request import Request
 from htctune.errors import UserError
 from htctune.job.user_modules import code_files, imported_names
+from htctune.job.wheels import canonical
 from htctune.settings import Settings
 from htctune.settings.arguments import ALL_HOOKS, PLAIN_HOOKS, idle_arguments
 from htctune.settings.mistakes import unknown_metric
@@ -87,28 +86,13 @@ def check_hooks(request: Request, settings: Settings, findings: Findings, has_be
 
 def check_optimizer(request: Request, settings: Settings, findings: Findings, on_a_pool: bool) -> None:
     optimizer = settings.trainer.get("optim", "")
-    for package, module in packages_for(optimizer):
-        needs = f"--optim {optimizer} needs the package {package}"
-        if not on_a_pool or "python" in request.macros:
-            if not _is_installed(module, request.macros.get("python", sys.executable)):
-                findings.add("settings", f"{needs}. Install it with pip.", "problem")
-        elif not _is_in_requirements(package):
-            advice = "Add it to requirements-extra.txt, and build the image again."
+    for package, _ in packages_for(optimizer):
+        is_there = canonical(package) in {*slot_of(request, not on_a_pool).packages, *names_in(requirements(request))}
+        if not is_there:
+            text = f"--optim {optimizer} needs the package {package}. Add it to requirements-extra.txt."
             # An image that is named may have been built from other files.
-            findings.add("settings", f"{needs}. {advice}", "warning" if "image" in request.macros else "problem")
+            findings.add("settings", text, "warning" if "image" in request.macros and on_a_pool else "problem")
 
 
 def packages_for(optimizer: str) -> list[tuple[str, str]]:
     return [(package, module) for pattern, package, module in OPTIMIZER_PACKAGES if re.search(pattern, optimizer)]
-
-
-def _is_installed(module: str, python: str) -> bool:
-    probe = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
-    return bool(shutil.which(python)) and not subprocess.call([python, "-c", probe, module])
-
-
-def _is_in_requirements(package: str) -> bool:
-    text = "\n".join(
-        path.read_text(encoding="utf-8-sig", errors="replace") for path in Path().glob("requirements*.txt")
-    )
-    return bool(re.search(rf"^\s*{package.replace('-', '[-_]')}\b", text, re.MULTILINE | re.IGNORECASE))

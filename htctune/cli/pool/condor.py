@@ -169,7 +169,7 @@ def factories_here() -> dict[int, list[str]]:
 
 def frozen_folders() -> set[Path]:
     """Lists the copies of the code that the jobs in the queue start from."""
-    return {Path(".frozen", Path(ad["Cmd"]).parent.name) for ad in _own_jobs(["Cmd"])}
+    return {Path(".frozen", *Path(ad["Cmd"].rpartition(".frozen/")[2]).parts[:1]) for ad in _own_jobs(["Cmd"])}
 
 
 def _own_jobs(attributes: list[str], marked_by: str = "HtctuneRun") -> list[Any]:

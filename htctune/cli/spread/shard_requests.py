@@ -9,6 +9,7 @@ from pathlib import Path
 
 import xxhash
 
+from htctune.cli.places import kit_file
 from htctune.cli.pool import condor
 from htctune.cli.pool.transfers import PLACES
 from htctune.cli.runs.views import inventory_of
@@ -39,7 +40,7 @@ UNNAMED = "unnamed-prediction"
 def request_to_predict(words: list[str]) -> Request:
     if words and not words[0].startswith("-") and "=" not in words[0]:
         raise UserError(f"Expected one PATTERN, but found {words[0]} too. Put the pattern in quotes: 'corpus/*.csv'")
-    request = parse_request([f"run={UNNAMED}", "script=predict.py", *words])
+    request = parse_request([f"run={UNNAMED}", f"script={kit_file('predict.py')}", *words])
     if not request.predicts:
         raise UserError(f"{request.script} is missing, or no copy of predict.py. Run: htctune init --upgrade")
     if "model_to" in request.macros:

@@ -2,9 +2,11 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -12,15 +14,20 @@ from typing import NoReturn
 import xxhash
 import yaml
 
-from htctune.cli.kit import PACKAGE, source_files
+from htctune.cli.kit import source_files
+from htctune.cli.places import PACKAGE, kit_file
 from htctune.cli.pool import condor
+from htctune.cli.submit import packages
 from htctune.cli.submit.recall import remember
 from htctune.cli.submit.request import Request
 from htctune.errors import UserError
 from htctune.job.user_modules import helpers_of
+from htctune.job.wheels import NAMED
 from htctune.log import printable
+from htctune.storage.archive import fingerprint
 from htctune.storage.store import run_folder
 
+WHEELS = ".wheels"
 SHOWN = ["executable", "arguments", "environment", "container_image", "transfer_input_files", "request_gpus"]
 SHOWN += ["gpus_minimum_memory", "request_cpus", "request_memory", "request_disk", "output"]
 
@@ -31,21 +38,27 @@ class Frozen:
     Settings travel in those recipes, so no value passes through the quoting rules of a submit file.
     """
 
-    def __init__(self, requests: list[Request], kit: Path = Path()) -> None:
+    def __init__(self, requests: list[Request], kit: Path = Path(), is_local: bool = False) -> None:
         """`kit` may be a frozen copy itself."""
         self.requests = requests
         self.script = requests[0].script
-        if not (self.script.is_file() and (kit / "run.sh").is_file() and (kit / "htctune").is_dir()):
-            raise UserError(f"This folder lacks {self.script}, run.sh or htctune/. Make a kit: htctune init DIR")
+        if not (self.script.is_file() and kit_file("run.sh", kit).is_file() and (kit / "htctune").is_dir()):
+            raise UserError(f"This folder lacks {self.script}, run.sh or htctune/. Write the kit here: htctune init")
         package = source_files(kit / "htctune", leave_out=("access", "cli"))
         self.files = {str(path.relative_to(kit)): path.read_bytes() for path in package}
-        self.files |= {"run.sh": (kit / "run.sh").read_bytes(), self.script.name: self.script.read_bytes()}
+        self.files |= {"run.sh": kit_file("run.sh", kit).read_bytes(), self.script.name: self.script.read_bytes()}
         self.helpers = helpers_of(self.script)
         for helper in self.helpers:
-            self.files |= {str(path.relative_to(helper.parent)): path.read_bytes() for path in source_files(helper)}
+            self.files |= {str(path.relative_to(helper.parent)): path.read_bytes() for path in _files_of(helper)}
         if requests[0].takes_a_recipe and not requests[0].is_set("selftest"):
             self.files |= {f"{request.run}.yaml": yaml.safe_dump(request.values).encode() for request in requests}
-        self.folder = Path(".frozen", xxhash.xxh64_hexdigest(repr(self.files).encode())[:12])
+        is_copy = kit != Path()
+        self.wheels = sorted(kit.glob(f"{WHEELS}/*.whl")) if is_copy else packages.wheels_for(requests[0], is_local)
+        if self.wheels:
+            named = "\n".join(packages.names_in(packages.requirements(requests[0])))
+            self.files[f"{WHEELS}/{NAMED}"] = (kit / WHEELS / NAMED).read_bytes() if is_copy else named.encode()
+        content = repr([self.files, fingerprint(self.wheels)])
+        self.folder = Path(".frozen", xxhash.xxh64_hexdigest(content.encode())[:12])
 
     def write(self) -> None:
         self.folder.parent.mkdir(exist_ok=True)
@@ -53,7 +66,10 @@ class Frozen:
             for name, content in self.files.items():
                 (path := Path(drafts, "code", name)).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-            Path(drafts, "code", "run.sh").chmod(0o755)
+            for wheel in self.wheels:
+                shutil.copyfile(wheel, Path(drafts, "code", WHEELS, wheel.name))
+            for program in Path(drafts).rglob("run.sh"):
+                program.chmod(0o755)
             with suppress(OSError):  # the same content is there already
                 Path(drafts, "code").rename(self.folder)
 
@@ -61,13 +77,22 @@ class Frozen:
         """Returns the macros of one run. Only args= differs between the runs."""
         request = self.requests[index]
         macros = request.macros | {"code": str(self.folder), "script": str(self.folder / self.script.name)}
-        if self.helpers:
-            macros["inputs"] = ",".join([*request.inputs, *(str(self.folder / helper.name) for helper in self.helpers)])
+        copies = [*(helper.name for helper in self.helpers), *[WHEELS] * bool(self.wheels)]
+        named = [name for each in self.requests for name in each.named_inputs]
+        if copies or named:
+            inputs = [*request.inputs, *named, *(str(self.folder / name) for name in copies)]
+            macros["inputs"] = ",".join(dict.fromkeys(inputs))
         if request.is_set("selftest"):
             return macros
         if not request.takes_a_recipe:
             return macros | {"args": condor.quote_arguments(request.script_flags)}
         return macros | {"recipe": f"{self.folder}/{condor.EACH_RUN}.yaml"}
+
+
+def _files_of(helper: Path) -> Iterable[Path]:
+    """A folder without __init__.py may hold data too, of which only what the flags name is sent."""
+    is_plain_folder = helper.is_dir() and not (helper / "__init__.py").exists()
+    return sorted(helper.rglob("*.py")) if is_plain_folder else source_files(helper)
 
 
 def submit(requests: list[Request]) -> int:
@@ -112,11 +137,13 @@ def dry_run(requests: list[Request]) -> str:
 def run_here(request: Request) -> NoReturn:
     if request.sends_model_to_url:
         raise UserError("model_to= needs a pool. With --local, the model goes to results/RUN/model.")
-    frozen = Frozen([request])
+    frozen = Frozen([request], is_local=True)
     frozen.write()
     remember(request)
     flags = ["--config", f"{frozen.folder}/{request.run}.yaml"] if request.takes_a_recipe else request.script_flags
-    environment = os.environ | {
+    variables = dict(word.partition("=")[::2] for word in shlex.split(request.macros.get("variables", "")))
+    environment = os.environ | variables
+    environment |= {
         "STAGING_DIR": request.staging,
         "HTCTUNE_SCRIPT": str(frozen.folder / frozen.script.name),
         "HTCTUNE_PYTHON": request.macros.get("python", sys.executable),

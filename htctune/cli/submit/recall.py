@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from htctune.cli.places import kit_file
 from htctune.cli.pool import defaults
 from htctune.cli.runs.views import inventory_of, is_set_aside
 from htctune.cli.submit.request import APPEND, MACROS, Request, make_request, read_words
@@ -28,7 +29,19 @@ from htctune.storage.replacing import write_whole
 from htctune.storage.store import run_folder
 
 FOR_ONE_JOB = ("start_over", "pause_at_step", "hold")  # and so never recalled
-OF_ANY_POOL = ("script", "inputs", "sends_data", "secrets", "wandb", "gpus", "gpu_memory", "cpus", "memory", "disk")
+OF_ANY_POOL = (
+    "script",
+    "inputs",
+    "sends_data",
+    "sends_packages",
+    "secrets",
+    "wandb",
+    "gpus",
+    "gpu_memory",
+    "cpus",
+    "memory",
+    "disk",
+)
 # Giving one of a group replaces all that was recalled of it.
 ALTERNATIVES = [{"image", "python"}, {"test_file", "test_split"}, {"use_wandb", "wandb"}]
 ALTERNATIVES += [{"max_steps", "num_train_epochs"}, {"validation_file", "validation_share"}]
@@ -155,7 +168,7 @@ def _macros_of(record: Record | None, typed: dict[str, str]) -> dict[str, str]:
     """Infers the macros of a run without a note, such as one that ./run.sh has trained."""
     if record and "task" not in record.settings and "script" not in typed:
         raise UserError(f"{record.run} was made by a script of your own. Give its script= and flags, as you ran it.")
-    return {"script": "predict.py"} if record and record.is_prediction else {}
+    return {"script": str(kit_file("predict.py"))} if record and record.is_prediction else {}
 
 
 def _by_flag(words: list[str]) -> list[list[str]]:

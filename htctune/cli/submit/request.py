@@ -1,9 +1,9 @@
 """What the user asks for: a run's name, train.sub's macros, and flags, in the words that they know already."""
 
-import itertools
 import random
 import shlex
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from htctune.cli.pool import defaults
 from htctune.cli.pool.submit_lines import submit_line
 from htctune.cli.runs.views import inventory_of
 from htctune.cli.submit.declaration import Kind, kind_of
+from htctune.cli.submit.named_files import can_travel, named_paths
 from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.settings.flags import OWN_FIELDS, as_flags, make_settings, read_values, run_name
@@ -22,7 +23,7 @@ from htctune.tasks import TASKS
 
 MACROS = ["run", "recipe", "args", "script", "pool", "staging", "image", "python", "secrets", "wandb", "inputs"]
 MACROS += ["gpus", "gpu_memory", "cpus", "memory", "disk", "length", "model_to", "selftest", "sends_data"]
-MACROS += ["time_limit", "variables"]
+MACROS += ["time_limit", "variables", "sends_packages", "image_python"]
 APPEND = ("-append", "--append")
 ADJECTIVES = "amber brisk calm eager fond glad hardy jolly keen lucky merry nimble proud quiet rosy sunny".split()
 ANIMALS = "badger crane eagle ferret gecko heron ibis koala lynx marten newt otter puffin robin seal wren".split()
@@ -79,16 +80,19 @@ class Request:
     @property
     def sent(self) -> list[str]:
         """The user's files and folders that travel with the job."""
-        return self.inputs if self.macros.get("sends_data") == "false" else ["data", *self.inputs]
+        return [*["data"] * (self.macros.get("sends_data") != "false"), *self.inputs, *self.named_inputs]
+
+    @cached_property
+    def named_inputs(self) -> list[str]:
+        """The further files and folders that a script with its own flags needs."""
+        paths = [] if self.takes_a_recipe else list(filter(can_travel, named_paths(self.script, self.script_flags)))
+        sent = [*["data"] * (self.macros.get("sends_data") != "false"), *self.inputs]
+        return [str(path) for path in paths if not ({*path.parents} & {*paths} or any(map(path.is_relative_to, sent)))]
 
     def __post_init__(self) -> None:
         # However W&B is asked for, its key has to travel.
         if self.is_on("use_wandb") or "-w" in self.script_flags:
             self.macros["wandb"] = "true"
-        # The command reads a recipe for the kit's own scripts. Any other script has to get the file.
-        for flag, value in itertools.pairwise(word for each in self.script_flags for word in each.split("=", 1)):
-            if flag == "--config" and Path(value).is_file() and not any(map(Path(value).is_relative_to, self.sent)):
-                self.macros["inputs"] = ",".join([*self.inputs, value])
 
     def with_values(self, run: str, values: dict[str, Any]) -> "Request":
         """Makes another run with these macros.
@@ -171,7 +175,7 @@ def split_macros(words: list[str], pool: str | None = None) -> tuple[dict[str, s
             macros[name] = value
         else:
             macros.update([submit_line(name, value, MACROS, pool)])
-    for name in macros.keys() & {"selftest", "sends_data", "want_ospool", "want_campus_pools"}:
+    for name in macros.keys() & {"selftest", "sends_data", "sends_packages", "want_ospool", "want_campus_pools"}:
         macros[name] = str(convert(name, macros[name], bool)).lower()  # HTCondor and the command must read it alike
     return macros, rest
 

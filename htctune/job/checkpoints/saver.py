@@ -6,9 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from safetensors import SafetensorError
-
-from htctune.errors import EXIT_CHECKPOINT, MachineError
+from htctune.errors import EXIT_CHECKPOINT, MachineError, kinds_of
 from htctune.job.checkpoints.publisher import Publisher
 from htctune.job.machine import ranks
 from htctune.job.process import TIME_IS_UP, Process
@@ -81,7 +79,9 @@ class Checkpoints:
         try:
             folder.mkdir(exist_ok=True)
             in_memory = save(folder, is_last)
-        except (OSError, SafetensorError, RuntimeError) as error:  # each library reports a full disk its own way
+        except Exception as error:
+            if not kinds_of(error) & {"OSError", "SafetensorError", "RuntimeError"}:  # as each reports a full disk
+                raise
             failure = error
         (has_failed,) = ranks.highest(failure is not None)
 
