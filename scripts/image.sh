@@ -265,8 +265,8 @@ sif() {
     [[ -z ${_CONDOR_SCRATCH_DIR:-} ]] || return 0 # the file is yet to come home
   fi
   if [[ -z $image ]]; then
-    find_apptainer
-    "$apptainer" exec --contain "$file" cat /etc/torch-build >"$scratch/torch-build" ||
+    find_apptainer # not every machine lets its users mount the file, and unpacking it takes longer
+    "$apptainer" exec --contain "$file" cat /etc/torch-build >"$scratch/torch-build" 2>/dev/null ||
       "$apptainer" exec --contain --unsquash "$file" cat /etc/torch-build >"$scratch/torch-build"
     write_image_sub "$location"
   fi

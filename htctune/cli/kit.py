@@ -62,7 +62,7 @@ def write_kit(folder: Path) -> str:
                 written += 1
                 if Path(name).parent == ASIDE and source.name in MOVABLE:
                     lines.append(f"You have a {source.name} of your own, so the kit's is {target}.")
-            elif _checksum(target) != _checksum(source):
+            elif _checksum(target) != _checksum(source) and name not in as_written:
                 lines.append(f"You have a {name} of your own, which stays as it is.")
             if _checksum(target) == _checksum(source):
                 as_written[name] = _checksum(source)

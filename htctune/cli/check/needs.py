@@ -18,6 +18,7 @@ from htctune.job.wheels import canonical
 # The packages whose module has another name, as far as the access point may lack them.
 PACKAGE_OF = {"PIL": "pillow", "cv2": "opencv-python-headless", "bs4": "beautifulsoup4", "absl": "absl-py"}
 PACKAGE_OF |= {"grpc": "grpcio", "skimage": "scikit-image", "Bio": "biopython", "pkg_resources": "setuptools"}
+OF_ANY_MACHINE = ("bin", "dev", "etc", "opt", "proc", "usr")  # folders that the image has its own of
 
 
 def check_needs(requests: list[Request], findings: Findings, on_a_pool: bool) -> None:
@@ -95,7 +96,7 @@ def _check_files(request: Request, findings: Findings) -> None:
     for path in (path for path in named_paths(request.script, request.script_flags) if not can_travel(path)):
         is_shared = "python" in request.macros or (request.staging and path.is_relative_to(request.staging))
         with findings.about("inputs"):
-            if not (path.is_absolute() and is_shared):
+            if not (path.is_absolute() and (is_shared or path.parts[1] in OF_ANY_MACHINE or path == Path("/tmp"))):
                 raise UserError(
                     f"{path} would not reach the job. Move it into this folder, and name it by a relative path "
                     "without commas."

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from htctune.cli.places import kit_file
 from htctune.cli.pool import defaults
 from htctune.cli.pool.submit_lines import submit_line
 from htctune.cli.runs.views import inventory_of
@@ -42,7 +43,7 @@ class Request:
 
     @property
     def script(self) -> Path:
-        return Path(self.macros.get("script", "train.py"))
+        return kit_file("train.py") if self.is_set("selftest") else Path(self.macros.get("script", "train.py"))
 
     @property
     def kind(self) -> Kind:
