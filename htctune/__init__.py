@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # for editors and mypy
     from htctune.errors import UserError
     from htctune.models.heads import Head
     from htctune.settings.declarations import Settings, setting
+    from htctune.settings.mapping import MapSettings
     from htctune.settings.prediction import PredictionSettings
     from htctune.storage.archive import fingerprint
     from htctune.tasks import TASKS, Task
@@ -36,6 +37,7 @@ _NAMES_BY_MODULE = {
     "trainer.token_budget": ["TokenBudgetTrainer"],
     "settings.declarations": ["Settings", "setting"],
     "settings.prediction": ["PredictionSettings"],
+    "settings.mapping": ["MapSettings"],
     "tasks": ["TASKS", "Task"],
     "tasks.metrics.bootstrap": ["Metrics"],
     "models.heads": ["Head"],

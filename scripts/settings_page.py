@@ -1,7 +1,8 @@
 """Prints docs/settings.md, from the declarations in htctune/settings/declarations.py."""
 
 from htctune.settings.arguments import ALWAYS_ON, IDLE_ARGUMENTS, REFUSED_ARGUMENTS, TRAINER_DEFAULTS
-from htctune.settings.flags import OWN_FIELDS
+from htctune.settings.flags import OWN_FIELDS, declared_in
+from htctune.settings.mapping import MapSettings
 from htctune.settings.prediction import FIELDS
 from htctune.settings.yaml_file import MAX_BYTES, MAX_NESTING
 from htctune.tasks import TASKS
@@ -17,6 +18,7 @@ def table(fields):
 rows = table(OWN_FIELDS.values())
 prediction = table(field for name, field in FIELDS.items() if field is not OWN_FIELDS.get(name))
 shared = ", ".join(f"`--{name}`" for name, field in FIELDS.items() if field is OWN_FIELDS.get(name))
+mapping = table(field for name, field in declared_in(MapSettings).items() if name not in OWN_FIELDS)
 tasks = "\n".join(
     f"| `{name}` | {task.summary()} | `{task.default_model}` | {', '.join(task.directions())} |"
     for name, task in TASKS.items()
@@ -56,6 +58,17 @@ bytes and {MAX_NESTING} levels of nesting, and no aliases.
 {prediction}
 
 They also take, as above: {shared}.
+
+## Your own function
+
+[`job.map` and `htctune map`](own-function.md) take these, and leave all other flags to your script:
+
+| Flag | Default | Meaning |
+|---|---|---|
+{mapping}
+
+They also take, as above: `--encoding`, `--columns`, `--separator`, `--quote`, `--checkpoint_minutes`, `--pause_at_step`
+and `--start_over`.
 
 ## TrainingArguments
 

@@ -14,7 +14,7 @@ from tests.harness import KIT
 ORDER = [*"selftest cli api predict tasks trainer models resume job data storage settings".split(), None]
 WITHOUT_TORCH = ["cli", "data", "storage", "settings"]
 PUBLIC = """
-    Example Head Job Metrics PredictionSettings Settings TASKS Task TokenBudgetTrainer UserError exporter
+    Example Head Job MapSettings Metrics PredictionSettings Settings TASKS Task TokenBudgetTrainer UserError exporter
     find_model_and_data find_model_and_input fingerprint load_data load_model load_predictor read_input setting start
     task_of training_arguments write_predictions
 """.split()

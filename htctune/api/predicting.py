@@ -13,10 +13,10 @@ from htctune.job.machine.device import tuned_for_slot
 from htctune.log import log
 from htctune.models.source import ModelSource
 from htctune.models.training_note import texts_of_model
-from htctune.predict.loop import PredictionLoop
+from htctune.predict.loop import finish_predictions
 from htctune.predict.output import Output
+from htctune.predict.prediction_precision import precision_so_far
 from htctune.predict.predictor import Predictor
-from htctune.predict.saved_predictions import precision_so_far
 from htctune.settings.prediction import PredictionSettings
 from htctune.storage.store import PREDICTIONS, TO_SCORE
 from htctune.tasks import Task
@@ -58,7 +58,7 @@ def write_predictions(job: Job[PredictionSettings], rows: Input, predictor: Pred
     """Predicts every row, saves on the clock and on SIGTERM, and finishes the job."""
     settings, run = job.settings, job.run
     run.note_device(predictor.device_name, gpus=int(predictor.model.device.type == "cuda"))
-    loop = PredictionLoop(predictor, job, rows.survey.rows)
+    loop = predictor.loop(job, rows.survey.rows)
     output = Output(predictor.task, rows.corpus, rows.survey, rows.survey.kept_columns(settings.keep_columns))
 
     def write(folder: Path) -> None:
@@ -70,7 +70,4 @@ def write_predictions(job: Job[PredictionSettings], rows: Input, predictor: Pred
     with tuned_for_slot(settings.deterministic):
         run.deliver(write, kind=PREDICTIONS)
     summary = output.summary(predictor.tokenization.max_length, predictor.new_tokens, loop.heed_signal)
-    run.note_test(summary | {"precision": loop.saved.precision})
-    job.finish(loop.saved.save)
-    where = f"go to {run.model_url}" if run.model_url else f"are in results/{settings.run}/{PREDICTIONS}"
-    log.info(f"Finished. The predictions {where}.")
+    finish_predictions(job, loop, summary | {"precision": predictor.first_precision})

@@ -6,6 +6,7 @@ EXAMPLES = {
     "submit": "htctune submit topics gpu_memory=24GB --train_file data/topics.csv",
     "sweep": "htctune sweep recipes/study.yaml pool=ospool",
     "predict": "htctune predict topics 'corpus/*.csv' --jobs 10 --keep_columns id",
+    "map": "htctune map examples/embed.py 'corpus/*.csv' --jobs 10 --output_format parquet",
     "status": "htctune status topics --watch",
     "logs": "htctune logs topics -f",
     "stop": "htctune stop topics",
@@ -15,7 +16,7 @@ EXAMPLES = {
     "pack": "htctune pack recipe=recipes/yelp.yaml",
     "selftest": "htctune selftest gpus=2",
 }
-TAKE_MACROS = ("check", "submit", "sweep", "predict", "export", "selftest")
+TAKE_MACROS = ("check", "submit", "sweep", "predict", "map", "export", "selftest")
 MACROS = """\
 Common macros, of which docs/pools.md lists all:
   pool=ospool         chtc, ospool, local or other

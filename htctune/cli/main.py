@@ -49,6 +49,8 @@ Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN ...]", help="Nam
 Staging = Annotated[str | None, typer.Option(help="Where else to look for runs. Default: $STAGING.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be sent, and send nothing.")]
 NoCheck = Annotated[bool, typer.Option("--no-check", help="Go ahead without the checks.")]
+Jobs = Annotated[int, typer.Option(min=1, max=1000, help="How many jobs share the rows.")]
+InOneProcess = Annotated[bool, typer.Option("--local", help="Do it here, in one process and with no pool.")]
 
 app = typer.Typer(
     help="Fine-tune on an HTCondor pool: check before the wait, submit, watch and compare.",
@@ -148,15 +150,31 @@ def predict(
     model: Annotated[str, typer.Argument(metavar="MODEL_RUN", help="A run, a study, a model's folder or a Hub id.")],
     pattern: Annotated[str, typer.Argument(help="The file to label, or a pattern in quotes.")],
     words: Annotated[list[str] | None, typer.Argument(metavar="[name=value ...] [--flag ...]")] = None,
-    jobs: Annotated[int, typer.Option(min=1, max=1000, help="How many jobs share the rows.")] = 1,
+    jobs: Jobs = 1,
     dry_run: DryRun = False,
-    local: Annotated[bool, typer.Option("--local", help="Do it here, in one process and with no pool.")] = False,
+    local: InOneProcess = False,
     no_check: NoCheck = False,
 ) -> None:
     """Label a corpus across the pool. Run it again to queue only what is missing."""
     from htctune.cli.spread import submit_shards
 
     submit_shards.predict(model, pattern, words or [], jobs, dry_run, local, no_check)
+
+
+@app.command("map", context_settings=PASS_THROUGH)
+def map_rows(
+    script: Annotated[Path, typer.Argument(help="A script that calls job.map.")],
+    pattern: Annotated[str, typer.Argument(help="A table, a folder, or a pattern in quotes.")],
+    words: Annotated[list[str] | None, typer.Argument(metavar="[name=value ...] [--flag ...]")] = None,
+    jobs: Jobs = 1,
+    dry_run: DryRun = False,
+    local: InOneProcess = False,
+    no_check: NoCheck = False,
+) -> None:
+    """Run your own function over a corpus, across the pool. Run it again to queue only what is missing."""
+    from htctune.cli.spread import submit_shards
+
+    submit_shards.map_rows(script, pattern, words or [], jobs, dry_run, local, no_check)
 
 
 @app.command("status")

@@ -7,6 +7,7 @@ from functools import lru_cache
 from htctune.errors import UserError
 
 Layout = dict[str, str]  # a role, such as "label", and the name of its column
+ANY_COLUMNS: list[Layout] = [{}]  # for a reader that takes a table as it comes
 MARK = "mark for "  # begins the role of a column of 0 and 1
 NO_HEADER = "name all of its columns in order, such as --columns text,label."
 
@@ -73,6 +74,15 @@ def find_columns(names: list[str], layouts: list[Layout], place: str) -> Layout:
     if positions is None:
         raise missing_columns(place, names, layouts)
     return {role: names[position] for role, position in positions.items()}
+
+
+def chosen_columns(wanted: list[str], columns: list[str]) -> list[str]:
+    """Returns those that --keep_columns names, as the input spells them."""
+    known = {fold(name): name for name in columns}
+    if missing := [name for name in wanted if fold(name) not in known]:
+        found = ", ".join(repr(name[:40]) for name in columns[:20])
+        raise UserError(f"--keep_columns names {missing[0]!r}, but the input's columns are {found}.")
+    return list(dict.fromkeys(name if name in columns else known[fold(name)] for name in wanted))
 
 
 def is_side_column(name: str, *kinds: str) -> bool:

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -57,6 +58,7 @@ class Process:
         self.received_signal = 0
         self.deadline = Deadline()
         self.defers_signals = False  # while there is something to save
+        self.after_signal: Callable[[], None] = lambda: None  # if it is deferred
         self.has_begun = False
         self.cleanup = ExitStack()
         self.output_folders: list[Path] = []  # whose new files are copied to results/RUN at the end
@@ -146,6 +148,7 @@ class Process:
         if not self.defers_signals:
             log.info(f"Stopping on {signal.Signals(number).name}. There is nothing new to save.")
             self.leave_on_signal()
+        self.after_signal()
 
     def fail(self, error: BaseException) -> NoReturn:
         self.defers_signals = True

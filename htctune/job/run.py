@@ -19,7 +19,7 @@ from htctune.job.machine import slot
 from htctune.job.outputs import delivery, folder_faults, log_copies, model_card
 from htctune.log import log
 from htctune.secrets import redact_flags
-from htctune.settings import JobSettings
+from htctune.settings import JobSettings, Settings
 from htctune.settings.declarations import step_of_pause
 from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.claim import Claim
@@ -45,7 +45,7 @@ class Run:
     def __init__(self, settings: JobSettings) -> None:
         """Reads only. Nothing is touched before `begin` has accepted the settings."""
         self.settings = settings
-        self.flags = redact_flags(sys.argv[1:]) if type(settings) is JobSettings else []
+        self.flags = [] if isinstance(settings, Settings) else redact_flags(sys.argv[1:])
         self.home = Path.cwd()  # the script may change to another folder
         self.results = run_folder(settings.run).absolute()
         is_kept = not slot.is_sandbox() or slot.brings_home(REPLACED)  # a user's own submit file may not name it

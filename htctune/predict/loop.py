@@ -1,70 +1,69 @@
-"""Predicts a corpus's rows in their order, one window at a time, and can stop and go on after any batch."""
+"""Gets an answer for each row of a corpus, one window at a time, and can stop and go on after any batch."""
 
 import itertools
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
 
-from htctune.data.corpus.items import Corpus, Item
 from htctune.job.checkpoints.side_archive import SideArchive
 from htctune.job.job import BaseJob
 from htctune.log import duration, log
-from htctune.predict.predictor import Predictor
-from htctune.predict.saved_predictions import SavedPredictions
-from htctune.trainer.task_loss import Prediction
+from htctune.predict.saved_answers import Answer, SavedAnswers
+from htctune.storage.store import PREDICTIONS
 
-# Rows are sorted by length within a window. Its size bounds the memory.
+# Rows may be sorted by length within a window. Its size bounds the memory.
 WINDOW_ROWS, WINDOW_CHARACTERS = 4096, 2_000_000
 LOG_SECONDS = 60
 
 
-class PredictionLoop:
-    def __init__(self, predictor: Predictor, saver: BaseJob | SideArchive, total: int) -> None:
-        self.predictor, self.saver, self.total = predictor, saver, total
-        self.saved = SavedPredictions(saver.scratch, saver.resume_from, predictor.precision)
+class HasRecord(Protocol):
+    @property
+    def record(self) -> dict[str, Any]: ...
+
+
+R = TypeVar("R", bound=HasRecord)
+
+
+class Answerer(Protocol[R]):
+    """One of the kit's models, or a user's function."""
+
+    window_step: int  # a window's number of rows is a multiple of this
+
+    def answers(
+        self, window: list[R], done: Container[int], heed_signal: Callable[..., None]
+    ) -> Iterator[dict[int, Answer]]:
+        """Yields each batch's answers by their row's index, until all rows are `done`."""
+
+
+class PredictionLoop(Generic[R]):
+    def __init__(
+        self, answerer: Answerer[R], saver: BaseJob | SideArchive, total: int, note: Callable[[Path], object]
+    ) -> None:
+        """`note` writes into a checkpoint what a later start has to match."""
+        self.answerer, self.saver, self.total, self.note = answerer, saver, total, note
+        self.saved = SavedAnswers(saver.scratch, saver.resume_from)
         self.first_row = self.reported = self.saved.rows
         self.began = self.logged = time.monotonic()
+        log.info(f"{'Resuming' if self.first_row else 'Starting'} from row {self.first_row:,} of {total:,}.")
 
-    def predicted(self, corpus: Corpus) -> Iterator[tuple[Item, Prediction]]:
-        """Gives every row with its prediction, also from earlier starts. A row without a text has an empty one."""
-        log.info(f"{'Resuming' if self.first_row else 'Starting'} from row {self.first_row:,} of {self.total:,}.")
-        items = iter(corpus)
-        for predictions in self.saved.windows():
+    def predicted(self, corpus: Iterable[R]) -> Iterator[tuple[R, Answer]]:
+        """Gives every row with its answer, also from earlier starts and earlier calls."""
+        rows, saved = iter(corpus), self.saved
+        for answers in saved.windows():
             self.heed_signal()
-            yield from zip(itertools.islice(items, len(predictions)), predictions, strict=True)
+            yield from zip(itertools.islice(rows, len(answers)), answers, strict=True)
         self.began = time.monotonic()
-        # A batch of long texts can outlast the grace period, so a signal is heeded before each token.
-        with self.predictor.model.register_forward_pre_hook(self.heed_signal):
-            while window := _next_window(items):
-                self._predict(window)
-                yield from zip(window, self.saved.finish_window(), strict=True)
+        while window := _next_window(rows, self.answerer.window_step, least=max(saved.pending, default=0) + 1):
+            for batch in self.answerer.answers(window, saved.pending, self.heed_signal):
+                saved.pending |= batch
+                self._end_step()
+            yield from zip(window, saved.finish_window(), strict=True)
 
-    def _predict(self, window: list[Item]) -> None:
-        task, pending = self.predictor.task, self.saved.pending
-        examples = {index: item.example for index, item in enumerate(window) if item.example}
-        encoded = dict(
-            zip(examples, task.encode_inputs(list(examples.values()), self.predictor.tokenization), strict=True)
-        )
-        owners = [index for index, parts in encoded.items() for _ in parts]
-        rows = [part for parts in encoded.values() for part in parts]
-        found: dict[int, dict[int, Prediction]] = {index: {} for index in encoded}
-
-        def join_if_whole(index: int) -> None:
-            parts = encoded[index]
-            if len(found[index]) == len(parts) and index not in pending:
-                pending[index] = task.join(examples[index], parts, [each for _, each in sorted(found[index].items())])
-                if any(part.get("is_truncated") for part in parts):
-                    pending[index]["is_cut"] = True
-
-        pending |= {index: {} for index in range(len(window)) if index not in examples}
-        for index in encoded:  # a row may have no token at all
-            join_if_whole(index)
-        for batch in self.predictor.batches(rows, is_done=lambda row: owners[row] in pending):
-            for row, prediction in batch.items():
-                found[owners[row]][row] = prediction
-                join_if_whole(owners[row])
-            self._end_step()
-        self._end_step()
+    def save(self, folder: Path) -> None:
+        self.saved.save(folder)
+        if self.saved.rows:
+            self.note(folder)
 
     def heed_signal(self, *_: Any) -> None:
         if self.saver.stop_signal:
@@ -79,14 +78,22 @@ class PredictionLoop:
         if now - self.logged > LOG_SECONDS:
             self.logged = now
             log.info(f"Row {done:,}/{self.total:,} ({done / self.total:.0%}), {duration(seconds_left)} left")
-        self.saver.end_step(self.saved.save, done, seconds_left)
+        self.saver.end_step(self.save, done, seconds_left)
 
 
-def _next_window(items: Iterator[Item]) -> list[Item]:
+def finish_predictions(job: BaseJob, loop: PredictionLoop, summary: dict[str, Any]) -> None:
+    job.run.note_test(summary)
+    job.finish(loop.save)
+    where = f"go to {job.run.model_url}" if job.run.model_url else f"are in results/{job.settings.run}/{PREDICTIONS}"
+    log.info(f"Finished. The predictions {where}.")
+
+
+def _next_window(rows: Iterator[R], step: int, least: int) -> list[R]:
     window, characters = [], 0
-    for item in items:
-        window.append(item)
-        characters += len(str(item.row.record))
-        if len(window) == WINDOW_ROWS or characters >= WINDOW_CHARACTERS:
+    for row in rows:
+        window.append(row)
+        characters += len(str(row.record))
+        is_full = len(window) >= WINDOW_ROWS or characters >= WINDOW_CHARACTERS
+        if is_full and len(window) >= least and len(window) % step == 0:
             break
     return window

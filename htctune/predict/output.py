@@ -7,9 +7,10 @@ from typing import IO, Any
 
 from htctune.data.corpus.items import Corpus, Item
 from htctune.data.corpus.survey import Survey
-from htctune.data.formats.writers import Record, arrow_schema, column_types, write_records
+from htctune.data.formats.writers import Record, arrow_schema, column_types
 from htctune.errors import UserError
 from htctune.log import log
+from htctune.predict.table import Table
 from htctune.tasks.metrics.scoring import Scoring, describe, save_row
 from htctune.tasks.task import Task
 from htctune.trainer.task_loss import Prediction
@@ -23,18 +24,14 @@ class Output:
     ) -> None:
         self.corpus, self.survey = corpus, survey
         self.added = task.prediction_types() | {TRUNCATED: "bool"} | ({TRAINED_ON: "bool"} if marks_trained else {})
-        self.names = {name: _free_name(name, self.added, kept) for name in kept}  # in the input, and in the output
-        for name, new_name in self.names.items():
-            if name != new_name:
-                log.warning(f"The input has a column {name!r} of its own, which comes out as {new_name!r}.")
+        self.table = Table(kept, list(self.added))
         labels = list(corpus.labels.seen) if corpus.labels else []
         self.scoring = Scoring(task.metrics, labels, corpus.settings) if survey.labelled else None
         self.to_score: IO[str] | None = None  # a shard's labelled rows go to this file, and are not scored here
         self.counts: Counter[str] = Counter()
 
     def write(self, path: Path, predicted: Iterable[tuple[Item, Prediction]]) -> None:
-        schema = self._schema() if path.suffix == ".parquet" else None
-        write_records(path, self._records(predicted), [*self.names.values(), *self.added], schema)
+        self.table.write(path, self._rows(predicted), self._types() if path.suffix == ".parquet" else None)
         if self.counts["rows"] != self.survey.rows:
             raise UserError(f"{self.corpus.name} has changed while it was being read. Put it back as it was.")
 
@@ -58,7 +55,7 @@ class Output:
             log.warning(warning)
         return summary | {"remarks": survey.remarks + summary.get("warnings", [])}
 
-    def _records(self, predicted: Iterable[tuple[Item, Prediction]]) -> Iterator[Record]:
+    def _rows(self, predicted: Iterable[tuple[Item, Prediction]]) -> Iterator[tuple[Record, Prediction]]:
         for item, prediction in predicted:
             self.counts.update(["rows", *prediction.keys() & {"is_cut", "is_unfinished"}])
             if item.example and item.label is not None:
@@ -66,19 +63,8 @@ class Output:
                     save_row(self.to_score, item.label, prediction, item.example, item.is_trained_on)
                 elif self.scoring:
                     self.scoring.add(item.label, prediction, item.example, item.is_trained_on)
-            prediction = prediction | {TRAINED_ON: item.is_trained_on, TRUNCATED: "is_cut" in prediction}
-            kept = {new_name: item.row.record.get(name) for name, new_name in self.names.items()}
-            yield kept | {name: prediction.get(name) for name in self.added}
+            yield item.record, prediction | {TRAINED_ON: item.is_trained_on, TRUNCATED: "is_cut" in prediction}
 
-    def _schema(self) -> Any:
-        import pyarrow as pa
-
-        types = column_types(self.corpus.files, (item.row.record for item in self.corpus), list(self.names))
-        return pa.schema([*((self.names[name], kind) for name, kind in types.items()), *arrow_schema(self.added)])
-
-
-def _free_name(name: str, added: Iterable[str], kept: list[str]) -> str:
-    new_name = name
-    while new_name in added or (new_name != name and new_name in kept):
-        new_name = f"input_{new_name}"
-    return new_name
+    def _types(self) -> list[Any]:
+        kept = column_types(self.corpus.files, (item.record for item in self.corpus), list(self.table.names))
+        return [*kept.values(), *arrow_schema(self.added).types]

@@ -1,15 +1,19 @@
 """Picks the precision in which a delivered model predicts, for the test and for predict.py alike."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from htctune import sizes
+from htctune.errors import MachineError
 from htctune.log import log
 from htctune.models.facts import weight_sizes
 from htctune.models.precision import Hardware
 from htctune.models.source import model_files
 from htctune.tasks.model_tokenization import ModelTokenization
+
+PRECISION = "precision.txt"  # in a checkpoint
 
 
 def choose_precision(
@@ -66,3 +70,20 @@ def _fits_in_fp32(tokenization: ModelTokenization) -> bool:
     pickled = [path for path in model_files(tokenization.model.with_weights()) if path.suffix == ".bin"]
     weights = 4 * sum(weight_sizes(tokenization.model).values()) or sum(path.stat().st_size for path in pickled)
     return sizes.prediction_bytes(weights) + sizes.CUDA_OVERHEAD <= torch.cuda.get_device_properties().total_memory
+
+
+def precision_so_far(resume_from: Path | None) -> str | None:
+    """Reads the precision of the saved predictions, if there are any."""
+    return (resume_from / PRECISION).read_text() if resume_from and (resume_from / PRECISION).exists() else None
+
+
+def require_same_precision(so_far: str, now: str) -> None:
+    if (so_far, now) == ("tf32", "fp32"):  # the same weights and types, so that is not worth a wait for another GPU
+        log.warning(
+            "The predictions so far are in tf32, which this device lacks. The rest are in fp32, with more digits."
+        )
+    elif so_far != now:
+        raise MachineError(
+            f"The predictions so far are in {so_far}, which this GPU lacks or has no room for. "
+            "They are kept, and the job looks for a GPU like the one that it began on."
+        )

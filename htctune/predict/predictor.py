@@ -1,15 +1,18 @@
 """Loads a delivered model, and predicts rows in sorted batches that fit the device."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
+from htctune.data.corpus.items import Item
 from htctune.data.rows import Encoded
 from htctune.errors import MachineError, UserError, first_line, is_out_of_gpu_memory
+from htctune.job.checkpoints.side_archive import SideArchive
+from htctune.job.job import BaseJob
 from htctune.job.machine.device import device_name
 from htctune.log import log
 from htctune.models import quantization
@@ -17,7 +20,8 @@ from htctune.models.facts import weight_sizes
 from htctune.models.from_folder import from_folder, without_adapter
 from htctune.models.precision import DTYPES, Hardware, detect_hardware
 from htctune.models.pretrained import output_layer
-from htctune.predict.prediction_precision import choose_precision
+from htctune.predict.loop import PredictionLoop
+from htctune.predict.prediction_precision import PRECISION, choose_precision, precision_so_far, require_same_precision
 from htctune.tasks.model_tokenization import ModelTokenization
 from htctune.trainer.micro_batches import MAX_GPU_TOKENS
 from htctune.trainer.speed import cpu, gpu, packing
@@ -29,11 +33,15 @@ CPU_CACHE_BYTES, GPU_CACHE_FRACTION, MAX_GENERATING_ROWS = 2.5e9, 0.4, 256
 
 
 class Predictor:
+    window_step = 1
+
     def __init__(self, tokenization: ModelTokenization, arguments: dict[str, Any], begun_in: str | None) -> None:
         """`arguments` may have use_cpu, bf16, fp16 and tf32. `begun_in` is the precision of earlier starts."""
         self.tokenization, self.task, settings = tokenization, tokenization.task, tokenization.task.settings
         hardware, in_4_bits = detect_hardware(arguments, tokenization.model), bool(settings.load_in_4bit)
         self.precision = choose_precision(hardware, arguments, tokenization, in_4_bits, begun_in)
+        self.first_precision = begun_in or self.precision
+        require_same_precision(self.first_precision, self.precision)
         self.lacks_bf16 = hardware.has_gpu and "bf16" not in hardware.half_precisions and not arguments.get("fp16")
         self.model = model = _load(tokenization, hardware, DTYPES[self.precision], in_4_bits)
         self.new_tokens = 0
@@ -51,6 +59,37 @@ class Predictor:
             cpu.keep_kernels(64 if self.new_tokens else 8)
         quantized = ", from weights in 4 bits" if in_4_bits else ""
         log.info(f"Predicting with {tokenization.model.name} on {self.device_name}, in {self.precision}{quantized}.")
+
+    def answers(
+        self, window: list[Item], done: Container[int], heed_signal: Callable[..., None]
+    ) -> Iterator[dict[int, Prediction]]:
+        """Predicts a window's rows. A long row may have several parts, and a row without a text has none."""
+        examples = {index: item.example for index, item in enumerate(window) if item.example}
+        encoded = dict(zip(examples, self.task.encode_inputs(list(examples.values()), self.tokenization), strict=True))
+        owners = [index for index, parts in encoded.items() for _ in parts]
+        found: dict[int, dict[int, Prediction]] = {index: {} for index in encoded}
+
+        def joined(indexes: list[int]) -> Iterator[tuple[int, Prediction]]:
+            for index in indexes:
+                if len(found[index]) == len(parts := encoded[index]) and index not in done:
+                    whole = self.task.join(examples[index], parts, [each for _, each in sorted(found[index].items())])
+                    yield index, whole | ({"is_cut": True} if any(part.get("is_truncated") for part in parts) else {})
+
+        without_parts = {index: {} for index in range(len(window)) if index not in examples} | dict(joined([*encoded]))
+        rows = [part for parts in encoded.values() for part in parts]
+        # A batch of long texts can outlast the grace period, so a signal is heeded before each token.
+        with self.model.register_forward_pre_hook(heed_signal):
+            for batch in self.batches(rows, is_done=lambda row: owners[row] in done):
+                for row, prediction in batch.items():
+                    found[owners[row]][row] = prediction
+                yield without_parts | dict(joined(list(dict.fromkeys(owners[row] for row in batch))))
+        yield without_parts
+
+    def loop(self, saver: BaseJob | SideArchive, total: int) -> PredictionLoop[Item]:
+        loop = PredictionLoop(self, saver, total, lambda folder: (folder / PRECISION).write_text(self.first_precision))
+        if loop.first_row and not precision_so_far(saver.resume_from):
+            log.warning(f"The predictions so far do not name their precision. The rest are in {self.precision}.")
+        return loop
 
     def batches(self, rows: list[Encoded], is_done: Callable[[int], bool]) -> Iterator[dict[int, Prediction]]:
         """Gives each batch's predictions by their row's index.

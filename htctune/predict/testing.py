@@ -10,11 +10,9 @@ from htctune.job.checkpoints.side_archive import SideArchive
 from htctune.job.job import BaseJob
 from htctune.log import log
 from htctune.models.source import ADAPTER_CONFIG, ModelSource
-from htctune.predict.loop import PredictionLoop
 from htctune.predict.output import Output
-from htctune.predict.prediction_precision import is_ruled_out
+from htctune.predict.prediction_precision import is_ruled_out, precision_so_far
 from htctune.predict.predictor import Predictor
-from htctune.predict.saved_predictions import precision_so_far
 from htctune.storage.store import TEST_PREDICTIONS
 from htctune.tasks.model_tokenization import ModelTokenization
 
@@ -40,13 +38,13 @@ def run_test(job: BaseJob, test: TestSet, trained: ModelTokenization) -> None:
         saver.resume_from = None
     arguments["use_cpu"] = bool(settings.trainer.get("use_cpu"))
     predictor = Predictor(tokenization, arguments, precision_so_far(saver.resume_from))
-    loop = PredictionLoop(predictor, saver, test.survey.rows)
+    loop = predictor.loop(saver, test.survey.rows)
     output = Output(task, test.corpus, test.survey, test.survey.columns, marks_trained=bool(test.survey.trained_on))
     draft = run.claim.private(job.results) / TEST_PREDICTIONS
     output.write(draft, loop.predicted(test.corpus))
 
     summary = output.summary(tokenization.max_length, predictor.new_tokens, loop.heed_signal)
-    summary |= {"precision": loop.saved.precision}
+    summary |= {"precision": predictor.first_precision}
     with run.replacer.writing(job.results / TEST_PREDICTIONS) as final:
         draft.replace(final)
     run.note_test(

@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,24 @@ def split_job_flags(flags: list[str]) -> tuple[list[str], list[str]]:
         else:
             left.append(word)
     return taken, left
+
+
+def by_flag(words: list[str]) -> list[list[str]]:
+    """Groups each flag with its values."""
+    groups: list[list[str]] = []
+    for word in words:
+        if not groups or word.startswith("--") or word == "-w":
+            groups.append([])
+        groups[-1].append(word)
+    return groups
+
+
+def name_of(flag: str) -> str:
+    return "use_wandb" if flag == "-w" else flag.lstrip("-").partition("=")[0].replace("-", "_")
+
+
+def without_flags(words: list[str], names: Collection[str]) -> list[str]:
+    return [word for group in by_flag(words) if name_of(group[0]) not in names for word in group]
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:

@@ -76,10 +76,7 @@ def unknown_metric(settings: Settings, task: type[TaskFacts]) -> Iterator[str]:
 def mistakes_in_reading(settings: Settings) -> Iterator[str]:
     import regex
 
-    try:
-        codecs.lookup(settings.encoding)
-    except LookupError:
-        yield f"There is no encoding named {settings.encoding}. Try utf-8, cp1252 or utf-16."
+    yield from mistakes_in_tables(settings)
     for name, library in {"answer_pattern": re, "word_pattern": regex}.items():
         try:
             library.compile(getattr(settings, name) or "")
@@ -90,6 +87,13 @@ def mistakes_in_reading(settings: Settings) -> Iterator[str]:
             yield "Give label_column or label_columns, not both."
         if len(columns) < 2 or not all(columns) or len({name.casefold() for name in columns}) < len(columns):
             yield "label_columns must name two or more different columns, such as joy,fear."
+
+
+def mistakes_in_tables(settings: Settings) -> Iterator[str]:
+    try:
+        codecs.lookup(settings.encoding)
+    except LookupError:
+        yield f"There is no encoding named {settings.encoding}. Try utf-8, cp1252 or utf-16."
     separator, quote = settings.table_characters()
     if separator is not None and not re.fullmatch(r"[^\w\n\r'\"]", separator):
         yield f"separator must be one character that is no letter or quote, or one of {', '.join(SEPARATORS)}."

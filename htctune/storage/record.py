@@ -74,7 +74,7 @@ class Record:
 
     @property
     def is_prediction(self) -> bool:
-        """Tells whether this is a run of predict.py, whose steps are rows."""
+        """Tells whether this is a run of predict.py or `job.map`, whose steps are rows."""
         return "input" in self.identity and "input_file" in self.settings
 
     def has_identity(self, identity: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from htctune.cli.examples import EXAMPLES
-from htctune.cli.submit.named_files import named_paths
+from htctune.job.named_files import named_paths
 from htctune.job.wheels import NAMED, unpack
 from htctune.secrets import redact_flags
 from tests.cli.test_command import htctune, installed, sources  # noqa: F401

@@ -8,7 +8,7 @@ import pytest
 
 from htctune.cli.check.preview import model_facts
 from htctune.cli.runs.clean import find_usage
-from htctune.cli.spread.shard_requests import ShardedPrediction, request_to_predict
+from htctune.cli.spread.of_a_model import ShardedPrediction, request_to_predict
 from htctune.errors import UserError
 from htctune.models.source import find_model
 from htctune.settings import Settings

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from htctune.cli.check.findings import Findings, Level
 from htctune.cli.check.needs import check_needs
-from htctune.cli.check.prediction_run import check_prediction
+from htctune.cli.check.prediction_run import check_map, check_prediction
 from htctune.cli.check.quota import room_for, room_on
 from htctune.cli.check.study_design import check_fairness
 from htctune.cli.check.training_run import RunCheck
@@ -46,6 +46,8 @@ def check(requests: list[Request], on_a_pool: bool = True, study: Study | None =
         findings.add("study", text + " Halving needs job.train." * bool(study.search[1:]), "not checked")
     if first.predicts:
         check_prediction(first, findings, needs, on_a_pool)
+    if first.maps:
+        check_map(first, findings, on_a_pool)
     for request in requests:
         if request.uses_settings and not request.is_set("selftest"):
             runs.check(request)

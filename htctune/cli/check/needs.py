@@ -9,9 +9,9 @@ from pathlib import Path
 
 from htctune.cli.check.findings import Findings
 from htctune.cli.submit import packages
-from htctune.cli.submit.named_files import can_travel, named_paths
 from htctune.cli.submit.request import Request
 from htctune.errors import UserError
+from htctune.job.named_files import can_travel
 from htctune.job.user_modules import helpers_of, modules_of, syntax_nodes
 from htctune.job.wheels import canonical
 
@@ -37,7 +37,10 @@ def _check_packages(request: Request, findings: Findings, on_a_pool: bool) -> No
         findings.add("packages", f"These travel with the job: {', '.join(sent)}.")
     own = [*helpers_of(request.script), *map(Path, request.inputs)]
     known = {"htctune", *sys.stdlib_module_names, *(path.stem for path in own), *_modules_in(wheels)}
-    if not (wanted := [found for found in _imports(request.script, own) if found[0] not in known]):
+    imports = list(_imports(request.script, own))
+    if request.maps and any(word.endswith("parquet") for word in request.script_flags):
+        imports.append(("pyarrow", "For Parquet, job.map", True))
+    if not (wanted := [found for found in imports if found[0] not in known]):
         return
     slot = packages.slot_of(request, is_local=not on_a_pool)
     if not slot.is_known or request.macros.get("sends_packages") == "false":
@@ -93,7 +96,7 @@ def _own_files(module: str, importer: Path, own: list[Path]) -> Iterator[Path]:
 def _check_files(request: Request, findings: Findings) -> None:
     if request.named_inputs:
         findings.add("inputs", f"These travel with the job too: {', '.join(request.named_inputs)}.")
-    for path in (path for path in named_paths(request.script, request.script_flags) if not can_travel(path)):
+    for path in (path for path in request.named_paths if not can_travel(path)):
         is_shared = "python" in request.macros or (request.staging and path.is_relative_to(request.staging))
         with findings.about("inputs"):
             if not (path.is_absolute() and (is_shared or path.parts[1] in OF_ANY_MACHINE or path == Path("/tmp"))):

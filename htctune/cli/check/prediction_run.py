@@ -1,4 +1,4 @@
-"""Checks a run of predict.py, with the code that the job will use."""
+"""Checks a run of predict.py or `job.map`, with the code that the job will use."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -9,11 +9,13 @@ from htctune.cli.check.travel import require_token, require_travel
 from htctune.cli.submit.request import Request
 from htctune.data.corpus.input_files import find_input
 from htctune.data.corpus.items import input_corpus
+from htctune.data.corpus.map_input import MapInput
 from htctune.data.corpus.survey import survey_input
 from htctune.errors import UserError
 from htctune.models.facts import overflows_in_fp16
 from htctune.models.source import find_model
 from htctune.models.training_note import texts_of_model
+from htctune.settings import Settings
 from htctune.settings.prediction import PredictionSettings
 from htctune.storage.archive import fingerprint
 from htctune.tasks import TASKS
@@ -50,11 +52,12 @@ def check_prediction(request: Request, findings: Findings, needs: dict[str, floa
     if not tokenization:
         return
 
-    is_split = request.macros.get("sends_data") == "false"  # by `htctune predict`, which then reads all of the input
     if on_a_pool:
         with findings.about("inputs"):
-            require_travel(request, replace(settings, train_file=None if is_split else settings.input_file), source)
-    if is_split:
+            require_travel(
+                request, replace(settings, train_file=None if request.is_split else settings.input_file), source
+            )
+    if request.is_split:
         return
     with findings.about("data"):
         files = find_input(settings)
@@ -67,6 +70,26 @@ def check_prediction(request: Request, findings: Findings, needs: dict[str, floa
         if pinned:
             with findings.about("run name"):
                 inventory.refuse_to_lose_work(settings.identity() | {"model": source.pin, "input": fingerprint(files)})
+
+
+def check_map(request: Request, findings: Findings, on_a_pool: bool) -> None:
+    from htctune.data.preparation import while_there_is_time
+
+    with findings.about("settings"):
+        if request.is_set("wandb"):
+            raise UserError("job.map has no curves for W&B. Leave wandb= out. secrets=true sends HF_TOKEN.")
+        settings, _ = request.map_settings()
+        if request.is_split:
+            return
+        with findings.about("data"):
+            rows = MapInput(settings, find_input(settings))
+            if on_a_pool:
+                require_travel(request, Settings(request.run, train_file=settings.input_file), None)
+            survey = rows.survey(while_there_is_time(rows))
+            survey.kept_columns(settings.keep_columns)
+            findings.add("data", f"Read {rows.describe(survey)}.")
+            for remark in survey.remarks:
+                findings.add("data", remark, "warning")
 
 
 def _gpu_gigabytes(settings: PredictionSettings, tokenization: "ModelTokenization", parameters: int) -> int:

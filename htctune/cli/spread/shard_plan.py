@@ -1,6 +1,5 @@
 """A prediction that is spread over several jobs: which rows each has, and when their results make a whole."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,18 +9,18 @@ from typing import Any
 
 from htctune.cli.lock import alone
 from htctune.cli.plan_files import FORMAT, read_each, read_plan, write_plan
+from htctune.cli.spread.parts import copy_alike
 from htctune.cli.spread.shard_scores import scores_of
 from htctune.errors import UserError
+from htctune.settings.mapping import OF_THE_FILES
 from htctune.settings.prediction import FIELDS, LABEL_COLUMNS
 from htctune.storage.archive import checksums_of, fingerprint
-from htctune.storage.claim import sync
 from htctune.storage.delivered import is_intact
 from htctune.storage.record import Record
 from htctune.storage.replacing import Replacer
 from htctune.storage.store import PREDICTIONS, Store, changes_between, run_folder
 
 PLAN_FILE, SHARDS = "shares.json", "shares"
-OF_THE_FILES = ("encoding", "columns", "separator", "quote")  # which a shard, being JSON or Parquet, does without
 # What a shard need not have in common with the whole: it gets its own, or they have no say in a prediction.
 NOT_COMPARED = (*OF_THE_FILES, *LABEL_COLUMNS, "answer_pattern", "model_revision")
 
@@ -41,6 +40,9 @@ class ShardPlan:
     labelled: int = 0  # rows
     classes: list[str] = field(default_factory=list)  # the model's
     test: dict[str, Any] = field(default_factory=dict)  # as in a run's record
+    # For a user's function.
+    ending: str = ""  # of the shards' files
+    code: str = ""  # the checksum of the script that was last submitted
 
     @classmethod
     def read(cls, name: str) -> "ShardPlan | None":
@@ -60,9 +62,9 @@ class ShardPlan:
     def shard_file(self, run: str, staging: str) -> Path:
         """Returns the path of a job's input.
 
-        It is Parquet for a Parquet output, since no other format keeps the types.
+        For a model, it is Parquet if the output is, since no other format keeps the types.
         """
-        ending = "parquet" if self.identity["output_format"] == "parquet" else "jsonl"
+        ending = self.ending or ("parquet" if self.identity["output_format"] == "parquet" else "jsonl")
         return run_folder(self.name, staging) / SHARDS / f"{run}.{ending}"
 
     def refuse_a_stranger(self, run: str, record: Record) -> None:
@@ -71,7 +73,7 @@ class ShardPlan:
         wanted["keep_columns"] = self.kept or self.identity["keep_columns"]
         found = record.identity | {name: record.settings.get(name) for name in ("keep_columns", "output_format")}
         found["rows"] = record.max_steps or self.rows[run]
-        names = {*FIELDS, "model", "rows", *["input"] * (run in self.inputs)} - set(NOT_COMPARED)
+        names = {*FIELDS, "model", "flags", "rows", *["input"] * (run in self.inputs)} - set(NOT_COMPARED)
         if changes := changes_between(
             *({name: each[name] for name in names & each.keys()} for each in (found, wanted))
         ):
@@ -130,9 +132,8 @@ class ShardPlan:
         parts = {f"part-{number:04}{result.suffix}": result for number, result in enumerate(results, 1)}
         with tempfile.TemporaryDirectory(prefix=".gathering-", dir=run_folder(self.name)) as drafts:
             (draft := Path(drafts, PREDICTIONS)).mkdir()
-            for name, result in parts.items():
-                sync(shutil.copyfile(result, draft / name))
-            self.parts = checksums_of(parts)
+            copy_alike(dict(zip(self.rows, results, strict=True)), [draft / name for name in parts])
+            self.parts = checksums_of({name: draft / name for name in parts})
             if self.labelled and len(parts) > 1:
                 self.test |= scores_of(list(self.rows), self.identity, self.classes, self.labelled)
             self.write()

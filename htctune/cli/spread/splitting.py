@@ -1,54 +1,36 @@
-"""Cuts a corpus into shards of about equal work, and writes each to a file of its own."""
+"""Cuts a corpus into shards of about equal work."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from htctune.cli.spread.shard_plan import ShardPlan
-from htctune.data.corpus.items import Corpus, Item
-from htctune.data.corpus.survey import Survey
-from htctune.data.formats.writers import Record, column_types, write_records
-from htctune.errors import UserError
+
+T = TypeVar("T")
 
 
-def rows_of_shards(corpus: Corpus, survey: Survey, jobs: int) -> list[int]:
-    """Returns the number of rows in each shard.
+def rows_of_shards(sizes: Iterable[int | None], total: int, jobs: int) -> list[int]:
+    """Returns the number of rows in each shard, from each row's size. A row without work has none.
 
-    Each has about as many characters, and at least one text. So there may be fewer shards than jobs.
+    Each shard has about the same size, and at least one row with work. So there may be fewer shards than jobs.
     """
-    if len(survey.questions) > 1:
-        names = " and ".join(map(repr, survey.questions[:2]))
-        raise UserError(f"The text is in different columns, such as {names}. Name it alike in all files and rows.")
-    rows, characters, last_border = [0], 0, 0
-    for item in corpus:
-        border = characters * jobs // survey.characters
-        if item.example and border > last_border:
+    rows, so_far, last_border = [0], 0, 0
+    for size in sizes:
+        border = so_far * jobs // total
+        if size is not None and border > last_border:
             rows.append(0)
             last_border = border
         rows[-1] += 1
-        characters += item.example.characters() if item.example else 0
+        so_far += size or 0
     return rows
 
 
-def write_shards(corpus: Corpus, plan: ShardPlan, paths: dict[str, Path]) -> None:
-    """Writes the shards that `paths` names, by their run."""
-    import pyarrow as pa
-
-    columns = list(dict.fromkeys([*plan.kept, *plan.used]))
-    schema = None
-    if plan.identity["output_format"] == "parquet":
-        schema = pa.schema(column_types(corpus.files, (item.row.record for item in corpus), columns))
-    always = columns if schema else plan.kept  # so that all shards come out with the same columns
-    items = iter(corpus)
-    for run, rows in plan.rows.items():
-        records = _records(itertools.islice(items, rows), columns, always)
-        if run not in paths:
-            sum(1 for _ in records)
-            continue
-        write_records(paths[run], records, columns, schema)
-
-
-def _records(items: Iterator[Item], columns: list[str], always: list[str]) -> Iterator[Record]:
-    for item in items:
-        cells = item.row.record
-        yield {name: cells.get(name) for name in columns if name in cells or name in always}
+def shards_of(rows: Iterable[T], plan: ShardPlan, paths: dict[str, Path]) -> Iterator[tuple[Path, Iterator[T]]]:
+    """Yields the path and the rows of each shard that `paths` names, by its run."""
+    rows = iter(rows)
+    for run, count in plan.rows.items():
+        if run in paths:
+            yield paths[run], itertools.islice(rows, count)
+        else:
+            sum(1 for _ in itertools.islice(rows, count))

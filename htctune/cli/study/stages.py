@@ -5,7 +5,8 @@ from statistics import mean
 from typing import Any
 
 from htctune.cli.runs.views import inventory_of
-from htctune.cli.spread.shard_requests import UNNAMED, ShardedPrediction
+from htctune.cli.spread.of_a_model import ShardedPrediction
+from htctune.cli.spread.sharded import UNNAMED
 from htctune.cli.study.input_checksums import OF_SETTINGS, cached_fingerprint, checksums_now
 from htctune.cli.study.reuse import has_work_left, pause_of
 from htctune.cli.study.study_plan import OF_THE_TEST, PREDICT, TEST, Outcome, Stage, Study

@@ -6,7 +6,7 @@ from typing import Any
 
 from htctune.cli.pool import condor
 from htctune.cli.runs.views import inventory_of
-from htctune.cli.spread.shard_requests import request_to_predict
+from htctune.cli.spread.of_a_model import request_to_predict
 from htctune.cli.study import dag, dag_scripts, stages
 from htctune.cli.study.reuse import has_work_left
 from htctune.cli.study.study_plan import PREDICT, Outcome, Study

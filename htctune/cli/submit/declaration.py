@@ -6,8 +6,8 @@ from typing import Literal
 
 from htctune.job.user_modules import syntax_nodes
 
-Kind = Literal["training", "prediction", "own"]
-KINDS: dict[str, Kind] = {"Settings": "training", "PredictionSettings": "prediction"}
+Kind = Literal["training", "prediction", "map", "own"]
+KINDS: dict[str, Kind] = {"Settings": "training", "PredictionSettings": "prediction", "MapSettings": "map"}
 
 
 def kind_of(script: Path) -> Kind:

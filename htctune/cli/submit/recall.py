@@ -22,7 +22,7 @@ from htctune.errors import UserError
 from htctune.log import printable
 from htctune.secrets import redact
 from htctune.settings.arguments import TRAINER_DEFAULTS
-from htctune.settings.flags import OWN_FIELDS, read_values, split_job_flags
+from htctune.settings.flags import OWN_FIELDS, name_of, read_values, split_job_flags, without_flags
 from htctune.settings.prediction import FIELDS
 from htctune.storage.record import Record
 from htctune.storage.replacing import write_whole
@@ -86,7 +86,7 @@ def recall(words: list[str], leave_out: Collection[str] = ()) -> Request:
         flags = [*flags, "--start_over"]
     if "pool" in macros and macros["pool"] != defaults.pool(earlier):
         earlier = {name: value for name, value in earlier.items() if name in OF_ANY_POOL}
-    typed = {*macros, *(_name_of(flag) for flag in flags if flag.startswith("-"))}
+    typed = {*macros, *(name_of(flag) for flag in flags if flag.startswith("-"))}
     replaced = {*FOR_ONE_JOB, *leave_out, *typed}
     replaced |= {name for group in ALTERNATIVES if group & replaced for name in group}
     recalled_macros = {name: value for name, value in earlier.items() if name not in replaced}
@@ -95,8 +95,7 @@ def recall(words: list[str], leave_out: Collection[str] = ()) -> Request:
     recalled: list[str] = []
     if not request.takes_a_recipe:
         if "script" not in macros or (macros["script"] == earlier.get("script") and not split_job_flags(flags)[1]):
-            groups = _by_flag(noted_flags)
-            recalled = [word for group in groups if _name_of(group[0]) not in replaced for word in group]
+            recalled = without_flags(noted_flags, replaced)
             request = make_request(run, recalled_macros | macros, [*recalled, *flags])
     elif "config" not in typed and ((inventory.has_work and "start_over" not in typed) or not typed & OF_A_WHOLE_RUN):
         is_record_current = not noted_macros or (inventory.has_work and not is_begun_anew)
@@ -169,17 +168,3 @@ def _macros_of(record: Record | None, typed: dict[str, str]) -> dict[str, str]:
     if record and "task" not in record.settings and "script" not in typed:
         raise UserError(f"{record.run} was made by a script of your own. Give its script= and flags, as you ran it.")
     return {"script": str(kit_file("predict.py"))} if record and record.is_prediction else {}
-
-
-def _by_flag(words: list[str]) -> list[list[str]]:
-    """Groups each flag with its values."""
-    groups: list[list[str]] = []
-    for word in words:
-        if not groups or word.startswith("--") or word == "-w":
-            groups.append([])
-        groups[-1].append(word)
-    return groups
-
-
-def _name_of(flag: str) -> str:
-    return "use_wandb" if flag == "-w" else flag.lstrip("-").partition("=")[0].replace("-", "_")

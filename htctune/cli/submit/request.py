@@ -12,10 +12,11 @@ from htctune.cli.pool import defaults
 from htctune.cli.pool.submit_lines import submit_line
 from htctune.cli.runs.views import inventory_of
 from htctune.cli.submit.declaration import Kind, kind_of
-from htctune.cli.submit.named_files import can_travel, named_paths
 from htctune.errors import UserError
+from htctune.job.named_files import can_travel, named_paths
 from htctune.settings import Settings
-from htctune.settings.flags import OWN_FIELDS, as_flags, make_settings, read_values, run_name
+from htctune.settings.flags import OWN_FIELDS, as_flags, make_settings, read_values, run_name, without_flags
+from htctune.settings.mapping import MapSettings, read_map_settings
 from htctune.settings.prediction import PredictionSettings, make_prediction_settings
 from htctune.settings.values import convert
 from htctune.storage.inventory import Inventory
@@ -61,6 +62,15 @@ class Request:
         return self.kind == "prediction"
 
     @property
+    def maps(self) -> bool:
+        return self.kind == "map"
+
+    @property
+    def is_split(self) -> bool:
+        """Tells whether `htctune predict` or `htctune map` sees to the input."""
+        return (self.predicts or self.maps) and self.macros.get("sends_data") == "false"
+
+    @property
     def takes_a_recipe(self) -> bool:
         return self.uses_settings or self.predicts
 
@@ -84,9 +94,15 @@ class Request:
         return [*["data"] * (self.macros.get("sends_data") != "false"), *self.inputs, *self.named_inputs]
 
     @cached_property
+    def named_paths(self) -> list[Path]:
+        """The files and folders that a script with its own flags names."""
+        flags = without_flags(self.script_flags, ["input_file"] * self.is_split)
+        return [] if self.takes_a_recipe else named_paths(self.script, flags)
+
+    @cached_property
     def named_inputs(self) -> list[str]:
-        """The further files and folders that a script with its own flags needs."""
-        paths = [] if self.takes_a_recipe else list(filter(can_travel, named_paths(self.script, self.script_flags)))
+        """Those of them that are sent for that reason alone."""
+        paths = list(filter(can_travel, self.named_paths))
         sent = [*["data"] * (self.macros.get("sends_data") != "false"), *self.inputs]
         return [str(path) for path in paths if not ({*path.parents} & {*paths} or any(map(path.is_relative_to, sent)))]
 
@@ -122,6 +138,10 @@ class Request:
 
     def prediction_settings(self) -> PredictionSettings:
         return make_prediction_settings(self.run, self.values)
+
+    def map_settings(self) -> tuple[MapSettings, list[str]]:
+        """Returns the settings of `job.map`, and the flags that are the script's own."""
+        return read_map_settings(self.run, self.script_flags)
 
     def store(self) -> Store:
         return Store(run_folder(self.run, self.staging))
@@ -159,7 +179,7 @@ def make_request(run: str | None, macros: dict[str, str], flags: list[str]) -> R
 
 
 def split_macros(words: list[str], pool: str | None = None) -> tuple[dict[str, str], list[str]]:
-    switches = {"-w", *(f"--{name}" for name, setting in OWN_FIELDS.items() if setting.type is bool)}
+    switches = {"-w", "--whole_files", *(f"--{name}" for name, setting in OWN_FIELDS.items() if setting.type is bool)}
     macros: dict[str, str] = {}
     rest = []
     pool = defaults.pool({"pool": pool or ""} | dict(word.split("=", 1) for word in words if word.startswith("pool=")))

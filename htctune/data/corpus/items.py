@@ -28,6 +28,10 @@ class Item:
     label: Any = None  # the true one, if the row has it
     is_trained_on: bool = False  # of a row with a label
 
+    @property
+    def record(self) -> dict[str, Any]:
+        return self.row.record
+
 
 @dataclass
 class Corpus:
@@ -78,7 +82,7 @@ class Corpus:
 
     def _rows(self) -> Iterator[Row]:
         layouts = self.layouts()
-        options = replace(read_options(self.settings), whole=True)
+        options = read_options(self.settings, whole=True)
         if is_input := isinstance(self.settings, PredictionSettings):  # which is far more often plain text
             options = replace(options, guesses_conll="tokens" in (options.columns or []))
         read = {fold(name) for layout in replace(self, reads_labels=True).layouts() for name in layout.values()}

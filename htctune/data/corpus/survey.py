@@ -5,19 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from htctune.data.columns import fold
+from htctune.data.columns import chosen_columns, fold
 from htctune.data.corpus.items import Corpus, Item, text_columns
-from htctune.data.formats.writers import as_cell
+from htctune.data.formats.writers import require_writable
 from htctune.data.labels.missing import Numbers, refuse_marks
 from htctune.data.remarks import Remarks
-from htctune.data.rows import no_text
 from htctune.data.tokenization import Tokenization
 from htctune.data.unknown_tokens import TextSample
 from htctune.errors import UserError
 from htctune.settings.prediction import LABEL_COLUMNS, PredictionSettings
-
-MAX_COLUMNS = 10_000
-HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can hold one, but no file can be written with it
 
 
 @dataclass
@@ -43,11 +39,7 @@ class Survey:
     def kept_columns(self, wanted: list[str] | None) -> list[str]:
         if wanted is None:
             return [name for name in self.columns if not any(name in names for names in self.questions)]
-        known = {fold(name): name for name in self.columns}
-        if missing := [name for name in wanted if fold(name) not in known]:
-            found = ", ".join(repr(name[:40]) for name in self.columns[:20])
-            raise UserError(f"--keep_columns names {missing[0]!r}, but the input's columns are {found}.")
-        return list(dict.fromkeys(name if name in self.columns else known[fold(name)] for name in wanted))
+        return chosen_columns(wanted, self.columns)
 
 
 def survey_input(
@@ -91,7 +83,7 @@ def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item])
         row, example = item.row, item.example
         survey.rows += 1
         columns |= dict.fromkeys(row.record)
-        _check_cells(item, len(columns))
+        require_writable(row, len(columns))
         if row.cells and (names := text_columns(row)) not in survey.questions:
             survey.questions.append(names)
         remarks.see_columns([name for name in row.record if name not in row.others], [])
@@ -144,11 +136,3 @@ def _on_training(corpus: Corpus, survey: Survey) -> Iterator[str]:
             "The model lacks checksums of some or all of its training texts, so the kit cannot tell whether it has "
             "trained on these rows. If it has, the scores are too high."
         )
-
-
-def _check_cells(item: Item, columns: int) -> None:
-    if columns > MAX_COLUMNS:
-        raise UserError(f"{item.row.place}: the rows have over {MAX_COLUMNS:,} different columns. Remove some.")
-    for name, cell in item.row.record.items():
-        if HALF_CHARACTER.search(name + as_cell(cell)):
-            raise no_text(item.row.place_of(name))

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-from htctune.data.columns import Layout, is_label_role, match_header, missing_columns
-from htctune.data.formats.tables import HEADER_SEARCH_LINES, Records, above_header, table_rows, wrong_width
+from htctune.data.columns import ANY_COLUMNS, Layout, is_label_role, match_header, missing_columns
+from htctune.data.formats.tables import HEADER_SEARCH_LINES, Records, above_header, own_columns, table_rows, wrong_width
 from htctune.data.rows import MAX_LINE_CHARACTERS, ReadOptions, Row, as_text, read_lines
 from htctune.errors import UserError
 
@@ -29,6 +29,8 @@ def read_delimited(file: IO[bytes], name: str, layouts: list[Layout], options: R
     separators += " " * (is_quoted and not options.separator)
     quote = '"' if options.quote is None else options.quote
 
+    if takes_any := layouts == ANY_COLUMNS:
+        layouts = own_columns([options.columns] if options.columns else _top_cells(top, separators, quote))
     if options.columns:
         separator = _separator_for(len(options.columns), top, separators, quote, name)
         header, start, remarks, is_spaced = options.columns, 0, [], False
@@ -54,7 +56,7 @@ def read_delimited(file: IO[bytes], name: str, layouts: list[Layout], options: R
     texts = [position for role, position in positions.items() if is_from_r and not is_label_role(role)]
     parsed = _without_bare_na(records(quote, escapes), texts)
     rows = _with_sound_quotes(parsed, separator + " " * is_spaced, len(header), options)
-    may_end_empty = options.refuses_ambiguous_rows and len(header) - 1 not in positions.values()
+    may_end_empty = options.refuses_ambiguous_rows and (takes_any or len(header) - 1 not in positions.values())
     checked = _of_even_width(rows, header, may_end_empty, keeps_empty=options.whole)
     yield from table_rows(checked, header, layouts, name, remarks, options)
 
@@ -64,6 +66,14 @@ def is_header(line: str, layouts: list[Layout]) -> bool:
     is_quoted = QUOTED_HEADER.fullmatch(line.rstrip())
     splits = (_split(line[:10_000], separator, '"') for separator in "\t,;|" + " " * bool(is_quoted))
     return any((is_quoted or cells[1:]) and match_header(cells, layouts, "The header") for cells in splits)
+
+
+def _top_cells(top: list[str], separators: str, quote: str) -> list[list[str]]:
+    """Splits the lines by the first one's separator. If it has none, the table has a single column."""
+    lines = [line for line in top if line.strip() and not line.startswith("sep=")]
+    separator = max(separators, key=lambda each: len(_split("".join(lines[:1]), each, quote)))
+    cells = [_split(line, separator, quote) for line in lines]
+    return cells if cells and cells[0][1:] else cells[:1]
 
 
 def _has_row_names(lines: list[str], width: int, separator: str, quote: str, is_quoted: bool) -> bool:

@@ -24,7 +24,7 @@ TEXT_ROLES = {"text", "prompt", "words"}
 SPLITS = ("train", "training", "test", "dev", "val", "valid", "validation")
 
 
-def read_options(settings: Settings, rules: Rules = NEW_RUN) -> ReadOptions:
+def read_options(settings: Settings, rules: Rules = NEW_RUN, whole: bool = False) -> ReadOptions:
     return ReadOptions(
         settings.columns,
         *settings.table_characters(),
@@ -32,6 +32,7 @@ def read_options(settings: Settings, rules: Rules = NEW_RUN) -> ReadOptions:
         decoding_errors=rules.decoding_errors,
         refuses_ambiguous_rows=rules.refuses_ambiguous_rows,
         knows_exports=rules.knows_exports,
+        whole=whole,
     )
 
 
@@ -121,10 +122,14 @@ def _read_folder(folder: Path, layouts: list[Layout], options: ReadOptions) -> I
         if subfolders[1:] and subfolders[0].lower() in SPLITS and not options.whole:
             raise UserError(f"{folder} has the subfolder {subfolders[0]}, which is no class. Name one such subfolder.")
         layout = _layout_among(layouts, {*TEXT_ROLES, "label"}, f"{folder}: a folder of documents", "Give a table.")
-        with _opened(path, options) as file:
-            text = as_text(file, options).read(MAX_LINE_CHARACTERS)
+        text = read_document(path, options)
         cells = {column: "".join(subfolders[:1]) if role == "label" else text for role, column in layout.items()}
         yield Row.of(str(path), {FILE: name.as_posix()} | cells, layout)
+
+
+def read_document(path: Path, options: ReadOptions, most_characters: int = MAX_LINE_CHARACTERS) -> str:
+    with _opened(path, options) as file:
+        return as_text(file, options).read(most_characters)
 
 
 def _layout_among(layouts: list[Layout], roles: set[str], what: str, advice: str) -> Layout:

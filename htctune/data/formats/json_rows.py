@@ -16,6 +16,8 @@ class Number(str):
 
 def with_numbers(value: Any) -> Any:
     """Turns each Number back into an int or a float, for what goes to the model as JSON, where 20 is not "20"."""
+    if type(value) is str:
+        return value
     if isinstance(value, list):
         return [with_numbers(item) for item in value]
     if isinstance(value, dict):

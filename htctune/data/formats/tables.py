@@ -51,6 +51,13 @@ def table_rows(
         raise UserError(f"{last.place}: the last row looks like a total. Remove it, or move it up if it is data.")
 
 
+def own_columns(top: Sequence[Sequence[Any]]) -> list[Layout]:
+    """Finds the header among a table's first lines, if no column is known to look for. A title fills only one cell."""
+    lines = [cells for cells in top if any(map(has_content, cells))]
+    header = next((cells for cells in lines if any(map(has_content, cells[1:]))), lines[0] if lines else ["text"])
+    return [{f"column {name}": str(name) for name in header if has_content(name)}]
+
+
 def _is_total(row: Row) -> bool:
     first = next((str(cell) for cell in row.record.values() if has_content(cell)), "")
     return bool(TOTAL.fullmatch(first.strip()) and re.fullmatch(r"-?[\d.,]+", str(row.cells.get("label")).strip()))

@@ -6,8 +6,8 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-from htctune.data.columns import Layout, match_header, missing_columns
-from htctune.data.formats.tables import HEADER_SEARCH_LINES, Records, above_header, table_rows
+from htctune.data.columns import ANY_COLUMNS, Layout, match_header, missing_columns
+from htctune.data.formats.tables import HEADER_SEARCH_LINES, Records, above_header, own_columns, table_rows
 from htctune.data.rows import ReadOptions, Row, has_content
 from htctune.errors import UserError
 
@@ -28,6 +28,9 @@ def _first_fitting_sheet(file: IO[bytes], name: str, layouts: list[Layout], opti
     import openpyxl
 
     sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+    if layouts == ANY_COLUMNS:
+        tops = ([cells for _, cells in itertools.islice(_records(each, name), HEADER_SEARCH_LINES)] for each in sheets)
+        layouts = own_columns([options.columns] if options.columns else next(filter(None, tops), []))
     widest: list[str] = []
     for sheet in sheets:
         records = _records(sheet, name)

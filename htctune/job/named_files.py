@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from htctune.job.user_modules import code_files, syntax_nodes
+from htctune.storage.archive import fingerprint
 
 CONFIGS, MAX_CONFIG_BYTES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg"), 100_000
 SETTING = re.compile(r"""(?:([\w.-]+)["']?\s*[:=]|^\s*-)\s*["']?([^"'#\n,{}\[\]]+)""", re.MULTILINE)
@@ -50,3 +51,9 @@ def _defaults(script: Path) -> Iterator[tuple[str, str]]:
                 for keyword in (keyword for keyword in node.keywords if keyword.arg == "default"):
                     texts = (each.value for each in ast.walk(keyword.value) if isinstance(each, ast.Constant))
                     yield from ((name.lstrip("-"), text) for text in texts if isinstance(text, str))
+
+
+def checksums_of_named(script: Path, flags: list[str]) -> dict[Path, str]:
+    """Identifies the files and the models among the named paths. Any other folder may be too large to read."""
+    paths = [path for path in named_paths(script, flags) if path.is_file() or any(path.glob("*config.json"))]
+    return {path: fingerprint([path]) for path in paths}
