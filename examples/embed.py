@@ -34,9 +34,8 @@ def main() -> None:
     modes = [key for key, value in chosen.items() if key.startswith("pooling_mode_") and value]
     pooling = str(chosen.get("pooling_mode") or " and ".join(modes) or "mean").removeprefix("pooling_mode_")
     takes_first_token = pooling in ("cls", "cls_token")
-    if set(steps) - {"Transformer", "Pooling", "Normalize"} or not (
-        takes_first_token or pooling in ("mean", "mean_tokens")
-    ):
+    knows_pooling = takes_first_token or pooling in ("mean", "mean_tokens")
+    if not knows_pooling or set(steps) - {"Transformer", "Pooling", "Normalize"}:
         raise htctune.UserError(f"{name} has steps that this script lacks. Call sentence-transformers in `answer`.")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

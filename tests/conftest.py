@@ -20,7 +20,7 @@ POOL_OF_FILE = {"test_pool.py": 2, "test_dag.py": 2, "test_docs.py": 2, "test_an
 # What `make test` runs, apart from the tests in these files that need a pool. `make test-all` runs the rest.
 QUICK = """
     data/ settings/ storage/ resume/test_guard.py resume/test_resume.py test_docs.py test_promises.py test_shape.py
-    predict/test_corpus.py predict/test_predict.py predict/test_scores.py tasks/test_causal.py
+    predict/test_corpus.py predict/test_map.py predict/test_predict.py predict/test_scores.py tasks/test_causal.py
     tasks/test_classification.py tasks/test_every_task.py tasks/test_multi_label.py tasks/test_regression.py
     tasks/test_token_classification.py trainer/test_flat.py trainer/test_kernels.py trainer/test_micro_batches.py
     trainer/test_output_head.py

@@ -77,9 +77,9 @@ def test_bad_input_holds_at_once_and_says_where_to_look(desk):
     desk.wait_for("bad", "Job was held")
     assert desk.attribute(job, "HoldReason") == "The settings or data need a fix. Read the end of logs/bad.err"
     assert desk.attribute(job, "NumJobStarts") == "1"
-    assert "there is no file data/absent.csv" in desk.log("bad", "err")
+    assert "there is no file or folder data/absent.csv" in desk.log("bad", "err")
     status = desk.htctune("status")
-    assert "bad is held. Its input needs a fix: train_file: there is no file data/absent.csv" in status
+    assert "bad is held. Its input needs a fix: train_file: there is no file or folder data/absent.csv" in status
     assert f"condor_rm {job}" in status
 
 

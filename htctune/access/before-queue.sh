@@ -43,6 +43,11 @@ is_on() {
   } | tail -n 1 | grep -Eivq '^is[ =]*.?(false|no|off|0)'
 }
 
+# A project may have a folder by this name already, whose files the job would overwrite.
+if [ ! -f "$results/run.json" ] && [ ! -f "logs/$run.staging" ] && [ -f "$results/metrics.jsonl" ]; then
+  refuse "$results holds results that are not of this kit. Move it away, or choose another run name."
+fi
+
 # HTCondor never deletes a file at home, so a model of another form needs an empty place.
 trap '' INT # Ctrl-C must not leave a move half done
 if [ -d "$results/model" ] || [ -d "$results/predictions" ] || [ -f "$results/.written.jsonl" ]; then

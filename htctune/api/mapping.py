@@ -22,6 +22,7 @@ from htctune.predict.function import Function
 from htctune.predict.loop import PredictionLoop, finish_predictions
 from htctune.predict.saved_answers import Answer
 from htctune.predict.table import Table
+from htctune.settings.flags import without_flags
 from htctune.settings.mapping import MapSettings
 from htctune.storage.store import PREDICTIONS
 
@@ -34,7 +35,7 @@ class Mapping:
 
     def __init__(self, job: BaseJob[MapSettings]) -> None:
         self.job, self.settings, self.began = job, job.settings, slot.began()
-        self.script, self.flags = Path(sys.argv[0]), sys.argv[1:]
+        self.script, self.flags = Path(sys.argv[0]), without_flags(sys.argv[1:], ["input_file"])
         self.input = MapInput(job.settings, find_input(job.settings))
         needs_arrow = self.settings.output_format == "parquet" or self.input.is_parquet
         if needs_arrow and not importlib.util.find_spec("pyarrow"):

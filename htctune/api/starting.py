@@ -10,6 +10,7 @@ from htctune.api.mapping import Mapping
 from htctune.errors import UserError
 from htctune.job.job import S
 from htctune.job.machine import ranks, slot
+from htctune.job.named_files import declared_flags
 from htctune.job.process import prepare_process
 from htctune.log import start_logging
 from htctune.resume.training_job import TrainingJob
@@ -69,9 +70,9 @@ class Job(TrainingJob[S]):
 
     def _read_settings(self, arguments: list[str]) -> Any:
         if issubclass(self.kind, MapSettings):
-            return take_map_settings(arguments, self.kind)
+            return take_map_settings(arguments, declared_flags(Path(sys.argv[0])), self.kind)
         if not issubclass(self.kind, Settings):
-            return take_job_settings(arguments)
+            return take_job_settings(arguments, declared_flags(Path(sys.argv[0])))
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # such as "the new head is untrained"
         if self.own_task:
             raise_all(list(self.own_task.mistakes()))
@@ -95,7 +96,8 @@ def start(settings: type[JobSettings] = JobSettings, task: "type[Task] | None" =
     """Starts the job. From here on, signals and errors end the process with the exit code that train.sub expects.
 
     `settings` declares which flags the kit reads. By default it takes the run's name and the job's own few, and
-    leaves the rest to the script. `task` is a task of your own. With several GPUs, a script that trains runs once for each.
+    leaves the rest to the script. `task` is a task of your own. With several GPUs, the script runs once for each,
+    unless it is one for `job.map`.
     """
     if not issubclass(settings, Settings) and {"-h", "--help"} & set(sys.argv[1:]):
         print(f"Before its own flags, this script takes the run's name: {Path(sys.argv[0]).name} RUN [flags]\n")

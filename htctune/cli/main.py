@@ -43,7 +43,7 @@ PASS_THROUGH = {"ignore_unknown_options": True}
 
 Words = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[RUN] [name=value ...] [--flag ...]", help="train.sub's macros and train.py's flags."),
+    typer.Argument(metavar="[RUN] [name=value ...] [--flag ...]", help="train.sub's macros and the script's flags."),
 ]
 Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN ...]", help="Names, or how they begin. Default: all.")]
 Staging = Annotated[str | None, typer.Option(help="Where else to look for runs. Default: $STAGING.")]
@@ -78,7 +78,7 @@ def _options(
 
 @app.command()
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Default: this folder.")] = Path(),
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Default: this folder.")] = Path(),
     upgrade: Annotated[bool, typer.Option("--upgrade", help="Bring the kit that is there up to date.")] = False,
 ) -> None:
     """Write what a job needs into your project, or into a new folder. Nothing of yours is overwritten."""

@@ -21,6 +21,7 @@ from htctune.log import log
 from htctune.secrets import redact_flags
 from htctune.settings import JobSettings, Settings
 from htctune.settings.declarations import step_of_pause
+from htctune.settings.flags import split_job_flags
 from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.claim import Claim
 from htctune.storage.inventory import Inventory
@@ -96,7 +97,12 @@ class Run:
         self.start.script, self.start.versions = software.script_checksum(), software.versions()
         self.start.activity = "preparing"
         self.began = self.recorded = time.monotonic()
-        record.settings, record.flags, record.job = settings, self.flags, slot.job_id()
+        before = record.starts[-1].flags if step and record.starts and not record.is_prediction else None
+        if before is not None and _own_flags(before) != _own_flags(self.flags):
+            log.warning(f"The steps so far stay as they are. They were taken with other flags: {' '.join(before)}")
+        self.start.flags = self.flags
+        record.settings, record.job = settings, slot.job_id()
+        record.flags = record.flags if self.was_finished else self.flags
         record.staging = str(Path(self.staging).absolute()) if self.staging else ""
         if not self.was_finished:
             self._add_start()
@@ -305,6 +311,10 @@ class Run:
 
     def _blame(self, path: Path, error: OSError) -> Failure:
         return folder_faults.blame(path, error, self.store.folder, self.staging)
+
+
+def _own_flags(flags: list[str]) -> str:
+    return " ".join(split_job_flags(flags)[1])
 
 
 def _is_this_jobs(record: Record | None) -> bool:

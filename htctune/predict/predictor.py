@@ -75,7 +75,8 @@ class Predictor:
                     whole = self.task.join(examples[index], parts, [each for _, each in sorted(found[index].items())])
                     yield index, whole | ({"is_cut": True} if any(part.get("is_truncated") for part in parts) else {})
 
-        without_parts = {index: {} for index in range(len(window)) if index not in examples} | dict(joined([*encoded]))
+        without_parts = dict(joined(list(encoded)))
+        without_parts |= {index: {} for index in range(len(window)) if index not in examples}
         rows = [part for parts in encoded.values() for part in parts]
         # A batch of long texts can outlast the grace period, so a signal is heeded before each token.
         with self.model.register_forward_pre_hook(heed_signal):

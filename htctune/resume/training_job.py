@@ -71,7 +71,7 @@ class TrainingJob(BaseJob[S]):
             from htctune.resume.identity import identity_of
 
             if not self.has_begun:
-                self.begin(identity_of(trainer))
+                self.begin(identity_of(trainer, self.run.pinned()))
             from htctune.resume.resumable import make_resumable  # only once the guard has accepted this Trainer
 
             with tuned_for_slot(self.settings.deterministic):

@@ -36,24 +36,28 @@ def read_settings(arguments: list[str], tasks: Tasks, kind: type[Settings] = Set
     return settings
 
 
-def take_job_settings(arguments: list[str]) -> JobSettings:
+def take_job_settings(arguments: list[str], declared: Collection[str]) -> JobSettings:
     """Takes `RUN` and the job's own flags out of sys.argv, and leaves the rest to the user's script."""
     name = run_name(arguments)
-    taken, sys.argv[1:] = split_job_flags(arguments[1:])
+    taken, sys.argv[1:] = split_job_flags(arguments[1:], declared)
     typed, problems = typed_values(parse_flags(taken))
     raise_all(problems)
     return JobSettings(name, **typed)
 
 
-def split_job_flags(flags: list[str]) -> tuple[list[str], list[str]]:
-    """Splits the flags into the job's own and the script's."""
+def split_job_flags(flags: list[str], declared: Collection[str] = ()) -> tuple[list[str], list[str]]:
+    """Splits the flags into the job's and the script's. Both get one that the script has `declared` too.
+
+    A script's own -w is its alone, since that often stands for its workers.
+    """
     taken, left = [], []
     words = iter(flags)
     for word in words:
-        if word.partition("=")[0] in JOB_SWITCHES + JOB_OPTIONS:
-            taken += [word, next(words, "")] if word in JOB_OPTIONS else [word]
-        else:
-            left.append(word)
+        name = word.partition("=")[0]
+        is_the_jobs = name in JOB_SWITCHES + JOB_OPTIONS and not (name == "-w" and name in declared)
+        group = [word, next(words, "")] if word in JOB_OPTIONS else [word]
+        taken += group if is_the_jobs else []
+        left += group if name in declared or not is_the_jobs else []
     return taken, left
 
 

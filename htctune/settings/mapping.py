@@ -1,6 +1,7 @@
 """The settings of a script that calls `job.map`. All other flags are the script's own."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from htctune.settings.flags import (
     run_name,
     split_job_flags,
     typed_values,
+    without_flags,
 )
 from htctune.settings.mistakes import mistakes_in_tables
 
@@ -45,6 +47,7 @@ class MapSettings(JobSettings):
     def identity(self, own_flags: list[str]) -> dict[str, Any]:
         """Returns all that the flags say about the result, whatever their order."""
         shaping = [name for name, each in declared_in(type(self)).items() if not each.metadata["may_change"]]
+        own_flags = without_flags(own_flags, declared_in(type(self)))
         words = [part for word in redact_flags(own_flags) for part in word.split("=", word.startswith("--"))]
         flags = " ".join(word for group in sorted(by_flag(words), key=lambda group: group[0]) for word in group)
         return {name: value for name in shaping if (value := getattr(self, name))} | {"flags": flags}
@@ -53,21 +56,23 @@ class MapSettings(JobSettings):
         return f"part-0001.{self.output_format}"
 
 
-def take_map_settings(arguments: list[str], kind: type[MapSettings]) -> MapSettings:
+def take_map_settings(arguments: list[str], of_script: Collection[str], kind: type[MapSettings]) -> MapSettings:
     """Takes `RUN` and the flags of `job.map` out of sys.argv, and leaves the rest to the user's script."""
-    settings, sys.argv[1:] = read_map_settings(run_name(arguments), arguments[1:], kind)
+    settings, sys.argv[1:] = read_map_settings(run_name(arguments), arguments[1:], of_script, kind)
     return settings
 
 
 def read_map_settings(
-    run: str, flags: list[str], kind: type[MapSettings] = MapSettings
+    run: str, flags: list[str], of_script: Collection[str], kind: type[MapSettings] = MapSettings
 ) -> tuple[MapSettings, list[str]]:
-    """Returns the settings, and the flags that are the script's own."""
+    """Returns the settings, and the script's own flags. Both get a flag that is declared `of_script` too."""
     declared = declared_in(kind)
-    taken, rest = split_job_flags(flags)
-    own = []
+    taken, rest = split_job_flags(flags, of_script)
+    own: list[str] = []
     for group in by_flag(rest):
-        (taken if group[0].startswith("--") and name_of(group[0]) in declared else own).extend(group)
+        name = name_of(group[0]) if group[0].startswith("--") else ""
+        taken += group if name in declared else []
+        own += group if name not in declared or group[0].partition("=")[0] in of_script else []
     typed, problems = typed_values(parse_flags(taken), declared)
     settings = kind(run, **typed)
     problems += ["job.map needs --input_file, with a pattern in quotes."] * (not settings.input_file)

@@ -31,6 +31,7 @@ class Start:
     versions: dict[str, str] = field(default_factory=dict)
     activity: str = ""  # what it did last: preparing, training, evaluating or testing
     error: str | None = None
+    flags: list[str] | None = None  # those of a script that reads its own, if this start has noted them
 
 
 @dataclass

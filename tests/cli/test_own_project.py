@@ -66,12 +66,13 @@ def write_files(folder, files):
     return folder
 
 
-def write_wheel(folder, name, code="", requires=(), tag="py3-none-any"):
+def write_wheel(folder, name, code="", requires=(), tag="py3-none-any", version="1.0"):
     folder.mkdir(exist_ok=True)
-    with zipfile.ZipFile(folder / f"{name}-1.0-{tag}.whl", "w") as wheel:
-        lines = ["Metadata-Version: 2.1", f"Name: {name}", "Version: 1.0", *(f"Requires-Dist: {x}" for x in requires)]
-        wheel.writestr(f"{name}-1.0.dist-info/METADATA", "\n".join(lines) + "\n")
-        wheel.writestr(f"{name}-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\n")
+    with zipfile.ZipFile(folder / f"{name}-{version}-{tag}.whl", "w") as wheel:
+        lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+        lines += [f"Requires-Dist: {each}" for each in requires]
+        wheel.writestr(f"{name}-{version}.dist-info/METADATA", "\n".join(lines) + "\n")
+        wheel.writestr(f"{name}-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\n")
         wheel.writestr(f"{name}.py", code)
 
 
@@ -150,6 +151,8 @@ def test_check_lists_what_travels_and_fetches_it_once(check, tmp_path):
         ({"requirements-extra.txt": "shout\nancient"}, [], "would replace one that the slot has.*torch<2"),
         ({"requirements-extra.txt": "torch==2.0.0"}, [], "would replace one that the slot has"),
         ({"requirements-extra.txt": "shuot"}, [], "No matching distribution found for shuot"),
+        ({"requirements-extra.txt": "shout=1"}, [], "'shout=1' is no requirement"),
+        ({"results/old/model/config.json": ""}, ["old"], "results/old/model is not of this kit"),
         ({"requirements-extra.txt": "-e ."}, [], "could change unnoticed"),
         ({"../outside.csv": ""}, ["--data", "../outside.csv"], "outside.csv would not reach the job"),
         ({"../x.py": "import htctune"}, ["script=../x.py"], "script= must lie inside this folder"),
@@ -162,7 +165,10 @@ def test_check_finds_what_would_hold_the_job(check, project, files, words, messa
     assert re.search(message, check(OUR_IMAGE, *words, code=2))
 
 
-def test_a_package_without_a_wheel_is_built_if_it_is_plain_python(project, check, tmp_path):
+@pytest.mark.parametrize("older_wheel", [False, True])
+def test_a_release_without_a_wheel_is_built_if_it_is_plain_python(project, check, tmp_path, older_wheel):
+    if older_wheel:
+        write_wheel(tmp_path / "index", "rare", version="0.1")
     backend = "import shutil\ndef build_wheel(to, *_, **__):\n    return shutil.copy(NAME, to).rpartition('/')[2]\n"
     files = {"pyproject.toml": "[build-system]\nrequires = []\nbuild-backend = 'make'\nbackend-path = ['.']"}
     source = write_files(tmp_path / "rare-1.0", files | {"make.py": f"NAME = 'rare-1.0-py3-none-any.whl'\n{backend}"})
@@ -170,6 +176,50 @@ def test_a_package_without_a_wheel_is_built_if_it_is_plain_python(project, check
     subprocess.run(["tar", "-czf", "index/rare-1.0.tar.gz", source.name], cwd=tmp_path, check=True)
     (project / "requirements-extra.txt").write_text("shout\nrare\n")
     assert "rare 1.0" in check(OUR_IMAGE)
+
+
+def test_check_warns_of_a_mistyped_file_and_of_a_script_that_never_saves(check, project):
+    (project / "half.py").write_text("import htctune\njob = htctune.start()\ntrainer.train()\n")
+    output = check(OUR_IMAGE, "script=half.py", "--config", "configs/nope.yaml", "--output", "new.json")
+    assert "never calls job.train" in output and "no file configs/nope.yaml" in output and "new.json" not in output
+
+
+def test_patterns_lists_and_a_configs_own_base_are_found(tmp_path, monkeypatch):
+    files = dict.fromkeys(["x/1.txt", "x/2.txt", "a", "b", "c/base.yaml", *(f"many/{n}.wav" for n in range(101))], "")
+    monkeypatch.chdir(write_files(tmp_path, files | {"c/own.yaml": "base: base.yaml\nclips: 'many/*.wav'"}))
+    flags = ["--files", "x/*.txt", "--both", "a,b", "--config", "c/own.yaml", "--prompt", "a, and so on", "--mark", "*"]
+    found = ["x/1.txt", "x/2.txt", "a", "b", "c/own.yaml", "many", "c/base.yaml"]
+    assert list(map(str, named_paths(tmp_path / "s.py", flags))) == found
+
+
+def test_a_flag_that_the_script_declares_reaches_it(tmp_path):
+    script = tmp_path / "s.py"
+    script.write_text(
+        "import argparse, htctune\njob = htctune.start()\nparser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--deterministic', action='store_true')\nparser.add_argument('-w', '--workers')\n"
+        "print(parser.parse_args(), job.settings.deterministic, job.settings.use_wandb)"
+    )
+    output = Job(tmp_path, "--deterministic -w 4 --checkpoint_minutes 1", script=script).finish().output
+    assert "Namespace(deterministic=True, workers='4') True False" in output
+
+
+DROPOUT = """
+import sys, torch, transformers, htctune
+job = htctune.start()
+from_folder = transformers.AutoModelForSequenceClassification.from_pretrained
+model = from_folder(sys.argv[1], hidden_dropout_prob=float(sys.argv[2]))
+rows = [{"input_ids": torch.tensor([1, 5]), "labels": 0}] * 4
+job.train(transformers.Trainer(model, transformers.TrainingArguments(max_steps=2), train_dataset=rows))
+"""
+
+
+def test_a_finished_run_does_not_take_on_flags_that_it_was_not_trained_with(tmp_path, bert):
+    (tmp_path / "s.py").write_text(DROPOUT)
+    job = Job(tmp_path, str(bert), staging=False, script=tmp_path / "s.py")
+    job.finish("0.1")
+    assert "model's hidden_dropout_prob: was 0.1, is now 0.5" in job.start("0.5").wait(2).output
+    again = job.finish("0.1 --more")
+    assert "were taken with other flags" in again.output and again.record["flags"] == [str(bert), "0.1"]
 
 
 def test_only_inputs_are_found_among_the_flags(tmp_path, monkeypatch):

@@ -82,6 +82,8 @@ def _check_checkpoints_are_left(requests: list[Request], findings: Findings) -> 
     for request in (request for request in requests if not request.is_on("start_over")):
         try:
             inventory = request.inventory()
+            if inventory.has_model and not inventory.record:
+                findings.add("run name", f"{inventory.delivered} is not of this kit. Choose another name.", "problem")
             if inventory.record and inventory.record.checkpoint_step and not inventory.checkpoints:
                 inventory.require_checkpoint(0)
         except UserError as error:

@@ -11,7 +11,7 @@ from htctune.cli.check.findings import Findings
 from htctune.cli.submit import packages
 from htctune.cli.submit.request import Request
 from htctune.errors import UserError
-from htctune.job.named_files import can_travel
+from htctune.job.named_files import absent_paths, can_travel
 from htctune.job.user_modules import helpers_of, modules_of, syntax_nodes
 from htctune.job.wheels import canonical
 
@@ -96,11 +96,13 @@ def _own_files(module: str, importer: Path, own: list[Path]) -> Iterator[Path]:
 def _check_files(request: Request, findings: Findings) -> None:
     if request.named_inputs:
         findings.add("inputs", f"These travel with the job too: {', '.join(request.named_inputs)}.")
+    for name in absent_paths(request.script_flags):
+        findings.add("inputs", f"There is no file {name}. If the script is to read it, check the path.", "warning")
     for path in (path for path in request.named_paths if not can_travel(path)):
         is_shared = "python" in request.macros or (request.staging and path.is_relative_to(request.staging))
         with findings.about("inputs"):
             if not (path.is_absolute() and (is_shared or path.parts[1] in OF_ANY_MACHINE or path == Path("/tmp"))):
                 raise UserError(
-                    f"{path} would not reach the job. Move it into this folder, and name it by a relative path "
+                    f"{path} would not reach the job. It has to lie in this folder, and be named by a relative path "
                     "without commas."
                 )

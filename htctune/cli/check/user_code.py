@@ -6,7 +6,7 @@ from pathlib import Path
 from htctune.cli.check.findings import Findings
 from htctune.cli.check.imports import ADVICE, broken_imports
 from htctune.cli.places import PACKAGE
-from htctune.cli.submit.declaration import trainer_hooks
+from htctune.cli.submit.declaration import saves_checkpoints, trainer_hooks
 from htctune.cli.submit.packages import names_in, requirements, slot_of
 from htctune.cli.submit.request import Request
 from htctune.errors import UserError
@@ -49,6 +49,8 @@ def check_code(request: Request, findings: Findings) -> None:
             raise UserError("\n".join([*broken, ADVICE]))
         if not any("htctune" in imported_names(file) for file in files):
             findings.add("script", f"{script} does not use htctune, so an eviction would lose its work.", "warning")
+        elif not saves_checkpoints(files):
+            findings.add("script", f"{script} never calls job.train, so an eviction would lose its work.", "warning")
         elif "script" in request.macros or files[1:]:
             helpers = f", and so do its helpers: {', '.join(map(str, files[1:]))}" if files[1:] else ""
             findings.add("script", f"{script} compiles{helpers}.")

@@ -22,7 +22,9 @@ REFUSED = {
 def submit_line(name: str, value: str, macros: list[str], pool: str, is_meant: bool = False) -> tuple[str, str]:
     """Returns the line's name and value as HTCondor needs them. Refuses one that would not do what the user means."""
     if not re.fullmatch(r"(\+|my\.)?[a-z_]\w*", name, re.IGNORECASE):
-        raise UserError(f"{name}= is neither a macro of train.sub nor a submit line.")
+        raise UserError(
+            f"{name}= is neither a macro of train.sub nor a submit line. If it is for your script: args='{name}=...'"
+        )
     name = re.sub(r"^my\.", "+", name, flags=re.IGNORECASE)
     if name.lower() in USUAL:
         return name.lower(), value

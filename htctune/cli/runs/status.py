@@ -160,11 +160,12 @@ def _forecast(run: RunView, job: QueuedJob | None) -> str | None:
 
 
 def _progress(run: RunView) -> list[str]:
-    if not (record := run.record) or not record.max_steps:
+    if not (record := run.record) or not (record.max_steps or record.step):
         return []
-    filled = BAR_WIDTH if record.state == "finished" else BAR_WIDTH * record.step // record.max_steps
+    fraction = record.step / record.max_steps if record.max_steps else 0  # a plain loop does not tell its end
+    filled = BAR_WIDTH if record.state == "finished" else int(BAR_WIDTH * fraction)
     return [
-        f"{record.step}/{record.max_steps}{' rows' * record.is_prediction}",
+        f"{record.step}/{record.max_steps or '?'}{' rows' * record.is_prediction}",
         "#" * filled + "-" * (BAR_WIDTH - filled),
         "" if record.loss is None else f"{record.loss:.3f}",
         _last_metric(record),

@@ -38,7 +38,7 @@ class ShardedFunction(Sharded):
         self.settings, self.input = settings, MapInput(settings, files)
         identity = settings.identity(flags) | self.input.pins()
         identity |= {name: getattr(settings, name) for name in ("keep_columns", "output_format")}
-        named = checksums_of_named(request.script, flags).items()
+        named = checksums_of_named(request.script, without_flags(flags, ["input_file"])).items()
         # A job can write to a file that it reaches by its full path.
         identity |= {f"file {path}": checksum for path, checksum in named if path.is_dir() or not path.is_absolute()}
         super().__init__(request, files, identity, f"{safe_name(request.script.stem)[:60] or 'script'}-map")

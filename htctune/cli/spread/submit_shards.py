@@ -20,9 +20,8 @@ from htctune.log import printable
 
 
 def predict(model: str, pattern: str, words: list[str], jobs: int, dry_run: bool, local: bool, no_check: bool) -> None:
-    _spread(
-        partial(ShardedPrediction, run_named(model), pattern, request_to_predict(words)), jobs, dry_run, local, no_check
-    )
+    make = partial(ShardedPrediction, run_named(model), pattern, request_to_predict(words))
+    _spread(make, jobs, dry_run, local, no_check)
 
 
 def map_rows(

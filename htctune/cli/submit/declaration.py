@@ -19,6 +19,17 @@ def kind_of(script: Path) -> Kind:
     return "own"
 
 
+def saves_checkpoints(files: list[Path]) -> bool:
+    """Tells whether any call looks like one by which a job saves. `trainer.train()` takes no trainer."""
+    calls = [node for file in files for node in syntax_nodes(file) if isinstance(node, ast.Call)]
+    methods = {
+        call.func.attr if isinstance(call.func, ast.Attribute) else ast.unparse(call.func)
+        for call in calls
+        if call.args or "trainer" in [keyword.arg for keyword in call.keywords]
+    }
+    return bool(methods & {"train", "begin", "map", "write_predictions"})
+
+
 def trainer_hooks(script: Path) -> list[str] | None:
     """Names the arguments of the script's TokenBudgetTrainer. None means that they cannot be seen."""
     if not script.is_file():

@@ -1,5 +1,6 @@
 """Fetches the packages that a job lacks, as wheels for its slot. job/wheels.py unpacks them there."""
 
+import itertools
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -146,19 +148,38 @@ def _resolve(lines: list[str], slot: Slot, is_local: bool, folder: Path) -> None
     wanted.write_text("\n".join(lines))
     pinned.write_text("\n".join(_placeholder(*package, offered) for package in slot.packages.items()))
     target = ["--only-binary", ":all:"] if is_local else _for_linux(slot.python)
-    tried = set()
-    while output := _pip("download", "--dest", folder, "--find-links", offered, "-r", wanted, "-c", pinned, *target):
-        lacking = re.search(r"No matching distribution found for (.+)", output)
-        if not lacking or lacking[1] in tried:
-            raise _refusal(output)
-        tried.add(lacking[1])
-        _build_from_source(lacking[1], offered)
+    own = {name: line for line in lines for name in names_in([line])}
+    tried: set[str] = set()
+    while True:
+        for wheel in folder.iterdir():
+            wheel.unlink()
+        if output := _pip("download", "--dest", folder, "--find-links", offered, "-r", wanted, "-c", pinned, *target):
+            lacking = set(re.findall(r"No matching distribution found for (.+)", output)) - tried
+            if not lacking:
+                raise _refusal(output)
+        else:  # pip goes back to the last release that has a wheel, however old that is
+            chosen = [wheel.name.split("-")[:2] for wheel in folder.glob("*.whl") if IN_IMAGE not in wheel.name]
+            chosen = [each for each in chosen if own.get(canonical(each[0]), each[0]) not in tried]
+            with ThreadPoolExecutor(8) as threads:
+                older = itertools.compress(chosen, threads.map(lambda each: _has_newer(*each), chosen))
+                lacking = {own.get(canonical(name), name) for name, _ in older}
+            if not lacking:
+                return
+        tried |= lacking
+        for requirement in sorted(lacking):
+            _build_from_source(requirement, offered)
+
+
+def _has_newer(name: str, version: str) -> bool:
+    command = [sys.executable, "-m", "pip", "index", "versions", name, "--disable-pip-version-check", "--no-input"]
+    newest = re.match(r"\S+ \((.+)\)", subprocess.run(command, capture_output=True, text=True).stdout)
+    return bool(newest and newest[1] != version)
 
 
 def _build_from_source(requirement: str, offered: Path) -> None:
-    """Some packages have no wheel. One that is plain Python is the same on every machine, and can be built here."""
+    """Some releases have no wheel. One that is plain Python is the same on every machine, and can be built here."""
     with tempfile.TemporaryDirectory(dir=offered.parent) as built:
-        _pip("wheel", "--no-deps", "--wheel-dir", built, requirement)
+        _pip("wheel", "--no-deps", "--use-pep517", "--wheel-dir", built, requirement)
         for wheel in Path(built).glob("*-none-any.whl"):
             shutil.move(wheel, offered / wheel.name)
 
@@ -170,6 +191,8 @@ def _refusal(output: str) -> UserError:
             f"The packages of {EXTRA} conflict with each other, or would replace one that the slot has, such as torch:"
             f"{said}\nName a version that fits."
         )
+    if invalid := re.search(r"Invalid requirement: ('[^']*')", output):
+        return UserError(f"{EXTRA}: {invalid[1]} is no requirement. Write a name, or such as name==1.2.")
     errors = [line.removeprefix("ERROR: ")[:300] for line in output.splitlines() if line.startswith("ERROR")]
     return UserError(
         f"pip could not fetch the packages of {EXTRA}: {(errors or output.splitlines())[-1]}\nIf the name is right, "

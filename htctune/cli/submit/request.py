@@ -13,7 +13,7 @@ from htctune.cli.pool.submit_lines import submit_line
 from htctune.cli.runs.views import inventory_of
 from htctune.cli.submit.declaration import Kind, kind_of
 from htctune.errors import UserError
-from htctune.job.named_files import can_travel, named_paths
+from htctune.job.named_files import can_travel, declared_flags, named_paths
 from htctune.settings import Settings
 from htctune.settings.flags import OWN_FIELDS, as_flags, make_settings, read_values, run_name, without_flags
 from htctune.settings.mapping import MapSettings, read_map_settings
@@ -108,7 +108,7 @@ class Request:
 
     def __post_init__(self) -> None:
         # However W&B is asked for, its key has to travel.
-        if self.is_on("use_wandb") or "-w" in self.script_flags:
+        if self.is_on("use_wandb") or ("-w" in self.script_flags and "-w" not in declared_flags(self.script)):
             self.macros["wandb"] = "true"
 
     def with_values(self, run: str, values: dict[str, Any]) -> "Request":
@@ -141,7 +141,7 @@ class Request:
 
     def map_settings(self) -> tuple[MapSettings, list[str]]:
         """Returns the settings of `job.map`, and the flags that are the script's own."""
-        return read_map_settings(self.run, self.script_flags)
+        return read_map_settings(self.run, self.script_flags, declared_flags(self.script))
 
     def store(self) -> Store:
         return Store(run_folder(self.run, self.staging))

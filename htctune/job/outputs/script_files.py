@@ -62,7 +62,7 @@ def collect(run: Run, folders: list[Path], since: float, has_begun: bool) -> Non
         names += ", ..." * (len(others) > MAX_NAMES)
         log.warning(
             f"{len(others)} new file(s) stay in the slot, and go with it: {names}. "
-            "To keep a file, write it to job.results or to the Trainer's output_dir."
+            "To keep a file, write it to job.results, or to a Trainer's output_dir."
         )
 
 
