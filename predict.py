@@ -4,6 +4,7 @@
     htctune predict my-run 'corpus/*.csv' --jobs 10
 
 This file travels with each job, so change it freely: the image needs no rebuild.
+It shares its loop with `job.map`, which does the same for any function: see docs/own-function.md.
 """
 
 import htctune
