@@ -8,7 +8,7 @@ OLDEST := $(VENV)/oldest
 INSTALLER_TEST := tests/cli/test_install.py::test_install_on_python_3_9_after_ctrl_c_and_upgrade
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-all test-install test-oldest test-container gpu lint docs benchmark benchmark-quality benchmark-prediction benchmark-map benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints
+.PHONY: help install demo pool test test-all test-install test-oldest test-container gpu lint docs benchmark benchmark-quality benchmark-prediction benchmark-map benchmark-coverage benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -76,6 +76,9 @@ benchmark-prediction: $(INSTALLED) ## Speed and memory of predict.py against pip
 benchmark-map: $(INSTALLED) ## Speed and memory of job.map and its examples, against their rivals; DATA= as above
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/rivals sentence-transformers
 	PYTHONPATH=$(abspath $(VENV)/rivals) $(BIN)/python -m benchmarks.mapping --data $(DATA) $(FLAGS)
+
+benchmark-coverage: $(INSTALLED) ## How often the intervals of compare and estimate cover the truth; DATA= as above
+	$(BIN)/python -m benchmarks.coverage --data $(DATA) $(FLAGS)
 
 benchmark-faults: $(INSTALLED) ## Put 200 kills, evictions and damages into real runs
 	$(BIN)/python -m benchmarks.faults $(FLAGS)

@@ -18,8 +18,8 @@ ENCODER, WRITER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolL
 CODEBOOK = """\
 You sort the messages that customers send to a bank. Read the codebook, and answer with one label and nothing else.
 
-Cards: The message is about a physical or virtual card itself. That includes ordering one, its delivery, activating it, \
-its PIN, its expiry, and a card that is lost, stolen, damaged or swallowed by a machine. A payment that was made with a \
+Cards: The message is about a physical or virtual card itself. That includes ordering one, its delivery, using it, \
+its PIN, its expiry, and a card that is lost, stolen, damaged or kept by a machine. A payment that was made with a \
 card does not belong here.
 
 Payments: The message is about buying something. That includes a payment that was declined, is still pending, was \
@@ -28,7 +28,7 @@ charged twice or is not recognised, and it includes refunds, direct debits and t
 Transfers: The message is about moving money between accounts. That includes topping up, sending money to someone, \
 receiving a salary, how long a transfer takes, and cancelling one.
 
-Cash: The message is about notes and coins. That includes withdrawing them, finding a machine, getting the wrong amount, \
+Cash: The message is about notes and coins. That includes withdrawing them, finding a machine, a wrong amount, \
 and paying cash or a cheque in.
 
 Account: The message is about anything else, such as proving an identity, changing personal details, a forgotten \

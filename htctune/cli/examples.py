@@ -13,6 +13,8 @@ EXAMPLES = {
     "export": "htctune export topics --latest",
     "clean": "htctune clean --dry-run",
     "report": "htctune report topics --format latex",
+    "compare": "htctune compare topics-roberta topics",
+    "estimate": "htctune estimate labelled --labels_file sample.csv --id_column id --by year",
     "pack": "htctune pack recipe=recipes/yelp.yaml",
     "selftest": "htctune selftest gpus=2",
 }

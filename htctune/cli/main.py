@@ -51,6 +51,11 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be sent
 NoCheck = Annotated[bool, typer.Option("--no-check", help="Go ahead without the checks.")]
 Jobs = Annotated[int, typer.Option(min=1, max=1000, help="How many jobs share the rows.")]
 InOneProcess = Annotated[bool, typer.Option("--local", help="Do it here, in one process and with no pool.")]
+Format = Literal["table", "markdown", "latex", "csv", "json"]
+Predicted = Annotated[str, typer.Argument(help="A run, a study, or a table with the column `prediction`.")]
+LabelColumn = Annotated[str | None, typer.Option("--label_column", help="Of the true labels. Default: as in training.")]
+IdColumn = Annotated[str | None, typer.Option("--id_column", help="A column that tells the rows apart.")]
+TaskName = Annotated[str | None, typer.Option("--task", help="For a table. Default: by its predictions.")]
 
 app = typer.Typer(
     help="Fine-tune on an HTCondor pool: check before the wait, submit, watch and compare.",
@@ -290,7 +295,7 @@ def clean(
 def report(
     runs: Runs = None,
     sort: Annotated[str | None, typer.Option(help="A column. Default: the task's main metric.")] = None,
-    format: Literal["table", "markdown", "latex", "csv", "json"] = "table",
+    format: Format = "table",
     html: Annotated[Path, typer.Option(help="Where to write the page with the curves.")] = Path("results/report.html"),
     staging: Staging = None,
     by: Annotated[
@@ -325,6 +330,50 @@ def report(
     except OSError as error:
         raise UserError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
     print(f"The curves are in {html}.", file=sys.stderr)
+
+
+@app.command()
+def compare(
+    a: Predicted,
+    b: Predicted,
+    format: Format = "table",
+    label_column: LabelColumn = None,
+    id_column: IdColumn = None,
+    group_column: Annotated[str | None, typer.Option("--group_column", help="Resample such rows together.")] = None,
+    task: TaskName = None,
+) -> None:
+    """Say whether A beats B on the same rows: each score's difference, with its 95% interval."""
+    import_without_torch()
+    from htctune.cli.paper import compare as comparing
+
+    comparing.compare(a, b, id_column, label_column=label_column, group_column=group_column, task=task).show(format)
+
+
+@app.command()
+def estimate(
+    predictions: Predicted,
+    labels_file: Annotated[Path | None, typer.Option("--labels_file", help="A random sample with true labels.")] = None,
+    id_column: IdColumn = None,
+    by: Annotated[str | None, typer.Option(help="A column, such as the year, to estimate for each value of.")] = None,
+    draw: Annotated[int | None, typer.Option(min=1, help="Write a random sample of this size, to be labelled.")] = None,
+    to: Annotated[Path, typer.Option(help="Where to write that sample.")] = Path("sample.csv"),
+    seed: Annotated[int, typer.Option(help="Decides which rows are drawn.")] = 0,
+    format: Format = "table",
+    label_column: LabelColumn = None,
+    encoding: Annotated[str, typer.Option(help="Of the labels' file.")] = "utf-8",
+    task: TaskName = None,
+) -> None:
+    """Give each class's proportion in a corpus, corrected for the model's mistakes with a labelled sample."""
+    import_without_torch()
+    from htctune.cli.paper import estimate as estimating
+
+    flags = {"label_column": label_column, "task": task}
+    if draw and not labels_file:
+        print(printable(estimating.draw(predictions, draw, to, id_column, seed, **flags)))
+    elif labels_file and id_column and not draw:
+        estimating.estimate(predictions, labels_file, id_column, by, encoding, **flags).show(format)
+    else:
+        raise UserError("Give --draw N to get a sample. Once it is labelled, give --labels_file and --id_column.")
 
 
 @app.command(context_settings=PASS_THROUGH)

@@ -142,7 +142,8 @@ def test_a_full_gpu_halves_the_batch_and_a_broken_one_keeps_the_work(tmp_path):
 
 
 def test_vectors_have_a_fixed_size_in_parquet_and_keep_every_digit(tmp_path):
-    body = "import numpy, torch\nreturn [{'a': torch.full((3,), 0.1), 'b': [0.1, 1], 'c': numpy.ones(len(row['text']) + 1), "
+    body = "import numpy, torch\nreturn [{'a': torch.full((3,), 0.1), "
+    body += "'b': [0.1, 1], 'c': numpy.ones(len(row['text']) + 1), "
     body += "'d': numpy.int64(1), 'e': [1, 2], 'f': [0.5] if row['text'] else None} for row in rows]"
     job = job_for(tmp_path, body, form="parquet")
     job.start("", SMALL, At(BATCH, 4)).wait(143)

@@ -67,7 +67,9 @@ def is_worth_watching(runs: list[RunView]) -> bool:
 def describe_whole(plan: ShardPlan) -> str:
     whole = f"{plan.name} is whole: all {sum(plan.rows.values()):,} rows are in {plan.predictions}."
     warnings = [*plan.test.get("remarks", []) * ("scored" in plan.test), *plan.test.get("warnings", [])]
-    return "\n".join([whole, *describe(plan.test), *(f"Warning: {warning}" for warning in warnings)])
+    hint = [f"Counts of predicted labels are biased. To correct them: htctune estimate {plan.name} --draw 300"]
+    lines = [whole, *describe(plan.test), *(f"Warning: {warning}" for warning in warnings)]
+    return "\n".join(lines + hint * bool(plan.classes and "tagging" not in plan.identity))
 
 
 def _of_predictions(runs: list[RunView], queue: dict[str, QueuedJob]) -> Iterator[str]:

@@ -24,7 +24,7 @@ def percentile_interval(values: list[float], groups: int) -> tuple[float, float]
     """Takes the middle of the values, and more than 95% of them if the groups are few (Hesterberg's correction)."""
     from scipy.special import ndtr
 
-    tail = ndtr(-_student(groups))
+    tail = ndtr(-student(groups))
     low, high = np.quantile(values, [tail, 1 - tail])
     return float(low), float(high)
 
@@ -36,7 +36,7 @@ def proportion_interval(score: float, values: list[float], rows: int, groups: in
     """
     from scipy.special import betaincinv, ndtri
 
-    variance = np.var(values) * (_student(groups) / ndtri(TAIL)) ** 2 if groups > 1 else 0
+    variance = np.var(values) * (student(groups) / ndtri(TAIL)) ** 2 if groups > 1 else 0
     size = min(score * (1 - score) / variance, rows) if variance > 1e-12 and 0 < score < 1 else groups
     # A few mistakes cannot show how much the rows of a group are alike. So until there are many, assume the worst.
     evidence = min(score, 1 - score) * groups
@@ -62,15 +62,19 @@ def over_runs(runs: list[Interval]) -> Interval:
     More runs do not make those rows any more typical, so the runs' own margins stay. The margin of Student's t for the
     differences between the runs is added, as independent errors add up.
     """
-    from scipy.special import stdtrit
-
-    scores, count = np.array(runs)[:, 0], len(runs)
     mean, low, high = np.mean(runs, axis=0)
-    margin = stdtrit(count - 1, 1 - TAIL) * scores.std(ddof=1) / np.sqrt(count) if count > 1 else 0
+    margin = margin_between_runs(np.array(runs)[:, 0])
     return float(mean), float(mean - np.hypot(mean - low, margin)), float(mean + np.hypot(high - mean, margin))
 
 
-def _student(groups: int) -> float:
+def margin_between_runs(scores: np.ndarray) -> float:
+    from scipy.special import stdtrit
+
+    count = len(scores)
+    return stdtrit(count - 1, 1 - TAIL) * scores.std(ddof=1) / np.sqrt(count) if count > 1 else 0
+
+
+def student(groups: int) -> float:
     """Gives the number of the bootstrap's standard deviations that a 95% interval needs on each side."""
     from scipy.special import stdtrit
 

@@ -1,0 +1,1 @@
+"""Computes numbers for a paper from files of predictions: paired comparisons and corrected proportions."""

@@ -1,0 +1,152 @@
+"""`htctune compare` and `htctune estimate` give right numbers, and refuse what would make them wrong."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.metrics import f1_score
+
+from htctune.cli.paper.compare import compare
+from htctune.cli.paper.estimate import draw, estimate
+from htctune.errors import UserError
+from htctune.settings import Settings
+from htctune.tasks.metrics.classes import OneLabel
+from htctune.tasks.metrics.corrected import Unlabelled, corrected_mean
+from htctune.tasks.metrics.paired import differences
+from tests.cli.test_command import htctune
+from tests.predict.rows import ROWS, near_copies, read_table, write_csv, write_jsonl
+
+CLASSES = np.array(["+", "b", "c"])  # the first of which a CSV of the kit escapes
+
+
+def made_up(rows, accuracy, seed=0):
+    labels = np.random.default_rng(0).choice(CLASSES, rows, p=[0.1, 0.3, 0.6])
+    guesses = np.where(np.random.default_rng(seed + 1).random(rows) < accuracy, labels, "c")
+    pairs = enumerate(zip(labels.tolist(), guesses.tolist(), strict=True))
+    return [{"id": f"{n:04}", "year": 9 + n % 2, "label": label, "prediction": guess} for n, (label, guess) in pairs]
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_two_tables_are_compared_whatever_their_order(tmp_path):
+    a, b = made_up(300, 0.9), made_up(300, 0.5, seed=1)
+    write_csv(tmp_path / "a.csv", a), write_jsonl(tmp_path / "b.jsonl", b[::-1])
+    accuracy, macro = json.loads(htctune(tmp_path, "compare", "a.csv", "b.jsonl", "--format", "json"))
+    f1s = [f1_score([row["label"] for row in a], [row["prediction"] for row in x], average="macro") for x in (a, b)]
+    assert [macro["a"], macro["b"], macro["difference"]] == pytest.approx([*f1s, f1s[0] - f1s[1]])
+    gains = np.subtract(*([row["label"] == row["prediction"] for row in x] for x in (a, b)), dtype=float)
+    margin = 1.96 * gains.std() / 300**0.5
+    assert [accuracy["low"], accuracy["high"]] == pytest.approx(gains.mean() + np.array([-1, 1]) * margin, abs=0.005)
+    assert "b.jsonl did worse than a.csv in accuracy" in htctune(tmp_path, "compare", "b.jsonl", "a.csv")
+    same = compare("a.csv", "a.csv", None)
+    assert "did not clearly differ" in same.sentence and same.lines[0]["low"] < 0 < same.lines[0]["high"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda rows: rows[1:], "Test both on the same file"),
+        (lambda rows: [rows[0] | {"id": "x"}, *rows[1:]], "b.csv, line 2: a.csv has no such row"),
+        (lambda rows: [rows[0] | {"label": "d"}, *rows[1:]], "no such row with that label"),
+        (lambda rows: [{"label": row["label"], "prediction": "c"} for row in rows[::-1]], "in different orders"),
+        (lambda rows: [{"prediction": "c"} for _ in rows], "Name their column with --label_column"),
+    ],
+)
+def test_other_rows_are_refused(tmp_path, change, message):
+    write_csv(tmp_path / "a.csv", made_up(40, 0.9)), write_csv(tmp_path / "b.csv", change(made_up(40, 0.5)))
+    with pytest.raises(UserError, match=message):
+        compare("a.csv", "b.csv", None)
+
+
+def test_numbers_and_several_labels_are_told_by_their_cells(tmp_path):
+    for name, error in (("a", 0.5), ("b", 1.5)):
+        write_csv(tmp_path / f"{name}.csv", [{"label": n, "prediction": n + error} for n in range(30)])
+        sets = [{"label": "x;y", "prediction": json.dumps(["x", "y"][: 2 * (error < 1)])} for _ in range(30)]
+        write_csv(tmp_path / f"{name}-sets.csv", sets)
+    assert "did better than b.csv in mse: 0.250 against 2.250" in compare("a.csv", "b.csv", None).sentence
+    assert "in micro_f1: 1.000 against 0.000" in compare("a-sets.csv", "b-sets.csv", None).sentence
+
+
+def test_groups_and_seeds_widen_the_interval():
+    def width(accuracies, group_size):
+        def counted(accuracy):
+            metrics = OneLabel(list(CLASSES), Settings(""))
+            for number, row in enumerate(row for row in made_up(100, accuracy) for _ in range(4)):
+                metrics.count(row["label"], row, number // group_size)
+            return metrics
+
+        line = differences(list(map(counted, accuracies)), [counted(0.2)])[0]
+        return line["high"] - line["low"]
+
+    alone = width([0.8], 1)
+    assert width([0.8], 4) == pytest.approx(2 * alone, rel=0.15) and width([0.6, 0.8, 1], 1) > 3 * alone
+
+
+@pytest.mark.parametrize(("share", "recall", "size"), [(0.3, 0.97, 100), (0.06, 0.05, 300), (0.02, 0.8, 200)])
+def test_the_corrected_interval_covers_the_truth(share, recall, size):
+    generator, covered = np.random.default_rng(0), []
+    labels = (generator.random(5000) < share) * 1.0
+    guesses = (generator.random(5000) < np.where(labels, recall, 0.003)) * 1.0
+    for _ in range(1000):
+        sample, rest = np.split(generator.permutation(5000), [size])
+        others = Unlabelled(len(rest), guesses[rest].mean(), guesses[rest].var())
+        _, low, high = corrected_mean(labels[sample], guesses[sample], others, True)
+        covered.append(low <= labels.mean() <= high)
+    assert np.mean(covered) >= 0.93
+
+
+def test_a_drawn_sample_corrects_the_count(tmp_path, capsys):
+    rows = made_up(3000, 0.4)
+    write_csv(tmp_path / "a.csv", [*rows, rows[0] | {"id": "last", "year": 11}])
+    draw("a.csv", 600, tmp_path / "sample.csv", "id", 0)
+    sample = read_table(tmp_path / "sample.csv")
+    assert list(sample[0]) == ["id", "year", "label"] and not any(row["label"] for row in sample)
+    labelled = [
+        {"id": int(row["id"]), "label": rows[int(row["id"])]["label"].upper()} for row in sample if row["id"] < "l"
+    ]
+    lines = estimate("a.csv", write_csv(tmp_path / "done.csv", labelled), "id", "year", "utf-8").lines
+    assert [(line["group"], line["label"]) for line in lines] == [(y, c) for y in ("9", "10", "11") for c in CLASSES]
+    for line in lines[:6]:
+        truth = np.mean([row["label"] == line["label"] for row in rows if str(row["year"]) == line["group"]])
+        assert line["low"] < truth < line["high"] and not line["low"] < line["counted"] < line["high"]
+    assert lines[-1]["estimate"] is None and "'11' has 0" in capsys.readouterr().err
+    with pytest.raises(UserError, match="Give --to a new file"):
+        draw("a.csv", 5, tmp_path / "sample.csv", "id", 0)
+
+
+def test_the_mean_of_numbers_is_corrected(tmp_path):
+    write_csv(tmp_path / "a.csv", [{"id": n, "prediction": n % 7 + 0.5} for n in range(2100)])
+    sample = write_csv(tmp_path / "s.csv", [{"id": n, "label": n % 7 + 10} for n in range(30)])
+    (line,) = estimate("a.csv", sample, "id", None, "utf-8").lines
+    assert line["counted"] == 3.5 and line["estimate"] == pytest.approx(13, abs=0.02) and line["high"] < 13.2
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [({"id": "0001"}, "is also in"), ({"id": "x"}, "no prediction for the id 'x'"), ({"label": "NA"}, "missing value")],
+)
+def test_a_bad_sample_is_refused(tmp_path, row, message):
+    rows = made_up(100, 0.9)
+    write_csv(tmp_path / "a.csv", rows)
+    with pytest.raises(UserError, match=message):
+        estimate("a.csv", write_csv(tmp_path / "s.csv", [*rows[:30], rows[30] | row]), "id", None, "utf-8")
+
+
+def test_a_run_knows_its_texts_and_the_rows_that_were_trained_on(kit, unbroken):
+    shutil.copytree(unbroken.results / "model", kit / "results/topics/model")
+    rows = [{"id": n} | row for n, row in enumerate([*near_copies(ROWS["classification"]), *ROWS["classification"]])]
+    write_csv(kit / "corpus.csv", rows)
+    htctune(kit, "predict", "topics", "corpus.csv", "run=all", "--local", "--no-check", "--keep_columns", "id")
+    htctune(kit, "estimate", "all", "--draw", "60")
+    sample = read_table(kit / "sample.csv")
+    assert all(row["text"] == rows[int(row["id"])]["text"] for row in sample)
+    write_csv(kit / "sample.csv", [rows[int(row["id"])] for row in sample])
+    words = ["estimate", "all", "--labels_file", "sample.csv", "--id_column", "id"]
+    assert "108 row(s) that the model has trained on are left out" in " ".join(htctune(kit, *words).split())
+    assert "On 132 rows" in htctune(kit, "compare", "all", "results/all/predictions")
+    write_csv(kit / "sample.csv", [{"id": row["id"], "label": row["label"]} for row in rows[100:150]])
+    assert "the model has trained on this row" in htctune(kit, *words, code=2)
