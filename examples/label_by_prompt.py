@@ -81,12 +81,14 @@ class Labeller:
     @torch.inference_mode()
     def answer(self, rows: list[dict]) -> list[dict]:
         groups = itertools.groupby(map(self.prompt_of, rows), key=len)
-        return [
+        answers = [
             {"prediction": self.choices[scores.argmax()], "score": scores.max()}
             | {f"score_{choice}": score for choice, score in zip(self.choices, scores, strict=True)}
             for _, prompts in groups
             for scores in self.probabilities(list(prompts))
         ]
+        is_empty = [all(row[name] in (None, "") for name in COLUMN.findall(self.template)) for row in rows]
+        return [dict.fromkeys(each) if empty else each for each, empty in zip(answers, is_empty, strict=True)]
 
 
 def main() -> None:

@@ -101,7 +101,7 @@ class Mapping:
         run = self.job.run
         changed = [name for name, now in self._named_inputs().items() if before.get(name, now) != now]
         if run.was_finished and run.record.starts[-1].script != run.start.script:
-            changed.append(self.script.name)
+            changed.append(f"The code of {self.script.name}")
         if changed:
             raise UserError(
                 f"{changed[0]} has changed since {run.record.run} answered its rows. "

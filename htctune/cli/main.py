@@ -4,6 +4,7 @@ import errno
 import importlib.util
 import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -131,7 +132,10 @@ def submit(
 
 
 def _prediction_in(words: list[str]) -> ShardPlan | None:
-    return ShardPlan.read(name) if (name := name_in(words)) else None
+    """A shard's name stands for its whole prediction, which knows what each shard needs."""
+    name = name_in(words) or ""
+    plan = ShardPlan.read(re.sub(r"-\d+of\d+$", "", name)) if name else None
+    return plan if plan and name in plan.rows else ShardPlan.read(name) if name else None
 
 
 @app.command(context_settings=PASS_THROUGH)

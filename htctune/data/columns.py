@@ -55,6 +55,11 @@ def advice_on_columns(advice_for: Callable[[Sequence[str]], str]) -> Iterator[No
         raise UserError(f"{error} {advice}") from None
 
 
+def named(columns: list[str]) -> list[Layout]:
+    """Asks for these columns, which have no role in any task."""
+    return [{f"column {name}": name for name in columns}]
+
+
 def is_label_role(role: str) -> bool:
     """Tells the roles that a row to predict can do without."""
     return role in ("label", "completion") or role.startswith(MARK)

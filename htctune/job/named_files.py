@@ -42,8 +42,9 @@ def checksums_of_named(script: Path, flags: list[str]) -> dict[Path, str]:
 
 def absent_paths(flags: list[str]) -> list[str]:
     """Lists the flags' values that look like a file to read, but name none."""
-    values = [value for name, value in _given(flags) if not IS_WRITTEN.search(name) and "://" not in value]
-    return [value for value in values if value.endswith(CONFIGS + TABLES) and not _paths_in(value)]
+    given = [(name, value) for name, value in _given(flags) if not IS_WRITTEN.search(name) and "://" not in value]
+    values = [value for name, value in given if value.endswith(CONFIGS + TABLES) or name.endswith("file")]
+    return [value for value in values if not _paths_in(value)]
 
 
 def declared_flags(script: Path) -> set[str]:

@@ -57,10 +57,14 @@ class Function:
     def _call(self, rows: list[Row]) -> Any:
         self.is_running = True
         try:
-            answers = self.answer([self.for_function(row) for row in rows])
-            return list(answers) if isinstance(answers, Iterator) else answers
+            given = [self.for_function(row) for row in rows]
+            answers = self.answer(seen := given.copy())
+            answers = list(answers) if isinstance(answers, Iterator) else answers
         finally:
             self.is_running = False
+        if (order := list(map(id, seen))) != (own := list(map(id, given))) and sorted(order) == sorted(own):
+            raise UserError("It has changed the order of its rows. To sort them, give sort_by= to job.map.")
+        return answers
 
     def _sort_key(self, row: Row) -> Any:
         assert self.sort_by

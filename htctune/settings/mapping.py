@@ -1,5 +1,6 @@
 """The settings of a script that calls `job.map`. All other flags are the script's own."""
 
+import difflib
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -74,6 +75,9 @@ def read_map_settings(
         taken += group if name in declared else []
         own += group if name not in declared or group[0].partition("=")[0] in of_script else []
     typed, problems = typed_values(parse_flags(taken), declared)
+    for flag in {word.partition("=")[0] for word in own if word.startswith("--")} - set(of_script):
+        nearest = difflib.get_close_matches(name_of(flag), ["keep_columns", "output_format", "whole_files"], 1, 0.88)
+        problems += [f"There is no flag {flag}. Did you mean --{name}?" for name in nearest]
     settings = kind(run, **typed)
     problems += ["job.map needs --input_file, with a pattern in quotes."] * (not settings.input_file)
     problems += ["job.map has no curves for W&B. Leave that flag out."] * settings.use_wandb

@@ -116,10 +116,11 @@ def test_a_failing_row_is_named_and_a_mended_script_goes_on(tmp_path):
         ("return [{'a': object()} for row in rows]", "line 2: the answer holds a value of the type object"),
         ("return [{'a': chr(0xD800)} for row in rows]", "half of a character"),
         ("assert len(rows) == 1", "failed on the batch of 8 row(s)"),
+        ("rows.reverse(); return rows", "changed the order of its rows"),
         ("sys.exit(0)", "line 2: SystemExit"),
         ("raise RuntimeError('CUDA error: out of memory')", "line 2: The GPU ran out of memory"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_wrong_answer_is_a_clear_error(tmp_path, body, message):
     failed = job_for(tmp_path, body).start().wait(2)
@@ -166,18 +167,39 @@ TWO_ROWS = [{"id": "1", "text": "a, b"}, {"id": "2", "text": "é"}]
         ("a.csv", '\ufeffid,text\r\n1,"a, b"\r\n\r\n2,é\r\n', ""),
         ("a.csv", "sep=;\nid;text\n1;a, b\n2;é\n", ""),
         ("a.csv", 'My title,\n,\nid,text\n1,"a, b"\n2,é\n', ""),
+        ("a.csv", "Survey of 2024\n\nid;text\n1;a, b\n2;é\n", ""),
+        ("a.csv", 'Exported,2024-01-01\nid,text\n1,"a, b"\n2,é\n', "--keep_columns id,text"),
         ("a.tsv", "id\ttext\n1\ta, b\n2\té\n", ""),
         ("a.txt", "id\ttext\n1\ta, b\n2\té\n", ""),
         ("a.dat", "1|a, b\n2|é\n", "--columns id text"),
         ("a.csv", 'id,text\n1,"a, b"\n2,é\n'.encode("cp1252"), "--encoding cp1252"),
         ("a.json", json.dumps(TWO_ROWS), ""),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_table_is_read_as_people_save_it(tmp_path, name, content, flags):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     found = predictions(job_for(tmp_path, SEEN, source=tmp_path / name).finish(flags).results)
     assert found == [row | {"seen": repr(row)} for row in TWO_ROWS]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ("3,c\n4,d\n", "cannot tell whether the header is '3', 'c'"),
+        ("Title,,\nBy Ann,today,\nid,text,x\n1,a,b\n2,c,d\n", "cannot tell whether the header is 'By Ann'"),
+        ("id,body\n3,c\n", "has other columns than the files before it"),
+        ("Text, ID\ncc, 3\n", None),
+    ],
+)
+def test_tables_need_one_clear_header(tmp_path, second, message):
+    (tmp_path / "1.csv").write_text("id,TEXT\n1,a\n")
+    (tmp_path / "2.csv").write_text(second)
+    process = job_for(tmp_path, source=tmp_path / "?.csv").start().wait(2 if message else 0)
+    if message:
+        assert message in process.output
+    else:
+        assert predictions(process.results)[1] == {"id": "3", "TEXT": "cc", "length": 2}
 
 
 def test_numbers_dates_and_lines_reach_the_function(tmp_path):
@@ -194,6 +216,11 @@ def test_numbers_dates_and_lines_reach_the_function(tmp_path):
         book.active.append(cells)
     book.save(tmp_path / "a.xlsx")
     assert seen(tmp_path / "a.xlsx") == ["{'n': 3, 'day': '2020-01-02 00:00:00'}"]
+    book.create_sheet("Read me", 0).append(["About this file"])
+    book.save(tmp_path / "a.xlsx")
+    job = job_for(tmp_path, SEEN, source=tmp_path / "a.xlsx")
+    assert "several sheets" in job.start().wait(2).output
+    assert predictions(job.finish("--keep_columns n").results)[0]["n"] == 3
     (tmp_path / "a.txt").write_text("one; two\n\n")
     assert seen(tmp_path / "a.txt")[0] == repr({"file": f"{tmp_path}/a.txt", "line": 1, "text": "one; two"})
     (tmp_path / "a.csv").write_text("text\none; two\n")

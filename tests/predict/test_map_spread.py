@@ -58,8 +58,8 @@ def test_a_failing_row_is_named_by_its_own_file_and_only_its_shard_is_sent_again
     assert "all is not whole yet" in htctune(kit, "status") and not (kit / "results/all/predictions").exists()
 
     write_script(kit / "mine.py")
-    output, (shard,) = spread("submit", "all")
-    assert "mine.py has changed" in output and shard.record["starts"][-1]["from_step"] > 0
+    output, (shard,) = spread("submit", "all-2of3")
+    assert "that it imports has changed" in output and shard.record["starts"][-1]["from_step"] > 0
     assert "all 100 rows are in" in htctune(kit, *words) and predictions(kit / "results/all") == EXPECTED
     assert "freed" in htctune(kit, "clean", "all") and not (kit / "results/all/shares").exists()
     write_script(kit / "mine.py", SEEN)
@@ -87,6 +87,15 @@ def test_shards_with_different_keys_are_not_put_together(kit, spread):
     assert "have the keys ['all-1of2']" in htctune(kit, "status") and not (kit / "results/all/predictions").exists()
 
 
+def test_a_name_is_free_as_long_as_no_row_has_an_answer(kit, spread):
+    write_csv(kit / "a.csv", ROWS)
+    write_script(kit / "mine.py", f"assert sys.argv[2] == 'right'\n{LENGTHS}")
+    words = ["map", "mine.py", "a.csv", "--jobs", "2", "run=all", "--output_format", "jsonl", "--word"]
+    assert [shard.code for shard in spread(*words, "wrong")[1]] == [2, 2]
+    spread(*words, "right")
+    assert "all 100 rows are in" in htctune(kit, "status") and predictions(kit / "results/all") == EXPECTED
+
+
 def test_mistakes_show_before_the_wait(kit):
     write_script(kit / "mine.py")
     (kit / "a.csv").write_text("id,text\n1,x\n2,y,z\n")
@@ -98,8 +107,9 @@ def test_mistakes_show_before_the_wait(kit):
     assert "does not call htctune.start(htctune.MapSettings)" in refusal("map", "train.py", "b.csv")
     assert "Put the pattern in quotes" in refusal("map", "mine.py", "a.csv", "b.csv")
     assert "a.csv, line 3" in refusal("map", "mine.py", "a.csv", "--no-check")
-    assert "names 'name'" in refusal("map", "mine.py", "b.csv", "--keep_columns", "name", "--no-check")
+    assert "expected the columns 'name'" in refusal("map", "mine.py", "b.csv", "--keep_columns", "name", "--no-check")
     assert "a.csv, line 3" in refusal("check", "script=mine.py", "--input_file", "a.csv")
+    assert "Did you mean --output_format?" in refusal("map", "mine.py", "b.csv", "--output_fromat", "parquet")
     assert not (kit / "results").exists()
 
 

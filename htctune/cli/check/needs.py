@@ -1,6 +1,7 @@
 """Checks that the job will have the packages that its script imports, and the files that its flags name."""
 
 import ast
+import difflib
 import importlib.metadata
 import sys
 import zipfile
@@ -11,7 +12,7 @@ from htctune.cli.check.findings import Findings
 from htctune.cli.submit import packages
 from htctune.cli.submit.request import Request
 from htctune.errors import UserError
-from htctune.job.named_files import absent_paths, can_travel
+from htctune.job.named_files import absent_paths, can_travel, declared_flags
 from htctune.job.user_modules import helpers_of, modules_of, syntax_nodes
 from htctune.job.wheels import canonical
 
@@ -96,6 +97,10 @@ def _own_files(module: str, importer: Path, own: list[Path]) -> Iterator[Path]:
 def _check_files(request: Request, findings: Findings) -> None:
     if request.named_inputs:
         findings.add("inputs", f"These travel with the job too: {', '.join(request.named_inputs)}.")
+    declared = declared_flags(request.script)
+    for flag in (word.partition("=")[0] for word in request.script_flags if word.startswith("--")):
+        if flag not in declared and (nearest := difflib.get_close_matches(flag, declared, 1, 0.85)):
+            findings.add("script", f"{request.script} declares no flag {flag}. Did you mean {nearest[0]}?", "warning")
     for name in absent_paths(request.script_flags):
         findings.add("inputs", f"There is no file {name}. If the script is to read it, check the path.", "warning")
     for path in (path for path in request.named_paths if not can_travel(path)):

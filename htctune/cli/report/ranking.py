@@ -40,6 +40,8 @@ LEGEND = (
 def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     """Returns one row for each run, best first. An unfinished run shows its latest evaluation."""
     records = [(run, _with_flags(run, run.record)) for run in runs if run.record]
+    if records and all(record.is_prediction and not record.metrics for _, record in records):
+        raise UserError("These runs are predictions without scores, so there is nothing to rank. See htctune status.")
     records = [(run, record) for run, record in records if record.metrics or not record.is_prediction]
     if not records:
         raise UserError("No run has started yet. See htctune status.")

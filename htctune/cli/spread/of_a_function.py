@@ -48,7 +48,7 @@ class ShardedFunction(Sharded):
 
     def _accept_new_code(self, plan: ShardPlan) -> None:
         """A script may be mended. But once all shards have finished, no row would get the new one's answer."""
-        changed = f"{self.request.script} has changed since {plan.name} was submitted."
+        changed = f"{self.request.script} or a module that it imports has changed since {plan.name} was submitted."
         if all(map(plan.result_of, plan.rows)):
             raise UserError(f"{changed} Its result stays as it is. To answer the rows anew, give run= a new name.")
         print(f"Warning: {changed} Rows that have an answer keep it. To answer all anew, give run= a new name.")

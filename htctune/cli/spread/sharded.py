@@ -12,7 +12,7 @@ import xxhash
 
 from htctune.cli.pool import condor
 from htctune.cli.pool.transfers import PLACES
-from htctune.cli.runs.views import inventory_of
+from htctune.cli.runs.views import inventory_of, queue_if_reachable
 from htctune.cli.spread.shard_plan import ShardPlan
 from htctune.cli.submit.recall import remember
 from htctune.cli.submit.request import Request, parse_request
@@ -46,7 +46,10 @@ class Sharded(ABC):
         self.request, self.files, self.identity = request, files, identity
         self.starts_over = request.is_on("start_over")
         self.plan = ShardPlan.read(request.run)
-        if self.plan and (changes := changes_between(self.plan.identity, identity)):
+        changes = changes_between(self.plan.identity, identity) if self.plan else ""
+        if self.plan and changes and not self._has_begun(self.plan):
+            self.plan = None
+        elif changes:
             raise UserError(
                 f"{request.run} was begun with another model, input or settings:\n{changes}\nGive run= a new name."
             )
@@ -86,6 +89,11 @@ class Sharded(ABC):
     def named_shards(self, rows: list[int]) -> dict[str, int]:
         digits = len(str(len(rows)))
         return {run_name([f"{self.request.run}-{n:0{digits}}of{len(rows)}"]): each for n, each in enumerate(rows, 1)}
+
+    def _has_begun(self, plan: ShardPlan) -> bool:
+        found = (inventory_of(run, self.request.staging) for run in plan.rows)
+        has_work = plan.predictions.exists() or any(each.has_work or each.has_model for each in found)
+        return has_work or not queue_if_reachable().keys().isdisjoint(plan.rows)
 
     def _unfinished(self, plan: ShardPlan, busy: set[str]) -> list[str]:
         return [run for run in plan.rows if run not in busy and not plan.result_of(run)]

@@ -1,16 +1,17 @@
 """Reads the input of `job.map`: the rows of tables, or files that are one row each."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
 
-from htctune.data.columns import ANY_COLUMNS, chosen_columns
+from htctune.data.columns import ANY_COLUMNS, chosen_columns, fold, named
 from htctune.data.corpus.file_shards import is_file_shard, unpacked
 from htctune.data.formats.compressed import ending_of
 from htctune.data.formats.files import FILE, LINE, READERS, read_document, read_file, read_options
-from htctune.data.formats.json_rows import with_numbers
+from htctune.data.formats.json_rows import read_json, with_numbers
 from htctune.data.formats.writers import Record, as_cell, require_writable
 from htctune.data.remarks import Remarks
 from htctune.data.rows import Row
@@ -42,6 +43,8 @@ class MapInput:
         self.has_files = settings.whole_files or is_file_shard(paths[0]) or self._has_no_table()
         self.tables = [] if self.has_files else paths
         self.is_parquet = {ending_of(path) for path in self.tables} == {".parquet"}
+        self.spellings: dict[str, str] = {}
+        self.first_header: set[str] = set()
         self.scratch: Path | None = None  # where a shard of files can be unpacked
 
     def pins(self) -> dict[str, str]:
@@ -82,7 +85,7 @@ class MapInput:
     def for_function(self, row: Row, columns: list[str]) -> Record:
         """Returns a copy of the row, which the function is free to change."""
         if not self.has_files:
-            return {name: with_numbers(row.record.get(name)) for name in columns}
+            return _Cells({name: with_numbers(row.record.get(name)) for name in columns})
         path = row.cells[PATH]
         is_document = path.suffix.lower() in DOCUMENTS
         return {FILE: str(path)} | ({TEXT: read_document(path, self.options, -1)} if is_document else {})
@@ -117,15 +120,49 @@ class MapInput:
             yield Row(place, {PATH: file}, {}, {FILE: name})
 
     def _rows_of(self, path: Path) -> Iterator[Row]:
-        ending = ending_of(path)
+        ending, kept = ending_of(path), self.settings.keep_columns
         is_plain = ending == ".txt" and not (self.options.columns or self.options.separator)
-        for row in read_file(path, [{TEXT: TEXT}] if is_plain else ANY_COLUMNS, self.options):
+        is_json = READERS.get(ending) is read_json  # whose rows may each have other keys
+        layouts = [{TEXT: TEXT}] if is_plain else named(kept) if kept and not is_json else ANY_COLUMNS
+        names: list[str] = []
+        for row in read_file(path, layouts, self.options):
             row.place = row.record.pop(PLACE, row.place)
             if is_plain and len(row.record) == 1:
                 row.record = {FILE: str(path), LINE: int(row.place.rpartition(" ")[2])} | row.record
             elif ending in (".xlsx", ".dta", ".parquet") and not self.is_parquet:  # as a shard in JSON would have it
                 row.record = {name: _as_in_json(cell) for name, cell in row.record.items()}
+            if list(row.record) != names:
+                if not (names or is_json or kept):
+                    self._require_same_header(path, row)
+                names = list(row.record)
+                spelt = self._spelt_as_before(names)
+            if spelt != names:
+                row.record = dict(zip(spelt, row.record.values(), strict=True))
             yield row
+
+    def _spelt_as_before(self, names: list[str]) -> list[str]:
+        """Makes one column of `Text` in one file and `text` in another."""
+        spelt = [self.spellings.setdefault(fold(name), name) for name in names]
+        return spelt if len(set(spelt)) == len(names) else names
+
+    def _require_same_header(self, path: Path, row: Row) -> None:
+        header = {fold(name) for name in row.record if not re.fullmatch(r"column \d+", name)}
+        self.first_header = self.first_header or header
+        if header != self.first_header:
+            raise UserError(
+                f"{path} has other columns than the files before it: {', '.join(map(repr, row.record))}. Name them "
+                "alike. If some files just have more columns, name those that all have in --keep_columns."
+            )
+
+
+class _Cells(dict):
+    """A row in which a column is also found in another case or spacing, as everywhere in the kit."""
+
+    def __missing__(self, name: str) -> object:
+        for own in self:
+            if isinstance(name, str) and fold(own) == fold(name):
+                return self[own]
+        raise KeyError(name)
 
 
 def _as_in_json(cell: object) -> object:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-from htctune.data.columns import ANY_COLUMNS, Layout, is_label_role, match_header, missing_columns
+from htctune.data.columns import ANY_COLUMNS, Layout, is_label_role, match_header, missing_columns, named
 from htctune.data.formats.tables import HEADER_SEARCH_LINES, Records, above_header, own_columns, table_rows, wrong_width
 from htctune.data.rows import MAX_LINE_CHARACTERS, ReadOptions, Row, as_text, read_lines
 from htctune.errors import UserError
@@ -30,7 +30,7 @@ def read_delimited(file: IO[bytes], name: str, layouts: list[Layout], options: R
     quote = '"' if options.quote is None else options.quote
 
     if takes_any := layouts == ANY_COLUMNS:
-        layouts = own_columns([options.columns] if options.columns else _top_cells(top, separators, quote))
+        layouts = named(options.columns) if options.columns else own_columns(_top_cells(top, separators, quote), name)
     if options.columns:
         separator = _separator_for(len(options.columns), top, separators, quote, name)
         header, start, remarks, is_spaced = options.columns, 0, [], False
@@ -69,11 +69,18 @@ def is_header(line: str, layouts: list[Layout]) -> bool:
 
 
 def _top_cells(top: list[str], separators: str, quote: str) -> list[list[str]]:
-    """Splits the lines by the first one's separator. If it has none, the table has a single column."""
+    """Splits the lines by the separator that most of them have. If none is in half of them, there is one column."""
     lines = [line for line in top if line.strip() and not line.startswith("sep=")]
-    separator = max(separators, key=lambda each: len(_split("".join(lines[:1]), each, quote)))
+
+    def evenness(separator: str) -> tuple[int, int]:
+        widths = [len(_split(line, separator, quote)) for line in lines]
+        if widths and widths[0] == 1:  # a title, or the only column, in whose prose a comma has a space after it
+            widths = [len(_split(line.replace(f"{separator} ", ""), separator, quote)) for line in lines]
+        return max(((widths.count(width), width) for width in widths if width > 1), default=(0, 0))
+
+    separator = max(separators, key=evenness)
     cells = [_split(line, separator, quote) for line in lines]
-    return cells if cells and cells[0][1:] else cells[:1]
+    return cells if cells and (cells[0][1:] or 2 * evenness(separator)[0] >= len(lines)) else cells[:1]
 
 
 def _has_row_names(lines: list[str], width: int, separator: str, quote: str, is_quoted: bool) -> bool:

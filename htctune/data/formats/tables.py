@@ -3,14 +3,17 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from statistics import median_low
 from typing import Any
 
-from htctune.data.columns import Layout, fold, match_header, missing_columns
+from htctune.data.columns import NO_HEADER, Layout, fold, match_header, missing_columns, named
 from htctune.data.rows import ReadOptions, Row, has_content
 from htctune.errors import UserError
 
 HEADER_SEARCH_LINES = 30
 TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
+NO_NAME = re.compile(r"[-+]?\d[\d.,:/ -]*")  # a number or a date
+NAME_A_COLUMN = "Name one or more of your columns in --keep_columns."
 QUALTRICS = re.compile(r"""Response ?ID$|Start ?Date$|\{["']ImportId["']""")
 
 Records = Iterator[tuple[str, Sequence[Any]]]  # the place and the cells of each line
@@ -51,11 +54,21 @@ def table_rows(
         raise UserError(f"{last.place}: the last row looks like a total. Remove it, or move it up if it is data.")
 
 
-def own_columns(top: Sequence[Sequence[Any]]) -> list[Layout]:
-    """Finds the header among a table's first lines, if no column is known to look for. A title fills only one cell."""
-    lines = [cells for cells in top if any(map(has_content, cells))]
-    header = next((cells for cells in lines if any(map(has_content, cells[1:]))), lines[0] if lines else ["text"])
-    return [{f"column {name}": str(name) for name in header if has_content(name)}]
+def own_columns(top: Sequence[Sequence[Any]], name: str) -> list[Layout]:
+    """Finds the header among a table's first lines, if no column is known to look for.
+
+    A title fills only the first cell. The line after it has to name nearly all cells, and with no numbers.
+    """
+    lines = [cells for cells in top if any(map(has_content, cells))] or [["text"]]
+    widths = [sum(map(has_content, cells[1:])) for cells in lines]
+    start = next((number for number, width in enumerate(widths) if width), 0)
+    names = [str(cell) for cell in lines[start] if has_content(cell)]
+    if median_low(widths[start:]) > widths[start] or any(NO_NAME.fullmatch(each.strip()) for each in names):
+        raise UserError(
+            f"{name}: cannot tell whether the header is {', '.join(repr(each[:40]) for each in names[:5])}. "
+            f"{NAME_A_COLUMN} If the table has no header, {NO_HEADER}"
+        )
+    return named(names)
 
 
 def _is_total(row: Row) -> bool:

@@ -6,8 +6,15 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-from htctune.data.columns import ANY_COLUMNS, Layout, match_header, missing_columns
-from htctune.data.formats.tables import HEADER_SEARCH_LINES, Records, above_header, own_columns, table_rows
+from htctune.data.columns import ANY_COLUMNS, Layout, match_header, missing_columns, named
+from htctune.data.formats.tables import (
+    HEADER_SEARCH_LINES,
+    NAME_A_COLUMN,
+    Records,
+    above_header,
+    own_columns,
+    table_rows,
+)
 from htctune.data.rows import ReadOptions, Row, has_content
 from htctune.errors import UserError
 
@@ -30,7 +37,10 @@ def _first_fitting_sheet(file: IO[bytes], name: str, layouts: list[Layout], opti
     sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
     if layouts == ANY_COLUMNS:
         tops = ([cells for _, cells in itertools.islice(_records(each, name), HEADER_SEARCH_LINES)] for each in sheets)
-        layouts = own_columns([options.columns] if options.columns else next(filter(None, tops), []))
+        top, *others = list(filter(None, tops)) or [[]]
+        if others:
+            raise UserError(f"{name} has several sheets, and the first with your columns is read. {NAME_A_COLUMN}")
+        layouts = named(options.columns) if options.columns else own_columns(top, name)
     widest: list[str] = []
     for sheet in sheets:
         records = _records(sheet, name)
