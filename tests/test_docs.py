@@ -11,14 +11,17 @@ from transformers import TrainingArguments
 
 from htctune.cli.main import app
 from htctune.cli.submit.request import MACROS
-from htctune.settings.flags import OWN_FIELDS
+from htctune.settings.flags import OWN_FIELDS, declared_in
+from htctune.settings.mapping import MapSettings
 from htctune.settings.prediction import FIELDS
 from htctune.tasks import TASKS
 from tests.harness import KIT, read_record
 from tests.predict.rows import predictions
 
 PAGES = [KIT / "README.md", KIT / "CHANGELOG.md", KIT / "data/README.md", *sorted((KIT / "docs").glob("*.md"))]
-SOURCE = "".join(path.read_text() for folder in ("htctune", "benchmarks") for path in (KIT / folder).rglob("*.py"))
+SOURCE = "".join(
+    path.read_text() for folder in ("htctune", "benchmarks", "examples") for path in (KIT / folder).rglob("*.py")
+)
 MAKEFILES = (KIT / "Makefile").read_text() + (KIT / "scripts/image.mk").read_text()
 SUBMIT_FILES = "".join(path.read_text() for path in [KIT / "train.sub", *KIT.glob("submit/**/*.sub")])
 COMMAND = typer.main.get_command(app)
@@ -42,6 +45,7 @@ OTHER_PROGRAMS_FLAGS = {
     "dropout",
     "layers",
     "augment",
+    "hub_token",
 }
 
 
@@ -59,10 +63,12 @@ def test_links_files_flags_and_targets_exist(page):
     for name in re.findall(
         r"(?<![\w/])(?:htctune|recipes|scripts|examples|tests|benchmarks|docs|submit)/[\w/-]+\.\w+", text
     ):
+        name = name.removeprefix("htctune/kit/")  # where `init` puts a file whose name a project has taken
         assert (KIT / name).exists() or name in ("submit/NAME.sub", "submit/POOL.sub"), name
     settings = {
         *OWN_FIELDS,
         *FIELDS,
+        *declared_in(MapSettings),
         *(field.name for field in fields(TrainingArguments)),
         "config",
         *OTHER_PROGRAMS_FLAGS,
@@ -75,7 +81,8 @@ def test_links_files_flags_and_targets_exist(page):
 
 def test_every_macro_is_in_train_sub_and_on_the_pools_page():
     for macro in MACROS:
-        assert f"$({macro}" in SUBMIT_FILES and f"`{macro}=" in (KIT / "docs/pools.md").read_text()
+        assert f"$({macro}" in SUBMIT_FILES or macro in ("sends_packages", "image_python")  # of the command alone
+        assert f"`{macro}=" in (KIT / "docs/pools.md").read_text()
 
 
 def test_the_troubleshooting_page_quotes_real_messages():

@@ -12,7 +12,7 @@ from htctune.storage.record import METRICS_FILE
 from htctune.storage.store import Store, run_folder
 
 CODE = Path(__file__).resolve().parents[2]
-TRAIN_PY = [CODE / "htctune/kit/train.py", CODE / "train.py"]  # the first, if the user has a train.py of their own
+TRAIN_PY = ("htctune/kit/train.py", "train.py")  # the first, if the user has a train.py of their own
 STEPS = 100
 SECONDS_PER_START = 90
 EVICTED = 143
@@ -55,7 +55,7 @@ def _train(arguments: list[str], sandbox: Path, staging: str, evict_at: str | No
     sandbox.mkdir(exist_ok=True)
     environment = os.environ | {"STAGING_DIR": staging, "HTCTUNE_MODEL_URL": ""}
     environment["PYTHONPATH"] = os.pathsep.join([str(CODE), *sys.path[1:]])
-    command = [sys.executable, str(next(filter(Path.exists, TRAIN_PY))), *arguments]
+    command = [sys.executable, str(next(CODE / name for name in TRAIN_PY if (CODE / name).exists())), *arguments]
     process = subprocess.Popen(
         command, cwd=sandbox, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

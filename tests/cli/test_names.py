@@ -205,7 +205,7 @@ def test_a_command_that_is_cut_off_says_so_once_and_the_same_command_completes_t
         (f"submit b {SEND} {TINY}", "pathlib:Path.write_bytes", "queue/b"),
         (
             f"predict topics corpus.csv --jobs 2 run=all {SEND}",
-            "htctune.cli.spread.splitting:write_records",
+            "htctune.cli.spread.of_a_model:write_records",
             "queue/all-*",
         ),
         (

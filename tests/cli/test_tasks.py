@@ -24,12 +24,12 @@ def test_check_takes_each_recipe_and_shows_a_row(kit, request, recipe, model, sh
     assert shown in htctune(kit, "check", *flags)
 
 
-def test_check_doubts_a_code_in_each_file_and_says_so_once(kit, bert):
+def test_check_refuses_a_code_among_numbers_until_it_is_explained(kit, bert):
     (kit / "data/rated.csv").write_text("text,label\n" + "held,1\nidle,3\ndone,5\n" * 9 + "running,-999\n")
     flags = "--task regression --model_name_or_path data/other --train_file data/rated.csv --test_file data/rated.csv"
     (kit / "data/other").symlink_to(bert)
-    output = htctune(kit, "check", "image=run.sh", *flags.split())
-    assert output.count("Most numbers lie between") == output.count("Most true numbers lie between") == 1
+    assert "--missing_values -999" in " ".join(htctune(kit, "check", "image=run.sh", *flags.split(), code=2).split())
+    htctune(kit, "check", "image=run.sh", *flags.split(), "--missing_values=-999")
 
 
 def test_the_report_ranks_by_the_tasks_main_metric(kit, tmp_path, bert):

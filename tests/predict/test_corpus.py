@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from htctune.cli.spread.splitting import rows_of_shards
-from htctune.data.corpus.items import input_corpus
+from htctune.data.corpus.items import Item, input_corpus
 from htctune.data.corpus.survey import survey_input
 from htctune.data.formats.writers import not_a_formula
 from htctune.errors import UserError
@@ -230,4 +230,4 @@ def test_words_come_from_conll_lists_or_plain_text(tmp_path, name, content):
     [(["x"] * 8, 4, [2] * 4), (["", "", "x", "", "x", ""], 5, [4, 2]), (["x" * 6, *"xxxxxx"], 2, [1, 6])],
 )
 def test_shares_have_equal_work_and_each_has_a_text(tmp_path, texts, jobs, rows):
-    assert rows_of_shards(*read(tmp_path / "a.txt", "\n".join(texts) + "\n"), jobs) == rows
+    assert rows_of_shards(read(tmp_path / "a.txt", "\n".join(texts) + "\n")[0], Item.characters, jobs) == rows

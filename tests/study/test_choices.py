@@ -278,7 +278,7 @@ def test_mistakes_in_the_file(kit, content, message):
 
 def test_a_dry_run_counts_jobs_steps_and_room_and_writes_nothing(kit, tmp_path):
     grid = {"learning_rate": ["1e-4", "1e-3", "1e-2"], "batch_size": [4, 6, 12]}
-    data = {"predict": "data/sample.csv", "test_file": "data/sample.csv"}
+    data = {"predict": "data/sample.csv", "test_file": "data/sample.csv", "num_train_epochs": 3}
     sweep_of(kit, model_name_or_path="data/model", grid=grid, seeds=2, halving=3, **data)
     before = set(kit.rglob("*"))
     words = ["sweep", "s.yaml", "--dry-run", "image=run.sh", f"staging={tmp_path}"]

@@ -80,7 +80,7 @@ def test_check_says_what_it_cannot_check_and_the_recipe_travels(kit, monkeypatch
     (kit / "mine.yaml").write_text("max_steps: 1\n")
     assert "Only train.py knows its flags" in htctune(kit, "check", *FLAGS.format(".").split(), "image=run.sh")
     monkeypatch.chdir(kit)
-    assert parse_request(["recipe=mine.yaml"]).inputs == ["mine.yaml"]
+    assert parse_request(["recipe=mine.yaml"]).sent == ["data", "mine.yaml"]
 
 
 def test_a_flag_of_ones_own_is_read_recorded_and_fixed(kit, tmp_path, bert):

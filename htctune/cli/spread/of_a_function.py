@@ -58,7 +58,7 @@ class ShardedFunction(Sharded):
         survey = self.input.survey(self.input)
         show_input(self.input.describe(survey), survey.remarks)
         survey.kept_columns(self.settings.keep_columns)  # which refuses a wrong name
-        rows = self.named_shards(rows_of_shards(map(self.input.size_of, self.input), survey.size, jobs))
+        rows = self.named_shards(rows_of_shards(self.input, self.input.size_of, jobs))
         ending = ENDING if self.input.has_files else "parquet" if self.input.is_parquet else "jsonl"
         return ShardPlan(self.request.run, self.identity, rows, [], survey.columns, ending=ending, code=self.code)
 

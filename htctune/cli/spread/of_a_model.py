@@ -12,7 +12,7 @@ from htctune.cli.spread.sharded import Sharded, request_to_spread, safe_name, sh
 from htctune.cli.spread.splitting import rows_of_shards, shards_of
 from htctune.cli.submit.request import Request
 from htctune.data.corpus.input_files import find_input
-from htctune.data.corpus.items import Corpus, input_corpus
+from htctune.data.corpus.items import Corpus, Item, input_corpus
 from htctune.data.corpus.survey import survey_input
 from htctune.data.formats.writers import column_types, write_records
 from htctune.data.unpacking import is_model_archive
@@ -68,8 +68,7 @@ class ShardedPrediction(Sharded):
             names = " and ".join(map(repr, survey.questions[:2]))
             raise UserError(f"The text is in different columns, such as {names}. Name it alike in all files and rows.")
         self.corpus.reads_labels = False
-        sizes = (item.example.characters() if item.example else None for item in self.corpus)
-        rows = self.named_shards(rows_of_shards(sizes, survey.characters, jobs))
+        rows = self.named_shards(rows_of_shards(self.corpus, Item.characters, jobs))
         kept = survey.kept_columns(self.settings.keep_columns)
         plan = ShardPlan(self.request.run, self.identity, rows, kept, survey.used, test={"remarks": survey.remarks})
         plan.labelled, plan.classes = survey.labelled, self.tokenization.class_names()

@@ -1,7 +1,7 @@
 """Cuts a corpus into shards of about equal work."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,20 +10,21 @@ from htctune.cli.spread.shard_plan import ShardPlan
 T = TypeVar("T")
 
 
-def rows_of_shards(sizes: Iterable[int | None], total: int, jobs: int) -> list[int]:
-    """Returns the number of rows in each shard, from each row's size. A row without work has none.
+def rows_of_shards(rows: Iterable[T], size_of: Callable[[T], int | None], jobs: int) -> list[int]:
+    """Returns the number of rows in each shard, reading `rows` twice. A row without work has no size.
 
     Each shard has about the same size, and at least one row with work. So there may be fewer shards than jobs.
     """
-    rows, so_far, last_border = [0], 0, 0
-    for size in sizes:
-        border = so_far * jobs // total
+    total = sum(size_of(row) or 0 for row in rows) or 1
+    counts, so_far, last_border = [0], 0, 0
+    for size in map(size_of, rows):
+        border = min(so_far * jobs // total, jobs - 1)
         if size is not None and border > last_border:
-            rows.append(0)
+            counts.append(0)
             last_border = border
-        rows[-1] += 1
+        counts[-1] += 1
         so_far += size or 0
-    return rows
+    return counts
 
 
 def shards_of(rows: Iterable[T], plan: ShardPlan, paths: dict[str, Path]) -> Iterator[tuple[Path, Iterator[T]]]:

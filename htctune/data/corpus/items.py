@@ -32,6 +32,9 @@ class Item:
     def record(self) -> dict[str, Any]:
         return self.row.record
 
+    def characters(self) -> int | None:
+        return self.example.characters() if self.example else None
+
 
 @dataclass
 class Corpus:

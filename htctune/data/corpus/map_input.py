@@ -28,7 +28,6 @@ TABLES = READERS.keys() - {".conll", ".conllu"}
 @dataclass
 class MapSurvey:
     rows: int
-    size: int  # of all rows, in characters or bytes
     columns: list[str]
     remarks: list[str]
 
@@ -60,11 +59,11 @@ class MapInput:
 
     def survey(self, rows: Iterable[Row]) -> MapSurvey:
         """Checks and counts `rows`, which are all of the input or the first of it."""
-        count = size = 0
+        count = 0
         columns: Record = {}
         remarks = Remarks()
         for row in rows:
-            count, size = count + 1, size + self.size_of(row)
+            count += 1
             columns |= row.record
             require_writable(row, len(columns))
             if row.remarks:
@@ -73,7 +72,7 @@ class MapInput:
                 self.for_function(row, [])  # which refuses a text in another encoding
         if not count:
             raise UserError(f"{self.name} has no rows.")
-        return MapSurvey(count, size, list(columns), remarks.summary()["remarks"])
+        return MapSurvey(count, list(columns), remarks.summary()["remarks"])
 
     def describe(self, survey: MapSurvey) -> str:
         columns = ", ".join(repr(name[:40]) for name in survey.columns[:20])

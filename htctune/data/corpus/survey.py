@@ -23,7 +23,6 @@ class Survey:
     labelled: int = 0
     trained_on: int = 0  # of those
     can_read_labels: bool = True
-    characters: int = 0
     columns: list[str] = field(default_factory=list)  # in the order in which they first appear
     questions: list[list[str]] = field(default_factory=list)  # each set of columns that a text was read from
     used: list[str] = field(default_factory=list)  # those, and all others that the task has read
@@ -89,7 +88,6 @@ def survey_of(corpus: Corpus, tokenization: Tokenization, items: Iterable[Item])
         remarks.see_columns([name for name in row.record if name not in row.others], [])
         if example:
             corpus.task.check_input(example, tokenization)
-            survey.characters += example.characters() - len(example.completion)
             texts.see(replace(example, completion=""))
         if isinstance(item.label, int | float):
             numbers.see(item.label, row.place)
