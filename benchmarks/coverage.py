@@ -70,10 +70,10 @@ def main() -> None:
         for predictions, size in ((models[model], size) for model in ("good", "poor") for size in (50, 300)):
             accuracy = f"{np.mean(predictions == labels):.0%}"
             print_row(name, accuracy, size, *of_estimate(labels, predictions, size, options.trials))
-    print_header("Corpus", "Compared with", "Rows", "Coverage for accuracy", "For macro F1")
-    for name, (labels, models) in sets.items():
-        for model, size in ((model, size) for model in ("similar", "poor") for size in (100, 600)):
-            print_row(name, model, size, *of_compare(labels, models["good"], models[model], size, options.trials))
+    print_header("The good model on the bills, against", "Rows", "Coverage for accuracy", "For macro F1")
+    labels, models = sets["congress_bills.csv"]
+    for model, size in ((model, size) for model in ("similar", "poor") for size in (100, 600)):
+        print_row(model, size, *of_compare(labels, models["good"], models[model], size, options.trials))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 # Four runs of the demo recipe, one for each combination.
 #   htctune sweep recipes/sweep.yaml
-# Expect a validation accuracy near 1.0 at 3e-4, and from 0.67 to 0.88 at 5e-5.
+# Expect a validation accuracy from 0.88 to 0.96. Its 24 rows cannot tell these settings apart.
 config: recipes/demo.yaml
 num_train_epochs: 3
 grid:
