@@ -73,7 +73,9 @@ def test_shards_keep_their_cells_and_their_results_get_one_type(kit, spread):
     pq.write_table(pa.Table.from_pylist(rows), kit / "a.parquet")
     body = "return [{'seen': repr(row), 'v': [1.0, 0.1] if row['n'] > 4 else None} for row in rows]"
     write_script(kit / "mine.py", body)
-    spread("map", "mine.py", "a.parquet", "--jobs", "3", "run=all", "--output_format", "parquet")
+    spread(
+        "map", "mine.py", "a.parquet", "--jobs", "3", "run=all", "--output_format=parquet", "--keep_columns=n,day,sound"
+    )
     assert "all 6 rows are in" in htctune(kit, "status")
     table = pq.read_table(kit / "results/all/predictions")
     assert table.drop("v").to_pylist() == [row | {"seen": repr(row)} for row in rows]

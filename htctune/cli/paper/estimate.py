@@ -150,7 +150,9 @@ def _read_sample(corpus: Predictions, path: Path, id_column: str, encoding: str)
     """Returns each row's place and label, by its id."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path.")
-    rows: list[Row] = [row for row in read_table(path, encoding) if any(map(has_content, row.record.values()))]
+    rows: list[Row] = [
+        row for row in read_table(path, id_column, encoding) if any(map(has_content, row.record.values()))
+    ]
     sample: dict[str, tuple[str, Any]] = {}
     for row in rows:
         key, label = as_id(required_cell(row, id_column), row.place), corpus.label_of(row)

@@ -15,7 +15,7 @@ from htctune.cli.runs.names import run_named
 from htctune.cli.spread.shard_plan import ShardPlan
 from htctune.cli.study.study_plan import Study
 from htctune.cli.submit.recall import recall
-from htctune.data.columns import ANY_COLUMNS, fold, is_label_role
+from htctune.data.columns import fold, is_label_role, named
 from htctune.data.corpus.items import Corpus, input_corpus
 from htctune.data.examples import Example, group_in
 from htctune.data.formats.files import read_file
@@ -32,6 +32,7 @@ from htctune.models.source import find_model
 from htctune.models.training_note import NOTED, texts_of_model
 from htctune.settings import Settings
 from htctune.storage.archive import fingerprint
+from htctune.storage.delivered import is_intact
 from htctune.storage.store import PREDICTIONS, TEST_PREDICTIONS, Store, run_folder
 from htctune.tasks import TASKS, Task
 from htctune.tasks.as_trained import as_trained
@@ -62,7 +63,7 @@ class Predictions:
 
     def __iter__(self) -> Iterator[Row]:
         """Yields the rows that have a prediction, with all of the input's columns if that is still there."""
-        rows = (row for path in self.files for row in read_table(path))
+        rows = (row for path in self.files for row in read_table(path, PREDICTION))
         items = self.corpus if self.corpus else itertools.repeat(None)
         for row, item in zip(rows, items, strict=bool(self.corpus)):
             if PREDICTION not in row.record:
@@ -132,9 +133,9 @@ def find_predictions(name: str, of_a_corpus: bool, **flags: Any) -> list[Predict
     return found
 
 
-def read_table(path: Path, encoding: str = "utf-8") -> Iterator[Row]:
-    """Reads a table whole, and undoes the apostrophe by which the kit keeps a cell of a CSV from being a formula."""
-    for row in read_file(path, ANY_COLUMNS, ReadOptions(encoding=encoding, whole=True)):
+def read_table(path: Path, column: str, encoding: str = "utf-8") -> Iterator[Row]:
+    """Reads a table that has this column, and undoes the apostrophe that the kit puts before a formula."""
+    for row in read_file(path, named([column]), ReadOptions(encoding=encoding, whole=True)):
         row.cells = {}
         for name, cell in row.record.items():
             if isinstance(cell, str) and cell.startswith("'") and path.suffix == ".csv" and FORMULA.match(cell):
@@ -192,6 +193,8 @@ def _of_run(name: str) -> Predictions:
     known = record.settings if record else identity
     found = Predictions(name, files, {each: known.get(each) for each in (*NOTED, "group_column")})
     if "task" in identity and "input" in identity:
+        if record and not is_intact(record, folder):  # so its rows may no longer be in the input's order
+            raise UserError(f"{files[0]} has been changed. To use it as it is, copy it elsewhere and name the copy.")
         with suppress(Failure):
             _add_model_and_input(found, identity)
         if not (found.corpus and found.trained and found.trained.is_complete):

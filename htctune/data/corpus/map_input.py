@@ -122,7 +122,8 @@ class MapInput:
         ending, kept = ending_of(path), self.settings.keep_columns
         is_plain = ending == ".txt" and not (self.options.columns or self.options.separator)
         is_json = READERS.get(ending) is read_json  # whose rows may each have other keys
-        layouts = [{TEXT: TEXT}] if is_plain else named(kept) if kept and not is_json else ANY_COLUMNS
+        has_header = not (is_json or ending == ".parquet")  # which the kept columns help to find
+        layouts = [{TEXT: TEXT}] if is_plain else named(kept) if kept and has_header else ANY_COLUMNS
         names: list[str] = []
         for row in read_file(path, layouts, self.options):
             row.place = row.record.pop(PLACE, row.place)
