@@ -76,10 +76,10 @@ def embed(data: Path, folder: Path, rounds: int, rows: int = 10_000) -> None:
     print(f"The embeddings differ by at most {abs(ours - numpy.load(folder / 'theirs.npy')).max():.0e}.")
 
 
-def label(data: Path, folder: Path, rounds: int, rows: int = 100) -> None:
+def label(data: Path, folder: Path, rounds: int, rows: int = 64) -> None:
     (folder / "codebook.txt").write_text(CODEBOOK)
-    few = write_corpus(WORK["banking77"], data, 16, folder / "few.jsonl")
-    best = min(("1", "4", "16"), key=lambda size: run_rival("label", WRITER, few, size).seconds)
+    few = write_corpus(WORK["banking77"], data, 8, folder / "few.jsonl")
+    best = min(("1", "8"), key=lambda size: run_rival("label", WRITER, few, size).seconds)
     corpus = write_corpus(WORK["banking77"], data, rows, folder / "corpus.jsonl")
     flags = ["--prompt_file", "codebook.txt", "--choices", "Cards,Payments,Transfers,Cash,Account"]
     scripts = {f"pipeline, batch {best}": lambda: run_rival("label", WRITER, corpus, best)}
