@@ -44,10 +44,12 @@ def test_a_save_of_25_seconds_at_the_time_limit_loses_no_step(desk, whole):  # n
 
 
 def test_the_retry_after_a_bad_machine_runs_on_the_other(desk):
-    code = "import os, sys; sys.exit(0 if 'second.test' in open(os.environ['_CONDOR_MACHINE_AD']).read() else 75)"
-    desk.submit("moved", *OTHER, desk.stand_in(code), "rank=HasCHTCStaging")
+    """The job fails on whichever machine it gets first, and would prefer that one again."""
+    code = "import os, sys; sys.exit(75 * ('NumJobCompletions = 0' in open(os.environ['_CONDOR_JOB_AD']).read()))"
+    desk.submit("moved", *OTHER, desk.stand_in(code), "rank=TARGET.Machine =?= MY.MachineAttrMachine0")
     desk.wait_for("moved", "Job terminated.")
-    assert desk.log("moved").count("Job executing") == 2
+    machines = re.findall(r"SlotName: \S*@(\S+)", desk.log("moved"))
+    assert len(machines) == len(set(machines)) == 2, desk.log("moved")
 
 
 @pytest.mark.parametrize("lost", ["staging", "python"])
@@ -110,6 +112,8 @@ def test_a_sweep_whose_jobs_are_made_one_by_one_is_queued_once_and_stops_whole(d
     (desk.folder / "grid.yaml").write_text("grid:\n  seed: [1, 2, 3, 4]\n")
     sweep = ["sweep", "grid.yaml", "--no-check", "pool=local", f"python={desk.pool.python}", SECOND, limit]
     first, *_, last = re.search(r"Submitted (.*) as cluster", desk.htctune(*sweep, *FLAGS.split()))[1].split(", ")
+    digest = desk.run("sh", "-c", 'cat -v "$(condor_q -factory -af JobMaterializeDigestFile)"')
+    assert f"HTCTUNE_PYTHON='{desk.pool.python}'" in digest  # the text that HTCondor makes each job from
     desk.wait_until_training(first)
     assert "4 runs, of which 4 are finished or in the queue" in desk.htctune(*sweep, *FLAGS.split())
     assert "waits to become job" in desk.htctune("stop", last, code=2)
