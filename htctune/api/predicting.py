@@ -14,12 +14,13 @@ from htctune.log import log
 from htctune.models.source import ModelSource
 from htctune.models.training_note import texts_of_model
 from htctune.predict.loop import finish_predictions
-from htctune.predict.output import Output
+from htctune.predict.output import OF_A_MODEL, Output
 from htctune.predict.prediction_precision import precision_so_far
 from htctune.predict.predictor import Predictor
 from htctune.settings.prediction import PredictionSettings
 from htctune.storage.store import PREDICTIONS, TO_SCORE
 from htctune.tasks import Task
+from htctune.tasks.metrics.scoring import hint_at_estimate
 from htctune.tasks.model_tokenization import ModelTokenization
 
 
@@ -59,7 +60,8 @@ def write_predictions(job: Job[PredictionSettings], rows: Input, predictor: Pred
     settings, run = job.settings, job.run
     run.note_device(predictor.device_name, gpus=int(predictor.model.device.type == "cuda"))
     loop = predictor.loop(job, rows.survey.rows)
-    output = Output(predictor.task, rows.corpus, rows.survey, rows.survey.kept_columns(settings.keep_columns))
+    kept, added = rows.survey.kept_columns(settings.keep_columns), predictor.task.prediction_types() | OF_A_MODEL
+    output = Output(rows.corpus, rows.survey, kept, added)
 
     def write(folder: Path) -> None:
         with ExitStack() as files:
@@ -71,3 +73,5 @@ def write_predictions(job: Job[PredictionSettings], rows: Input, predictor: Pred
         run.deliver(write, kind=PREDICTIONS)
     summary = output.summary(predictor.tokenization.max_length, predictor.new_tokens, loop.heed_signal)
     finish_predictions(job, loop, summary | {"precision": predictor.first_precision})
+    if rows.corpus.labels and not (settings.is_shard or settings.tagging):
+        log.info(hint_at_estimate(settings.run))

@@ -12,6 +12,7 @@ from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from htctune.api.starting import Job
+from htctune.data.corpus.split_rows import SplitRows
 from htctune.data.corpus.test_set import read_test_set
 from htctune.data.preparation import prepare
 from htctune.data.reader import Reader
@@ -25,7 +26,7 @@ from htctune.models.export.exporting import export_model
 from htctune.models.loading import gets_new_head, load_for_training
 from htctune.models.precision import detect_hardware
 from htctune.models.source import ModelSource
-from htctune.predict.testing import run_test
+from htctune.predict.testing import after_training
 from htctune.settings import Settings
 from htctune.settings.defaults import defaults_for
 from htctune.storage.migrations import Rules
@@ -39,7 +40,7 @@ from htctune.trainer.training_arguments import arguments_for
 class TrainingData:
     train: Dataset
     validation: Dataset | None
-    test: Callable[[BaseJob], None] | None  # scores the delivered model; for `job.train`
+    test: Callable[[BaseJob], None]  # for `job.train`: scores the delivered model, and writes its predictions
     labels: list[str]  # the classes, if the task has any
     tokenizer: PreTrainedTokenizerBase
     rules: Rules
@@ -52,9 +53,8 @@ def load_data(job: Job[Any], files: DataSource, base: ModelSource, task: Task) -
     This also fills in the settings whose defaults follow from the data and the model, such as the number of epochs.
     """
     settings, tokenization = task.settings, ModelTokenization(base, task, job.rules)
-    folder = job.once(
-        lambda folder: prepare(Reader(files, task, job.rules), tokenization, folder), settings.of_training()
-    )
+    new_reader = partial(Reader, files, task, job.rules)
+    folder = job.once(lambda folder: prepare(new_reader(), tokenization, folder), settings.of_training())
     data = tokenization.open_data(folder)
     data.log_summary(settings)
     job.note(data=data.summary)
@@ -64,15 +64,15 @@ def load_data(job: Job[Any], files: DataSource, base: ModelSource, task: Task) -
     has_new_head = gets_new_head(base, task.head, data.labels)
     _choose_defaults(job, settings, defaults_for(task, len(data.train), tokenization.config, has_new_head))
 
-    test = None
+    test_set = None
     if files.test_pin is not None:  # it is read now, so that a mistake in it shows before the training
         test_set = read_test_set(files, task, tokenization, data)
         log.info(f"Test data: {test_set.survey.describe()}.")
         for remark in test_set.survey.remarks:
             log.warning(remark)
-        test = partial(run_test, test=test_set, trained=tokenization)
-    if test or not task.generates:
+    if test_set or not task.generates:
         task.metrics.require_libraries()
+    test = partial(after_training, trained=tokenization, rows=SplitRows(new_reader, data.keys), test=test_set)
     return TrainingData(data.train, data.validation, test, data.labels, tokenization.tokenizer, job.rules, data.trained)
 
 

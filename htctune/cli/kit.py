@@ -47,10 +47,6 @@ class Upgrade:
         return "\n".join([*lines, *self.broken, *[ADVICE] * bool(self.broken)])
 
 
-def version() -> str:
-    return tomllib.loads((KIT / "pyproject.toml").read_text())["project"]["version"]
-
-
 def write_kit(folder: Path) -> str:
     """Writes what a job needs beside the user's files, and says what it has done."""
     lines, as_written, written = [], _as_written(folder), 0

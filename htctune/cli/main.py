@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -35,7 +35,7 @@ from htctune.errors import FULL_DISK, Failure, UserError, first_line
 from htctune.log import log, printable, size
 from htctune.pools import LARGE_FILE_BYTES
 from htctune.secrets import redact
-from htctune.storage.replacing import Replacer
+from htctune.version import VERSION
 
 WATCH_SECONDS = 5
 AGAIN = "Nothing is lost, and the same command completes the work."
@@ -46,6 +46,7 @@ Words = Annotated[
     list[str] | None,
     typer.Argument(metavar="[RUN] [name=value ...] [--flag ...]", help="train.sub's macros and the script's flags."),
 ]
+Options = Annotated[list[str] | None, typer.Argument(metavar="[name=value ...] [--flag ...]")]
 Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN ...]", help="Names, or how they begin. Default: all.")]
 Staging = Annotated[str | None, typer.Option(help="Where else to look for runs. Default: $STAGING.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be sent, and send nothing.")]
@@ -68,10 +69,8 @@ app = typer.Typer(
 
 
 def _show_version(is_asked_for: bool) -> None:
-    from htctune.cli.kit import version
-
     if is_asked_for:
-        print(f"htctune {version()}")
+        print(f"htctune {VERSION}")
         raise typer.Exit
 
 
@@ -133,9 +132,10 @@ def submit(
 
 def _prediction_in(words: list[str]) -> ShardPlan | None:
     """A shard's name stands for its whole prediction, which knows what each shard needs."""
-    name = name_in(words) or ""
-    plan = ShardPlan.read(re.sub(r"-\d+of\d+$", "", name)) if name else None
-    return plan if plan and name in plan.rows else ShardPlan.read(name) if name else None
+    if not (name := name_in(words)):
+        return None
+    plan = ShardPlan.read(re.sub(r"-\d+of\d+$", "", name))
+    return plan if plan and name in plan.rows else ShardPlan.read(name)
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -158,7 +158,7 @@ def sweep(
 def predict(
     model: Annotated[str, typer.Argument(metavar="MODEL_RUN", help="A run, a study, a model's folder or a Hub id.")],
     pattern: Annotated[str, typer.Argument(help="The file to label, or a pattern in quotes.")],
-    words: Annotated[list[str] | None, typer.Argument(metavar="[name=value ...] [--flag ...]")] = None,
+    words: Options = None,
     jobs: Jobs = 1,
     dry_run: DryRun = False,
     local: InOneProcess = False,
@@ -174,7 +174,7 @@ def predict(
 def map_rows(
     script: Annotated[Path, typer.Argument(help="A script that calls job.map.")],
     pattern: Annotated[str, typer.Argument(help="A table, a folder, or a pattern in quotes.")],
-    words: Annotated[list[str] | None, typer.Argument(metavar="[name=value ...] [--flag ...]")] = None,
+    words: Options = None,
     jobs: Jobs = 1,
     dry_run: DryRun = False,
     local: InOneProcess = False,
@@ -242,7 +242,7 @@ def stop(run: str) -> None:
 @app.command(context_settings=PASS_THROUGH)
 def export(
     run: str,
-    words: Annotated[list[str] | None, typer.Argument(metavar="[name=value ...] [--flag ...]")] = None,
+    words: Options = None,
     best: Annotated[bool | None, typer.Option("--best/--latest", help="Default: the best, if it is tracked.")] = None,
     local: Annotated[bool, typer.Option("--local", help="Do it here, which needs torch.")] = False,
     no_check: NoCheck = False,
@@ -308,7 +308,9 @@ def report(
 ) -> None:
     """Rank the runs, and draw their curves."""
     from htctune.cli.report.comparison import Comparison, with_shards_joined
-    from htctune.cli.report.ranking import LEGEND
+    from htctune.cli.report.html_file import write_page
+    from htctune.cli.report.markup import print_table
+    from htctune.cli.report.page import render_page
 
     views = find_runs(names_and_patterns(runs or []), queue_if_reachable(), staging)
     for view in views:
@@ -316,24 +318,13 @@ def report(
             print(f"{view.name} is left out: {view.problem}", file=sys.stderr)
     comparison = Comparison(with_shards_joined(views), sort, by_run=by == "run", studies=Study.all_here())
     if format == "table":
-        headings, *rows = comparison.texts()
-        table = Table(box=None, pad_edge=False)
-        for name in headings:
-            table.add_column(Text(name), overflow="fold")
-        for row in rows:
-            table.add_row(*map(Text, row))
-        console.print(table, Text(f"\n{LEGEND}"))
+        print_table(comparison.table.texts(for_paper=False, plain_headings=False), comparison.table.legend(), console)
     else:
         print(comparison.as_text(format, by_setting=by == "setting"), end="")
     for warning in comparison.warnings():
         print(f"Warning: {printable(warning)}", file=sys.stderr)
-    try:
-        is_a_file = html.is_file() or (html.parent.is_dir() and not html.exists())  # and not /dev/null, say
-        with Replacer(Path("results")).writing(html.resolve()) if is_a_file else nullcontext(html) as draft:
-            draft.write_text(comparison.as_page(), encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {html}: {error.strerror}. Give --html another path.") from None
-    print(f"The curves are in {html}.", file=sys.stderr)
+    write_page(html, render_page(comparison))
+    print(f"The whole report is in {html}.", file=sys.stderr)
 
 
 @app.command()
@@ -365,17 +356,24 @@ def estimate(
     format: Format = "table",
     label_column: LabelColumn = None,
     encoding: Annotated[str, typer.Option(help="Of the labels' file.")] = "utf-8",
+    html: Annotated[Path, typer.Option(help="With --by: where to write the chart.")] = Path("results/estimate.html"),
     task: TaskName = None,
 ) -> None:
     """Give each class's proportion in a corpus, corrected for the model's mistakes with a labelled sample."""
     import_without_torch()
+    from htctune.cli.paper import chart
     from htctune.cli.paper import estimate as estimating
+    from htctune.cli.report.html_file import write_page
 
     flags = {"label_column": label_column, "task": task}
     if draw and not labels_file:
         print(printable(estimating.draw(predictions, draw, to, id_column, seed, **flags)))
     elif labels_file and id_column and not draw:
-        estimating.estimate(predictions, labels_file, id_column, by, encoding, **flags).show(format)
+        result = estimating.estimate(predictions, labels_file, id_column, by, encoding, **flags)
+        result.show(format)
+        if by:
+            write_page(html, chart.page_of(result, predictions, by))
+            print(f"The chart is in {html}.", file=sys.stderr)
     else:
         raise UserError("Give --draw N to get a sample. Once it is labelled, give --labels_file and --id_column.")
 

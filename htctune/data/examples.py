@@ -29,6 +29,7 @@ class Example:
     entities: list[range] = field(default_factory=list)  # the words that each of the labels covers
     is_labelled: bool = False  # of a row to predict: whether it came with a true label
     group: str = ""  # its value in --group_column
+    id: str = ""  # of a row to score: the user's own name for it, if it has one
 
     def __post_init__(self) -> None:
         if self.characters() > MAX_CHARACTERS:

@@ -52,7 +52,14 @@ class Reader:
         self.remarks, self.overview = Remarks(), Overview()
         self.texts: dict[str, TextSample] = {role: TextSample() for role in self.roles}
 
+    def read_again(self) -> None:
+        """Prepares to read data that has passed its checks before, now with all of its columns."""
+        self.options, self.sees_all_labels = replace(self.options, all_columns=True), False
+
     def examples(self, role: str, counts: Counts) -> Iterator[Example]:
+        return (example for _, example in self.rows(role, counts))
+
+    def rows(self, role: str, counts: Counts) -> Iterator[tuple[Row, Example]]:
         check_label = self.labels.require if role == "validation" and self.sees_all_labels else self.labels.learn
         with advice_on_columns(self.task.advice_for):
             for row in self._rows(role):
@@ -79,7 +86,7 @@ class Reader:
                     self.texts[role].see(example)
                 if not self.task.generates:
                     self.overview.see(example, self.task.true_label(replace(example, remarks=[])))
-                yield example
+                yield row, example
 
     def summary(self) -> dict[str, Any]:
         """Checks the labels as a whole, and describes what has been read."""
@@ -99,7 +106,8 @@ class Reader:
 
     def _rows(self, role: str) -> Iterator[Row]:
         if role not in self.files:
-            return itertools.islice(read_split(self.splits[role], self.layouts, f"{self.name}, {role}"), self.sample)
+            rows = read_split(self.splits[role], self.layouts, f"{self.name}, {role}", self.options.all_columns)
+            return itertools.islice(rows, self.sample)
         return (row for path in self.files[role] for row in read_file(path, self.layouts, self.options))
 
     def _take_group(self, row: Row) -> tuple[Row, str]:
@@ -107,7 +115,7 @@ class Reader:
         columns = dict(row.columns)
         name = columns.pop("group")
         self.remarks.see_columns([name], [])
-        plain = Row(row.place, {role: row.cells[role] for role in columns}, columns)
+        plain = Row(row.place, {role: row.cells[role] for role in columns}, columns, row.record)
         plain.others.update(row.others if name in columns.values() else row.others | {name: row.cells["group"]})
         plain.remarks.extend(row.remarks)
         return plain, group_in(row.cells["group"], row.place_of(name))

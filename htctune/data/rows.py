@@ -58,6 +58,7 @@ class ReadOptions:
     refuses_ambiguous_rows: bool = True
     knows_exports: bool = True
     whole: bool = False  # whether every row and cell is wanted as it stands, the empty ones too
+    all_columns: bool = False  # whether Parquet, which can skip columns, also reads those that the task does not use
     guesses_conll: bool = True  # whether, for a task on words, a .txt or .tsv file is CoNLL
 
 

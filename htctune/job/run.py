@@ -187,6 +187,9 @@ class Run:
         self.start.device = name
         self.start.gpus = self.start.gpus or gpus
 
+    def note_training(self, training: dict[str, Any]) -> None:
+        self.start.training = training
+
     def note_max_steps(self, max_steps: int) -> None:
         self.record.max_steps = max_steps
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from htctune.job.user_modules import code_files
 from htctune.storage.archive import fingerprint
 from htctune.storage.record import Start
+from htctune.version import VERSION
 
 LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "peft", "tokenizers")
 PACKAGE = Path(__file__).parent.parent
@@ -20,23 +21,28 @@ NOT_IN_A_JOB = {"cli", "selftest", "kit"}
 
 @cache
 def script_checksum() -> str:
+    return checksum_of(script) if (script := Path(sys.argv[0])).is_file() else ""
+
+
+def checksum_of(script: Path) -> str:
     """Returns the checksum of the script and of the helper modules that it imports."""
-    script = Path(sys.argv[0])
-    return fingerprint(code_files(script)) if script.is_file() else ""
+    return fingerprint(code_files(script))
 
 
 @cache
 def versions() -> dict[str, str]:
-    """Returns the versions of the kit and its libraries.
-
-    The kit is known by its content, since people change their copy of it.
-    """
-    modules = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in NOT_IN_A_JOB]
-    found = {"htctune": fingerprint(sorted(modules))}
+    """Returns the versions of the kit and its libraries."""
+    found = {"htctune": version_of(PACKAGE)}
     for library in LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             found[library] = importlib.metadata.version(library)
     return found
+
+
+def version_of(package: Path) -> str:
+    """Gives the kit's version with a checksum of that copy of it, since people change theirs."""
+    modules = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in NOT_IN_A_JOB]
+    return f"{VERSION} ({fingerprint(sorted(modules))})"
 
 
 def commit() -> str | None:

@@ -16,14 +16,18 @@ from htctune.tasks.task import Task
 from htctune.trainer.task_loss import Prediction
 
 TRAINED_ON, TRUNCATED = "trained_on", "truncated"
+OF_A_MODEL = {TRUNCATED: "bool"}  # the column that every model adds, beside those of its task
 
 
 class Output:
     def __init__(
-        self, task: Task, corpus: Corpus, survey: Survey, kept: list[str], marks_trained: bool = False
+        self, corpus: Corpus, survey: Survey, kept: list[str], added: dict[str, str], is_test: bool = False
     ) -> None:
+        """`added` has the Arrow type of each column that follows the `kept` ones."""
+        task = corpus.task
+        assert isinstance(task, Task)
         self.corpus, self.survey = corpus, survey
-        self.added = task.prediction_types() | {TRUNCATED: "bool"} | ({TRAINED_ON: "bool"} if marks_trained else {})
+        self.added = added | ({TRAINED_ON: "bool"} if is_test and survey.trained_on else {})
         self.table = Table(kept, list(self.added))
         labels = list(corpus.labels.seen) if corpus.labels else []
         self.scoring = Scoring(task.metrics, labels, corpus.settings) if survey.labelled else None
@@ -34,6 +38,9 @@ class Output:
         self.table.write(path, self._rows(predicted), self._types() if path.suffix == ".parquet" else None)
         if self.counts["rows"] != self.survey.rows:
             raise UserError(f"{self.corpus.name} has changed while it was being read. Put it back as it was.")
+
+    def scores(self, heed_signal: Callable[[], None]) -> dict[str, Any]:
+        return self.scoring.summary(heed_signal) if self.scoring else {}
 
     def summary(
         self, max_length: int, new_tokens: int, heed_signal: Callable[[], None] = lambda: None
@@ -48,7 +55,7 @@ class Output:
             )
         summary: dict[str, Any] = {"rows": survey.rows, "without_text": survey.without_text, "scored": 0}
         summary |= {"truncated": cut, "unfinished": unfinished}
-        summary |= self.scoring.summary(heed_signal) if self.scoring else {}
+        summary |= self.scores(heed_signal)
         for line in describe(summary):
             log.info(line)
         for warning in summary.get("warnings", []):

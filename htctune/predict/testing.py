@@ -1,61 +1,115 @@
-"""Scores the delivered model on the test data, from its folder, as predict.py would."""
+"""What follows the training: the test, its baseline, and the predictions for the validation rows."""
 
-from dataclasses import replace
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-import xxhash
-
+from htctune.data.corpus.items import Item
+from htctune.data.corpus.split_rows import SplitRows
 from htctune.data.corpus.test_set import TestSet
-from htctune.job.checkpoints.side_archive import SideArchive
+from htctune.data.formats.writers import require_writable
+from htctune.errors import UserError
+from htctune.job.checkpoints.side_archive import Paused
 from htctune.job.job import BaseJob
-from htctune.log import log
-from htctune.models.source import ADAPTER_CONFIG, ModelSource
-from htctune.predict.output import Output
-from htctune.predict.prediction_precision import is_ruled_out, precision_so_far
-from htctune.predict.predictor import Predictor
-from htctune.storage.store import TEST_PREDICTIONS
+from htctune.log import log, with_intervals
+from htctune.predict.delivered_model import DeliveredModel
+from htctune.predict.output import OF_A_MODEL, TRUNCATED, Output
+from htctune.predict.table import Table
+from htctune.storage.store import BASELINE_PREDICTIONS, TEST_PREDICTIONS, VALIDATION_PREDICTIONS
+from htctune.tasks.metrics.scoring import BASELINE, loses_to_baseline
 from htctune.tasks.model_tokenization import ModelTokenization
+from htctune.trainer.task_loss import Prediction
+
+BASELINE_BATCH = 1000
 
 
-def run_test(job: BaseJob, test: TestSet, trained: ModelTokenization) -> None:
-    settings, run = trained.task.settings, job.run
-    # Predictions are reused only for the same weights, the same rows and the same way of predicting.
-    ingredients = [run.record.id, job.step, settings.merge_lora, test.pin, settings.max_new_tokens]
-    key = xxhash.xxh64_hexdigest(repr([*ingredients, settings.answer_pattern]).encode())
-    if run.record.test.get("key") == key and (job.results / TEST_PREDICTIONS).exists():
+def after_training(job: BaseJob, trained: ModelTokenization, rows: SplitRows, test: TestSet | None) -> None:
+    model = DeliveredModel(job, trained)
+    if test:
+        _test(job, model, test)
+    if test and "train" in rows.keys and not model.task.generates:
+        _test_baseline(job, model, test, rows)
+    # To generate would take long, and a model that needs --fsdp may not fit one GPU.
+    if "validation" in rows.keys and not (model.task.generates or model.settings.fsdp):
+        try:
+            _predict_validation_rows(job, model, rows)
+        except UserError as error:  # which must not fail a run whose model is delivered
+            log.warning(f"There is no {VALIDATION_PREDICTIONS}. {error}")
+
+
+def _test(job: BaseJob, model: DeliveredModel, test: TestSet) -> None:
+    key, settings = model.key_for(test.pin), model.settings
+    if job.run.record.test.get("key") == key and (job.results / TEST_PREDICTIONS).exists():
         log.info("The model has been tested on this data already.")
         return
-
-    source = _delivered(run.delivered, trained.model, bool(settings.load_in_4bit))
-    # Its template now has the system prompt, and no adapter is to be trained.
-    task = type(trained.task)(replace(settings, system_prompt=None, lora_rank=0))
-    tokenization = ModelTokenization(source, task, trained.rules)
-    tokenization.is_chat = trained.is_chat
-    # A half precision that training was asked for does not count, since predict.py would not know of it.
-    arguments = {name: False for name in ("bf16", "fp16", "tf32") if settings.trainer.get(name) is False}
-    saver = SideArchive(job, f"test-{key}")
-    if is_ruled_out(precision_so_far(saver.resume_from), arguments):  # --start_over would cost the training too
-        saver.resume_from = None
-    arguments["use_cpu"] = bool(settings.trainer.get("use_cpu"))
-    predictor = Predictor(tokenization, arguments, precision_so_far(saver.resume_from))
-    loop = predictor.loop(saver, test.survey.rows)
-    output = Output(task, test.corpus, test.survey, test.survey.columns, marks_trained=bool(test.survey.trained_on))
-    draft = run.claim.private(job.results) / TEST_PREDICTIONS
-    output.write(draft, loop.predicted(test.corpus))
-
-    summary = output.summary(tokenization.max_length, predictor.new_tokens, loop.heed_signal)
-    summary |= {"precision": predictor.first_precision}
-    with run.replacer.writing(job.results / TEST_PREDICTIONS) as final:
-        draft.replace(final)
-    run.note_test(
-        {"key": key, "data": settings.test_file or settings.test_split, "pin": test.pin} | test.seen | summary
+    loop, predictor = model.loop(key, test.survey.rows), model.predictor
+    output = Output(
+        test.corpus, test.survey, test.survey.columns, model.task.prediction_types() | OF_A_MODEL, is_test=True
     )
+    with _writing(job, TEST_PREDICTIONS) as draft:
+        output.write(draft, loop.predicted(test.corpus))
+        summary = output.summary(predictor.tokenization.max_length, predictor.new_tokens, loop.heed_signal)
+    data = {"key": key, "data": settings.test_file or settings.test_split, "pin": test.pin}
+    job.run.note_test(data | test.seen | summary | {"precision": predictor.first_precision})
     log.info(f"Each test row's prediction is in results/{settings.run}/{TEST_PREDICTIONS}.")
 
 
-def _delivered(folder: Path, base: ModelSource, in_4_bits: bool) -> ModelSource:
-    if in_4_bits and (folder / "adapter").exists():  # the merged weights would not fit the GPU
-        return ModelSource("the delivered model", None, folder, pin="", adapter=folder / "adapter", base=base)
-    adapter = folder if (folder / ADAPTER_CONFIG).exists() else None
-    own = ModelSource("", None, folder, pin="") if (folder / "config.json").exists() else base
-    return replace(own, adapter=adapter, name=base.name if own is base else "the delivered model")
+def _test_baseline(job: BaseJob, model: DeliveredModel, test: TestSet, rows: SplitRows) -> None:
+    from htctune.tasks.baseline import BASELINES  # which imports scikit-learn, too slow for every job
+
+    kind, tested = BASELINES.get(model.task.metrics), job.run.record.test
+    is_done = "baseline_rows" in tested and (job.results / BASELINE_PREDICTIONS).exists()
+    if not (kind and tested.get("metrics")) or is_done:
+        return
+    heed_signal, classes = partial(_heed_signal, job), test.corpus.labels.seen if test.corpus.labels else []
+    training = ((item.example, item.label) for item in rows.read("train", heed_signal) if item.example)
+    baseline = kind(training, len(classes))
+
+    def predicted(items: Iterator[Item]) -> Iterator[tuple[Item, Prediction]]:
+        while batch := list(itertools.islice(items, BASELINE_BATCH)):
+            heed_signal()
+            predictions = iter(baseline.predict([item.example for item in batch if item.example]))
+            yield from ((item, next(predictions) if item.example else {}) for item in batch)
+
+    output = Output(test.corpus, test.survey, test.survey.columns, {"prediction": "string"}, is_test=True)
+    with _writing(job, BASELINE_PREDICTIONS) as draft:
+        output.write(draft, predicted(iter(test.corpus)))
+        scores = output.scores(heed_signal).get("metrics", {})
+    metrics = tested["metrics"] | {BASELINE + name.removeprefix("test_"): value for name, value in scores.items()}
+    lost = loses_to_baseline(metrics, model.task.metrics.higher_is_better)
+    told = {name: list(dict.fromkeys([*tested.get(name, []), *lost])) for name in ("warnings", "remarks")}
+    job.run.note_test(tested | told | {"metrics": metrics, "baseline_rows": baseline.rows})
+    log.info(f"The baseline is a linear model on TF-IDF, trained on {baseline.rows:,} of the same training rows.")
+    for line in with_intervals({name: metrics[name] for name in metrics if name.startswith(BASELINE)}).values():
+        log.info(line)
+    for warning in lost:
+        log.warning(warning)
+
+
+def _predict_validation_rows(job: BaseJob, model: DeliveredModel, rows: SplitRows) -> None:
+    columns: dict[str, None] = {}
+    count = 0
+    for item in rows.read("validation", partial(_heed_signal, job)):
+        columns, count = columns | dict.fromkeys(item.record), count + 1
+        require_writable(item.row, len(columns))
+    loop = model.loop(model.key_for("validation"), count)
+    predicted = loop.predicted(rows.read("validation", loop.heed_signal))
+    with _writing(job, VALIDATION_PREDICTIONS) as draft:
+        table = Table(list(columns), [*model.task.prediction_types(), *OF_A_MODEL])
+        table.write(draft, ((item.record, each | {TRUNCATED: "is_cut" in each}) for item, each in predicted), None)
+    log.info(f"Each validation row's prediction is in results/{model.settings.run}/{VALIDATION_PREDICTIONS}.")
+
+
+@contextmanager
+def _writing(job: BaseJob, name: str) -> Iterator[Path]:
+    """Gives a draft in this job's own folder, so that a kill leaves nothing behind in results/RUN."""
+    yield (draft := job.run.claim.private(job.results) / name)
+    with job.run.replacer.writing(job.results / name) as final:
+        draft.replace(final)
+
+
+def _heed_signal(job: BaseJob) -> None:
+    if job.stop_signal:
+        raise Paused

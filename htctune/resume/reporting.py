@@ -1,5 +1,6 @@
 """Passes what Trainer reports on to the job's progress, which goes on across starts."""
 
+import json
 from typing import Any
 
 import torch
@@ -12,7 +13,11 @@ from htctune.job.progress import Progress
 from htctune.job.tracking import open_tensorboard, open_wandb
 from htctune.log import log
 from htctune.sizes import checkpoint_bytes
-from htctune.storage.record import metric_events
+from htctune.storage.record import metric_events, to_json
+
+OF_THE_METHODS = """
+    optim learning_rate lr_scheduler_type warmup_steps weight_decay adam_beta1 adam_beta2 max_grad_norm seed
+""".split()
 
 
 class Reporter(TrainerCallback):
@@ -20,6 +25,7 @@ class Reporter(TrainerCallback):
 
     def __init__(self, trainer: Any, job: BaseJob) -> None:
         self.trainer, self.job = trainer, job
+        self.has_own_optimizer = bool(trainer.optimizer or trainer.optimizer_cls_and_kwargs)
 
     @classmethod
     def replace_reporters(cls, trainer: Any, job: BaseJob) -> None:
@@ -34,10 +40,17 @@ class Reporter(TrainerCallback):
         run.note_max_steps(state.max_steps)
         run.note_device(name, gpus=ranks.count() if args.device.type == "cuda" else 0)
         run.note_activity("evaluating" if trainer.position.owes_evaluation else "training")
+        precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+        arguments = {each: getattr(args, each) for each in OF_THE_METHODS}
+        if self.has_own_optimizer:  # which need not heed the arguments
+            arguments = {"seed": args.seed}
+        run.note_training(json.loads(to_json(arguments)) | {"precision": precision})
         run.open()
         run.save_record()
-        precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
-        log.info(f"Training on {name} in {precision}, with {torch.get_num_threads()} CPU thread(s).")
+        if trainer.position.is_final:
+            log.info("The training is done, so this job takes no step.")
+        else:
+            log.info(f"Training on {name} in {precision}, with {torch.get_num_threads()} CPU thread(s).")
         if args.load_best_model_at_end:
             best = "highest" if args.greater_is_better else "lowest"
             log.info(f"The best model is the one with the {best} {args.metric_for_best_model}.")

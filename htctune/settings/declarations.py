@@ -125,7 +125,8 @@ class Settings(JobSettings):
     )
     trainer: dict[str, Any] = field(default_factory=dict)  # passed on to TrainingArguments
 
-    # Testing a model that generates
+    # Predictions
+    all_scores: bool | None = setting(None, "Add a column score_LABEL for each class to predictions.", may_change=True)
     max_new_tokens: int | None = setting(
         None, "The most tokens to generate. Default: 256, or --max_target_length.", may_change=True, minimum=1
     )

@@ -10,7 +10,7 @@ from htctune.settings.flags import help_for, raise_all, read_values, run_name, t
 from htctune.settings.mistakes import mistakes_in_reading
 
 SHARED = (
-    "model_name_or_path model_revision task max_length system_prompt max_new_tokens answer_pattern "
+    "model_name_or_path model_revision task max_length system_prompt max_new_tokens answer_pattern all_scores "
     "text_column label_column label_columns prompt_column completion_column "
     "encoding columns separator quote token_budget use_cpu bf16 fp16 checkpoint_minutes start_over deterministic"
 ).split()
@@ -50,7 +50,7 @@ class PredictionSettings(Settings):
 
     def identity(self) -> dict[str, Any]:
         shaping = [name for name, field in FIELDS.items() if not field.metadata["may_change"]]
-        values = {name: getattr(self, name) for name in [*shaping, "max_new_tokens"]}
+        values = {name: getattr(self, name) for name in [*shaping, "max_new_tokens", "all_scores"]}
         return {name: value for name, value in values.items() if value or value is False}
 
     def output_name(self, part: int = 1) -> str:

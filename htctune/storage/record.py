@@ -32,6 +32,7 @@ class Start:
     activity: str = ""  # what it did last: preparing, training, evaluating or testing
     error: str | None = None
     flags: list[str] | None = None  # those of a script that reads its own, if this start has noted them
+    training: dict[str, Any] = field(default_factory=dict)  # the precision, and Trainer's main arguments as they were
 
 
 @dataclass

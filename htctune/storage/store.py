@@ -21,7 +21,8 @@ START_OVER = "add --start_over to discard its checkpoints and begin again"
 LOGS = "logs"  # inside a run's folder: a copy of each start's log
 STUDIES = "studies"  # inside results/: what belongs to a whole sweep
 MODEL, PREDICTIONS = "model", "predictions"  # inside a run's folder: what it delivers is one of these
-TEST_PREDICTIONS = "test_predictions.csv"
+TEST_PREDICTIONS, VALIDATION_PREDICTIONS = "test_predictions.csv", "validation_predictions.csv"
+BASELINE_PREDICTIONS = "baseline_predictions.csv"  # for the test rows
 TO_SCORE = "rows_to_score.jsonl"  # in the folder of a shard of a prediction
 CARD = "README.md"  # inside a model's folder
 

@@ -20,7 +20,7 @@ class Classification(Task):
 
     name = "classification"
     sample = "data/sample.csv"
-    own_settings = (*Task.own_settings, "label_smoothing_factor", "class_weights", "fit_head")
+    own_settings = (*Task.own_settings, "label_smoothing_factor", "class_weights", "fit_head", "all_scores")
     column_advice = (
         "Name yours with --text_column and --label_column. Use --task multi_label for a column of 0 and 1 for each "
         "label, and --task causal or --task seq2seq for a model that generates text."
@@ -39,12 +39,14 @@ class Classification(Task):
         return self.model.config.label2id[row["label"]]
 
     def decode(self, logits: "Tensor", rows: list[Encoded]) -> list[Prediction]:
-        scores, classes = logits.float().softmax(-1).max(-1)
+        probabilities = logits.float().softmax(-1)
+        scores, classes = probabilities.max(-1)
         names = [self.model.config.id2label[number] for number in classes.tolist()]
-        return [{"prediction": name, "score": score} for name, score in zip(names, scores.tolist(), strict=True)]
+        best = [{"prediction": name, "score": score} for name, score in zip(names, scores.tolist(), strict=True)]
+        return self.with_all_scores(best, probabilities)
 
     def prediction_types(self) -> dict[str, str]:
-        return {"prediction": "string", "score": "double"}
+        return {"prediction": "string", "score": "double"} | dict.fromkeys(self.score_columns(), "double")
 
     @classmethod
     def watched_metric(cls) -> str:

@@ -30,7 +30,7 @@ class MultiLabel(Task):
 
     name = "multi_label"
     sample = "data/requests.csv"
-    own_settings = (*Task.own_settings, "label_columns", "label_separator", "class_weights", "fit_head")
+    own_settings = (*Task.own_settings, "label_columns", "label_separator", "class_weights", "fit_head", "all_scores")
     column_advice = "Name yours with --text_column and --label_column, or columns of 0 and 1 with --label_columns."
     label_collector = Topics
     head = LabelSetHead()
@@ -102,15 +102,17 @@ class MultiLabel(Task):
         return binary_cross_entropy_with_logits(logits, targets.to(logits), reduction="sum")
 
     def decode(self, logits: "Tensor", rows: list[Encoded]) -> list[Prediction]:
-        names = self.model.config.id2label
+        names, probabilities = self.model.config.id2label, logits.float().sigmoid()
         found = [
             {names[index]: score for index, score in enumerate(scores) if score > THRESHOLD}
-            for scores in logits.float().sigmoid().tolist()
+            for scores in probabilities.tolist()
         ]
-        return [{"prediction": list(scores), "score": list(scores.values())} for scores in found]
+        predictions = [{"prediction": list(scores), "score": list(scores.values())} for scores in found]
+        return self.with_all_scores(predictions, probabilities)
 
     def prediction_types(self) -> dict[str, str]:
-        return {"prediction": "list of string", "score": "list of double"}
+        each_label = dict.fromkeys(self.score_columns(), "double")
+        return {"prediction": "list of string", "score": "list of double"} | each_label
 
     def scores_of_guessing(self, scored: Scored) -> dict[str, float]:
         return self.scores([(label, {"prediction": self.usual_labels}) for label, _ in scored])

@@ -50,6 +50,18 @@ class Task(TaskLoss):
         """Gives the Arrow type of each column that a prediction adds to its row."""
         return {"prediction": ARROW_TYPES[self.label_type]}
 
+    def score_columns(self) -> list[str]:
+        """Names the columns that --all_scores adds, in the order of the logits."""
+        if not self.settings.all_scores:
+            return []
+        return [f"score_{name}" for _, name in sorted(self.model.config.id2label.items())]
+
+    def with_all_scores(self, predictions: list[Prediction], probabilities: Any) -> list[Prediction]:
+        if columns := self.score_columns():
+            for prediction, scores in zip(predictions, probabilities.tolist(), strict=True):
+                prediction |= zip(columns, scores, strict=True)
+        return predictions
+
     def join(self, example: Example, rows: list[Encoded], predictions: list[Prediction]) -> Prediction:
         """Makes the example's prediction from those for the rows that `encode_inputs` made of it."""
         return predictions[0]

@@ -2,18 +2,22 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from htctune.cli.paper.predictions import Predictions, find_predictions, required_cell, warn
+from htctune.cli.paper.predictions import Predictions, find_predictions, own_cells, required_cell, warn
 from htctune.cli.paper.spellings import Spellings, as_id
-from htctune.cli.paper.tables import Result, digits_for
+from htctune.cli.paper.tables import Result
+from htctune.cli.report.markup import decimals_for
 from htctune.data.formats.writers import as_cell
 from htctune.errors import UserError
+from htctune.storage.archive import fingerprint
+from htctune.storage.store import BASELINE_PREDICTIONS, run_folder, study_folder
 from htctune.tasks.metrics.bootstrap import Metrics, group_key
 from htctune.tasks.metrics.paired import differences
 
-OF_A_MODEL = ("prediction", "score", "truncated", "trained_on")
+BASELINE = "baseline"  # as B, unless something has that name
 
 
 @dataclass
@@ -27,7 +31,9 @@ class Scored:
 
 
 def compare(a: str, b: str, id_column: str | None, **flags: Any) -> Result:
-    side_a, side_b = (find_predictions(name, of_a_corpus=False, **flags) for name in (a, b))
+    side_a = find_predictions(a, of_a_corpus=False, **flags)
+    is_own_baseline = b == BASELINE and not (run_folder(b).exists() or Path(b).exists() or study_folder(b).exists())
+    side_b = _baselines_of(side_a) if is_own_baseline else find_predictions(b, of_a_corpus=False, **flags)
     runs, spellings = [*side_a, *side_b], Spellings()
     if len({run.task.name for run in runs}) > 1:
         raise UserError(f"{a} and {b} are not of one task. If both are tables, name theirs with --task.")
@@ -56,13 +62,22 @@ def compare(a: str, b: str, id_column: str | None, **flags: Any) -> Result:
     return Result(lines, legend, _sentence(a, b, lines[0], counted[0]))
 
 
+def _baselines_of(runs: list[Predictions]) -> list[Predictions]:
+    """Each fold has a baseline of its own, and the seeds share it."""
+    found = {}
+    for run in runs:
+        if not (path := run.files[0].with_name(BASELINE_PREDICTIONS)).exists():
+            raise UserError(f"{run.name} has no baseline. A run gets one when it is tested with --test_file.")
+        found[fingerprint([path])] = replace(run, name=str(path), files=[path])
+    return list(found.values())
+
+
 def _read(run: Predictions, spellings: Spellings, id_column: str | None) -> list[Scored]:
     rows = []
     for row in run:
         if (label := run.label_of(row)) is None:
             continue
-        own = {name: cell for name, cell in row.record.items() if name not in OF_A_MODEL and name[:6] != "score_"}
-        own = {"id": required_cell(row, id_column)} if id_column else own
+        own = {"id": required_cell(row, id_column)} if id_column else own_cells(row)
         cells = {name: as_id(as_cell(cell), row.place) for name, cell in own.items()}
         example = run.example_of(row)
         group = group_key(example) if example.text or example.group else None
@@ -101,7 +116,7 @@ def _aligned(runs: list[Predictions], tables: list[list[Scored]]) -> list[list[S
 
 
 def _sentence(a: str, b: str, line: dict[str, Any], metrics: Metrics) -> str:
-    name, decimals = line["metric"], digits_for(line["high"] - line["low"])
+    name, decimals = line["metric"], decimals_for(line["high"] - line["low"])
     shown = {key: f"{value:.{decimals}f}" for key, value in line.items() if key != "metric"}
     is_clear = not (line["low"] <= 0 <= line["high"] or math.isnan(line["low"]))
     is_better = (line["difference"] > 0) == metrics.higher_is_better[name]

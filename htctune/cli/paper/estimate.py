@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from htctune.cli.paper.predictions import Predictions, find_predictions, read_table, required_cell, warn
+from htctune.cli.paper.predictions import Predictions, find_predictions, own_cells, read_table, required_cell, warn
 from htctune.cli.paper.spellings import Spellings, as_id
 from htctune.cli.paper.tables import Result
 from htctune.data.columns import fold, is_label_role
@@ -125,9 +125,8 @@ def draw(name: str, size: int, target: Path, id_column: str | None, seed: int, *
     if id_column and len({as_id(required_cell(row, id_column), row.place) for row in rows}) < size:
         raise UserError(f"Several rows have the same {id_column}. Name a column of unique ids.")
     labels = [column for role, column in corpus.task.columns()[0].items() if is_label_role(role)]
-    hidden = {"prediction", "score", "truncated", "trainedon", *map(fold, labels)}
-    columns = dict.fromkeys(column for row in rows for column in row.record)
-    columns = {column: None for column in columns if fold(column) not in hidden and not column.startswith("score_")}
+    hidden = set(map(fold, labels))
+    columns = dict.fromkeys(column for row in rows for column in own_cells(row) if fold(column) not in hidden)
     records = ({column: row.record.get(column) for column in columns} | dict.fromkeys(labels, "") for row in rows)
     try:
         write_records(target, records, [*columns, *labels])

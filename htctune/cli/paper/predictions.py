@@ -33,7 +33,14 @@ from htctune.models.training_note import NOTED, texts_of_model
 from htctune.settings import Settings
 from htctune.storage.archive import fingerprint
 from htctune.storage.delivered import is_intact
-from htctune.storage.store import PREDICTIONS, TEST_PREDICTIONS, Store, run_folder
+from htctune.storage.store import (
+    BASELINE_PREDICTIONS,
+    PREDICTIONS,
+    TEST_PREDICTIONS,
+    VALIDATION_PREDICTIONS,
+    Store,
+    run_folder,
+)
 from htctune.tasks import TASKS, Task
 from htctune.tasks.as_trained import as_trained
 from htctune.tasks.classification import Classification
@@ -41,6 +48,7 @@ from htctune.tasks.multi_label import MultiLabel
 from htctune.tasks.regression import Regression
 
 PREDICTION, TRAINED_ON = "prediction", "trained_on"
+OF_A_RUN = (PREDICTIONS, TEST_PREDICTIONS, VALIDATION_PREDICTIONS, BASELINE_PREDICTIONS)
 KINDS = (Classification, MultiLabel, Regression)
 ROWS_TO_TELL_THE_TASK = 1000
 
@@ -115,15 +123,15 @@ def find_predictions(name: str, of_a_corpus: bool, **flags: Any) -> list[Predict
     """A study stands for its corpus, or for the test of each of its chosen runs. Flags win over what a run knows."""
     path = Path(name)
     home = path.resolve().parent
-    if path.name in (PREDICTIONS, TEST_PREDICTIONS) and home == run_folder(home.name).resolve():
-        found = [_of_run(home.name)]
+    if path.name in OF_A_RUN and path.exists() and home == run_folder(home.name).resolve():
+        found = [of_run(home.name, path.name if path.is_file() else TEST_PREDICTIONS)]
     elif study := (None if "/" in name else Study.read(name)):
         run_named(name)  # which refuses one that has not chosen yet
         if of_a_corpus and not study.prediction:
             raise UserError(f"The study {name} has labelled no corpus. Give its name to `htctune predict` first.")
-        found = list(map(_of_run, [str(study.prediction)] if of_a_corpus else study.settings[str(study.chosen)]))
+        found = list(map(of_run, [str(study.prediction)] if of_a_corpus else study.settings[str(study.chosen)]))
     elif "/" not in name and not path.is_file() and (runs := _runs_like(name)):
-        found = list(map(_of_run, runs))
+        found = list(map(of_run, runs))
     else:
         found = [Predictions(name, sorted(path.glob("part-*")) or _tables(name))]
     for each in found:
@@ -135,12 +143,18 @@ def find_predictions(name: str, of_a_corpus: bool, **flags: Any) -> list[Predict
 
 def read_table(path: Path, column: str, encoding: str = "utf-8") -> Iterator[Row]:
     """Reads a table that has this column, and undoes the apostrophe that the kit puts before a formula."""
-    for row in read_file(path, named([column]), ReadOptions(encoding=encoding, whole=True)):
+    for row in read_file(path, named([column]), ReadOptions(encoding=encoding, whole=True, all_columns=True)):
         row.cells = {}
         for name, cell in row.record.items():
             if isinstance(cell, str) and cell.startswith("'") and path.suffix == ".csv" and FORMULA.match(cell):
                 row.record[name] = cell[1:]
         yield row
+
+
+def own_cells(row: Row) -> dict[str, Any]:
+    """Gives the cells that came from the user, and not from the model."""
+    added = (PREDICTION, "score", "truncated", TRAINED_ON)
+    return {name: cell for name, cell in row.record.items() if name not in added and not name.startswith("score_")}
 
 
 def column_of(row: Row, name: str) -> str | None:
@@ -181,12 +195,12 @@ def _tables(pattern: str) -> list[Path]:
     return find_files(pattern, "predictions")
 
 
-def _of_run(name: str) -> Predictions:
+def of_run(name: str, table: str = TEST_PREDICTIONS) -> Predictions:
     folder, plan = run_folder(name), ShardPlan.read(name)
     record = Store(folder).read_record()
     if plan and not plan.gather():
         raise UserError(f"{name} is not whole yet. See htctune status.")
-    files = sorted(folder.glob(f"{PREDICTIONS}/part-*")) or list(folder.glob(TEST_PREDICTIONS))
+    files = sorted(folder.glob(f"{PREDICTIONS}/part-*")) or list(folder.glob(table))
     if not files:
         raise UserError(f"{name} has no predictions. To test it: htctune submit {name} --test_file FILE")
     identity = plan.identity if plan else record.identity if record else {}

@@ -37,8 +37,8 @@ def chart_of(metric: str, runs: list[Curves]) -> dict[str, Any] | None:
     # The loss of a run that has diverged would flatten all the others.
     sound = [points for run, points in series if run.state != "failed"] or [points for _, points in series]
     values = [value for points in sound for _, value in points]
-    x_ticks = _ticks(0, max(5, *(points[-1][0] for _, points in series)))
-    y_ticks = _ticks(min(values), max(values))
+    x_ticks = ticks(0, max(5, *(points[-1][0] for _, points in series)))
+    y_ticks = ticks(min(values), max(values))
 
     def x(step: float) -> float:
         return round(step / x_ticks[-1] * WIDTH, 1)
@@ -68,7 +68,7 @@ def _thinned(points: Points, most: int) -> Points:
     return [*points[: -1 : math.ceil(len(points) / most)], points[-1]]
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def ticks(low: float, high: float) -> list[float]:
     """Returns about five round numbers that span the range."""
     rough = (high - low or 1) / 5
     power = 10 ** math.floor(math.log10(rough))

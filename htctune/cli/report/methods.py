@@ -1,13 +1,112 @@
-"""A short account of how runs were made, as a paper's section on methods needs it."""
+"""Says how runs were made: as a list for the page, and as a paragraph for a paper's section on methods."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from htctune.cli.report.repeats import VARIED
+from htctune.cli.report.repeats import VARIED, repeat_of
+from htctune.cli.study.study_plan import Study
 from htctune.data.sources import PINS
-from htctune.storage.record import Record, gpu_hours
+from htctune.settings.flags import OWN_FIELDS
+from htctune.storage.record import Record, gpu_hours, is_number
+from htctune.tasks.metrics.bootstrap import RESAMPLES
 
 MAX_LISTED = 6
+# The settings that the paragraph has words for. It lists any other that was given.
+IN_WORDS = "task max_length batch_size num_train_epochs max_steps validation_share folds group_column fit_head".split()
+
+
+def methods_paragraph(records: list[Record], study: Study | None) -> str:
+    """The records are those of one setting."""
+    if records[0].is_prediction:
+        return ""
+    starts = [start for record in records for start in record.starts]
+    software = " or ".join(_each_once(", ".join(map(_version, start.versions.items())) for start in starts))
+    sentences = [*_on_data(records), *_on_training(records), *_on_choice(study), *_on_test(records)]
+    return " ".join([*sentences, *[f"The software was {software}."] * bool(software)])
+
+
+def _on_data(records: list[Record]) -> Iterator[str]:
+    first = records[0]
+    if not (data := _summary(first)):
+        return
+    rows = _span(_summary(each)["train"]["rows"] - each.data.get("held_out", 0) for each in records if _summary(each))
+    name = first.settings.get("train_file") or first.settings.get("dataset_name")
+    source = _named(name, first.identity.get("train data") or first.identity.get("data set"))
+    labels = f", with {len(data['labels']):,} labels" if data.get("labels") else ""
+    yield f"We fine-tuned {_model(first)} for the task {first.settings['task']} on {rows} rows of {source}{labels}."
+    yield f"The model read at most {data['max_length']} tokens of a row, and {data['train']['truncated']:,} had more."
+    if validation := _validation_data(first):
+        yield f"We validated on {validation}."
+    if (first.defaults | first.identity).get("fit_head"):
+        yield "Before the first step, the new output layer was fitted to the pretrained model's frozen outputs."
+
+
+def _on_training(records: list[Record]) -> Iterator[str]:
+    first, starts = records[0], [start for record in records for start in record.starts]
+    settings, used = first.defaults | first.identity, training_of(first)
+    epochs = f" ({_span([settings['num_train_epochs']])} epochs)" if "num_train_epochs" in settings else ""
+    batch = f" of {settings['batch_size']} rows" if "batch_size" in settings else ""
+    precision = " or ".join(_each_once(start.training.get("precision") for start in starts))
+    devices = " or ".join(_each_once(start.device for start in starts))
+    where = f" in {precision}" * bool(precision) + f" on {devices}" * bool(devices)
+    yield f"Training was set to {_span(each.max_steps or each.step for each in records)} steps{batch}{epochs}{where}."
+    if "optim" in used:
+        optimizer = "AdamW" if used["optim"].startswith("adamw_torch") else used["optim"]
+        betas = f", betas of {used['adam_beta1']} and {used['adam_beta2']}" * ("adam" in used["optim"])
+        yield (
+            f"The optimizer was {optimizer}, with a weight decay of {used['weight_decay']:g}{betas}, and gradients "
+            + (f"clipped to a norm of {used['max_grad_norm']:g}." if used["max_grad_norm"] else "not clipped.")
+        )
+        warmup = _span(training_of(each).get("warmup_steps") for each in records)
+        yield (
+            f"The learning rate was {used['learning_rate']:g}, on the schedule {used['lr_scheduler_type']}, with a "
+            f"warm-up of {warmup} {'of the ' * (0 < used['warmup_steps'] < 1)}steps."
+        )
+    if best := _span(each.best_step for each in records):
+        yield f"We kept the weights of step {best}, which did best on the validation data."
+    told = {*PINS, *VARIED, *IN_WORDS, *used}
+    usual = {name: field.default for name, field in OWN_FIELDS.items()}
+    others = [f"{name} = {value}" for name, value in settings.items() if name not in told and value != usual.get(name)]
+    if others and "task" in first.settings:
+        yield f"The other settings were {', '.join(others)}."
+    if "task" in first.settings or used:
+        seeds = sorted({training_of(each).get("seed", repeat_of(each)[0]) for each in records})
+        listed = ", ".join(map(str, seeds))
+        yield f"We repeated this with the seeds {listed}, and report means." if seeds[1:] else f"The seed was {listed}."
+
+
+def _on_choice(study: Study | None) -> Iterator[str]:
+    if not study or len(study.settings) < 2:
+        return
+    firsts = [study.values[runs[0]] for runs in study.settings.values()]
+    tried = {name: list(dict.fromkeys(str(each.get(name)) for each in firsts)) for name in firsts[0]}
+    grid = "; ".join(f"{name}: {', '.join(values)}" for name, values in tried.items() if values[1:])
+    halving = f", with successive halving that kept the best 1 in {study.halving} at each rung" * bool(study.halving)
+    metric = f"{'highest' if study.is_higher_better else 'lowest'} validation {study.metric.removeprefix('eval_')}"
+    yield f"We chose this among {len(firsts)} settings ({grid}) by the {metric}{halving}."
+
+
+def _on_test(records: list[Record]) -> Iterator[str]:
+    if not (test := records[0].test).get("metrics"):
+        return
+    left_out = f", without {test['left_out']:,} whose text was trained on" if test.get("left_out") else ""
+    yield f"We tested on {test['scored']:,} rows of {_named(test['data'], test.get('pin'))}{left_out}."
+    runs = ", and Student's t allows for the differences between the runs" * (len(records) > 1)
+    yield f"The 95% intervals come from {RESAMPLES:,} bootstrap resamples of the rows{runs}."
+    if rows := _span(each.test.get("baseline_rows") for each in records):
+        kind = "ridge regression" if "test_mse" in test["metrics"] else "support vector machine with balanced classes"
+        yield f"The baseline is a linear {kind} on the TF-IDF weights of words, trained on {rows} of the same rows."
+
+
+def training_of(record: Record) -> dict[str, Any]:
+    """Gives Trainer's main arguments as the run had them, if its record has them."""
+    return next((start.training for start in reversed(record.starts) if start.training), {})
+
+
+def _span(numbers: Iterable[Any]) -> str:
+    """Gives the number, or the range of those of several folds."""
+    found = sorted(filter(is_number, numbers))
+    return " to ".join(dict.fromkeys(f"{number:,.10g}" for number in found[:1] + found[-1:]))
 
 
 def describe_methods(records: list[Record]) -> dict[str, list[str]]:
@@ -81,12 +180,13 @@ def _shared_settings(records: list[Record]) -> Iterator[str]:
 
 
 def _cost(records: list[Record]) -> str:
-    steps = sum(record.step for record in records)
+    steps, unit = sum(record.step for record in records), "rows" if records[0].is_prediction else "steps"
     starts = [start for record in records for start in record.starts]
     interrupted = sum(start.reason in ("evicted", "killed") for start in starts)
     in_slots = sum(start.seconds for start in starts) / 3600
-    hours = f"{sum(map(gpu_hours, records)):,.2f} GPU hours, and {in_slots:,.2f} hours in slots"
-    return f"{hours}, for {steps:,} steps in {len(records):,} run(s), with {interrupted:,} interruption(s)"
+    on_gpus = sum(map(gpu_hours, records))
+    hours = f"{on_gpus:,.2f} GPU hours, and " * bool(on_gpus) + f"{in_slots:,.2f} hours of running time"
+    return f"{hours}, for {steps:,} {unit} in {len(records):,} run(s), with {interrupted:,} interruption(s)"
 
 
 def _named(name: Any, pin: str | None) -> str:
@@ -95,7 +195,7 @@ def _named(name: Any, pin: str | None) -> str:
 
 def _version(entry: tuple[str, str]) -> str:
     library, version = entry
-    return f"{library} ({version})" if " " in version else f"{library} {version}"
+    return f"{library} ({version})" if version.startswith("content") else f"{library} {version}"
 
 
 def _each_once(texts: Iterable[str | None]) -> list[str]:

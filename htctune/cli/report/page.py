@@ -1,14 +1,14 @@
 """The report as one HTML page, with its charts drawn in SVG, so that it opens anywhere."""
 
-from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from htctune.cli.report.charts import HEIGHT, MAX_POINTS, WIDTH, Curves, chart_of
+from htctune.cli.report.comparison import Comparison
+from htctune.cli.report.html_file import render
 from htctune.cli.report.methods import describe_methods
-from htctune.cli.report.ranking import LEGEND, Line, cell
+from htctune.cli.report.pooled_test import pooled
+from htctune.cli.report.ranking import with_baselines
+from htctune.cli.report.score_table import heading
 from htctune.cli.runs.views import RunView
 from htctune.cli.study.study_plan import Study
 from htctune.log import score
@@ -18,48 +18,58 @@ from htctune.tasks.metrics.scoring import describe_left_out
 CHARTS = {"loss": "Training loss", "eval_loss": "Validation loss", "eval_accuracy": "Validation accuracy"}
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555"]
 GREY = "#c4c4c4"  # of the rows after those
-MAX_CURVES, MAX_CURVES_OF_A_ROW, MAX_TESTS, MAX_CLASSES = 100, 10, 20, 25  # so that the page stays readable
+MAX_CURVES, MAX_CURVES_OF_A_ROW, MAX_TESTS, MAX_DISPUTED = 100, 10, 20, 20  # so that the page stays readable
+SHOWN_CHARACTERS = 300
 
 
-def render_page(
-    rows: list[Line],
-    runs: list[RunView],
-    members: dict[str, list[str]] | None = None,
-    studies: list[Study] | None = None,
-    warnings: Collection[str] = (),
-) -> str:
-    """Returns the report's HTML. The `members` of a row, which are its seeds and folds, share its colour."""
-    views = {run.name: run for run in runs}
-    groups = {row["run"]: (members or {}).get(row["run"], [row["run"]]) for row in rows}
-    palette = COLOURS + [GREY] * len(rows)
-    colours = {name: palette[index] for index, (label, group) in enumerate(groups.items()) for name in [label, *group]}
-    records = {name: record for group in groups.values() for name in group if (record := views[name].record)}
-    drawn = [views[name] for group in groups.values() for name in group[:MAX_CURVES_OF_A_ROW]][:MAX_CURVES]
-
-    metrics = [*CHARTS, *main_metrics(record.settings.get("task") for record in records.values())]
-    metrics += [study.metric for study in studies or []]
-    if any("task" not in record.settings for record in records.values()):  # an own script has its own scores
-        metrics += [name for name in rows[0] if name.startswith("eval_")][:3]
-    tested = [name for name, record in records.items() if record.test.get("metrics")]
-    template = jinja2.Template(Path(__file__).with_name("page.html").read_text(), autoescape=True)
-    return template.render(
-        rows=rows,
-        colours=colours,
-        legend=LEGEND,
-        warnings=warnings,
+def render_page(comparison: Comparison) -> str:
+    """Returns the report's HTML. The runs of a row, which are its seeds and folds, share its colour."""
+    groups, studies, table = comparison.members, comparison.studies, comparison.table
+    palette = COLOURS + [GREY] * len(groups)
+    drawn = [comparison.views[name] for group in groups.values() for name in group[:MAX_CURVES_OF_A_ROW]][:MAX_CURVES]
+    metrics = [*CHARTS, *main_metrics(record.settings.get("task") for record in table.records)]
+    metrics += [study.metric for study in studies]
+    if any("task" not in record.settings for record in table.records):  # an own script has its own scores
+        metrics += [name for name in table.scores if name.startswith("eval_")][:3]
+    names = {row["run"]: table.name_of(row) for row in table.models}
+    tests = {
+        row: found
+        for row, records in comparison.records.items()
+        if (found := [record.test for record in records if record.test.get("metrics")])
+    }
+    return render(
+        "page.html",
+        first=comparison.first,
+        names=names,
+        result=_result(comparison),
+        table=table,
+        colours={name: palette[index] for index, group in enumerate(groups.values()) for name in group},
+        warnings=comparison.warnings(),
         describe_left_out=describe_left_out,
-        studies=[(study, _search_of(study, groups, set(tested))) for study in studies or []],
+        studies=[(study, _search_of(study, groups, set(tests))) for study in studies],
         charts=_charts(list(dict.fromkeys(metrics)), drawn),
-        undrawn=len(records) - len(drawn),
-        methods=describe_methods(list(records.values())),
-        tests={name: records[name].test | _matrix(records[name].test) for name in tested[:MAX_TESTS]},
-        tests_left_out=len(tested[MAX_TESTS:]),
+        undrawn=len(table.records) - len(drawn),
+        paragraph=comparison.methods(),
+        methods=describe_methods(table.records),
+        tests={row: pooled(found) for row, found in list(tests.items())[:MAX_TESTS]},
+        tests_left_out=max(len(tests) - MAX_TESTS, 0),
+        disputed=comparison.disputed[:MAX_DISPUTED],
         width=WIDTH,
         height=HEIGHT,
-        cell=cell,
         score=score,
         listed=_listed,
     )
+
+
+def _result(comparison: Comparison) -> list[dict[str, Any]]:
+    """Gives the first row's test scores beside its baseline's, or its validation scores if it has no test."""
+    table, first = comparison.table, comparison.first
+    _, *baseline = with_baselines([first], comparison.records)
+    scores = [name for name in table.scores if first[name] is not None]
+    return [
+        {"name": heading(name), "own": table.cell(first, name), "baseline": baseline and table.cell(baseline[0], name)}
+        for name in [name for name in scores if name.startswith("test_")] or scores
+    ]
 
 
 def _charts(metrics: list[str], runs: list[RunView]) -> list[dict[str, Any]]:
@@ -82,24 +92,7 @@ def _search_of(study: Study, groups: dict[str, list[str]], tested: set[str]) -> 
     return lines
 
 
-def _matrix(test: dict[str, Any]) -> dict[str, Any]:
-    """Returns the confusion matrix or, where that would not fit a page, its largest cells off the diagonal."""
-    cells = {(truth, guess): count for truth, guess, count in test["confusion"]}
-    order = [*test.get("order", []), *(line["label"] for line in test.get("classes", []))]
-    truths, guesses = (
-        sorted(set(side), key=lambda name: order.index(name) if name in order else len(order))
-        for side in (list(zip(*cells, strict=True)) or [(), ()])
-    )
-    if len(set(truths + guesses)) <= MAX_CLASSES:
-        return {
-            "guesses": guesses,
-            "matrix": {truth: [cells.get((truth, each), 0) for each in guesses] for truth in truths},
-        }
-    confusions = [line for line in test["confusion"] if line[0] != line[1]]
-    return {"confusions": sorted(confusions, key=lambda line: -line[2])[:MAX_CLASSES]}
-
-
 def _listed(value: Any) -> str:
     if isinstance(value, list):
         return "; ".join(map(_listed, value))
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+    return f"{value:.6g}" if isinstance(value, float) else str("" if value is None else value)[:SHOWN_CHARACTERS]

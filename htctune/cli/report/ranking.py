@@ -6,40 +6,34 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from htctune.cli.report.methods import validation_rows
+from htctune.cli.report.methods import training_of, validation_rows
 from htctune.cli.report.repeats import (
-    ENDS,
+    BASELINE_ROW,
     EVAL_ROWS,
     FINISHED,
     SCORES,
-    SPREAD,
     TEST_ROWS,
     VARIED,
     Line,
+    baseline_of,
+    baseline_scores,
     groups_of,
-    label_of,
     summary_of,
 )
 from htctune.cli.runs.views import RunView
-from htctune.data.formats.writers import not_a_formula
+from htctune.data.formats.writers import as_cell, not_a_formula
 from htctune.errors import UserError
-from htctune.log import score
 from htctune.settings.prediction import FIELDS
 from htctune.storage.record import Record, is_number
 from htctune.tasks import TASKS, main_metrics
+from htctune.tasks.metrics.scoring import BASELINE
 
 NOT_COMPARED = ("run", "checkpoint_minutes", "use_wandb", "start_over", "pause_at_step", "given", "is_chat")
-LEGEND = (
-    "Brackets hold a score's 95% interval. It allows for the choice of rows and, for a mean over several runs, also "
-    "for the differences between them. A mean that has no interval has the runs' standard deviation (SD). "
-    f"{EVAL_ROWS} and {TEST_ROWS} count the validation and the test rows. "
-    "Validation scores (eval) are too high if they were used to choose."
-)
 
 
 def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
     """Returns one row for each run, best first. An unfinished run shows its latest evaluation."""
-    records = [(run, _with_flags(run, run.record)) for run in runs if run.record]
+    records = [(run, with_flags(run, run.record)) for run in runs if run.record]
     if records and all(record.is_prediction and not record.metrics for _, record in records):
         raise UserError("These runs are predictions without scores, so there is nothing to rank. See htctune status.")
     records = [(run, record) for run, record in records if record.metrics or not record.is_prediction]
@@ -59,7 +53,7 @@ def ranking(runs: list[RunView], sort_by: str | None) -> list[Line]:
         for prefix, column, count in zip(SCORES, (EVAL_ROWS, TEST_ROWS), counts, strict=True):
             scores = {name: value for name, value in metrics.items() if name.startswith(prefix)}
             row |= {column: count} | scores if scores and count else scores
-        rows.append(row)
+        rows.append(row | baseline_scores(record))
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
     rows = [{name: row.get(name) for name in columns} for row in rows]
@@ -71,10 +65,10 @@ def by_setting(
 ) -> tuple[list[Line], dict[str, list[str]]]:
     """Returns the ranking with one row for each setting, and the runs that each row stands for."""
     lines = {row["run"]: row for row in rows}
-    records = {run.name: _with_flags(run, run.record) for run in runs if run.record and run.name in lines}
+    records = {run.name: with_flags(run, run.record) for run in runs if run.record and run.name in lines}
     sweeps = {run.name: run.membership for run in runs if run.membership}
     groups = groups_of(records, sweeps, judged)
-    memberships = {label_of(group): group for group in groups}
+    memberships = {group[0]: group for group in groups}
     if len(groups) == len(rows):
         return rows, memberships
     summaries = []
@@ -95,7 +89,7 @@ def _best_first(rows: list[Line], sort_by: str | None, records: list[Record]) ->
     key = next((name for name in wanted if name in columns), None)
     if key is None:
         raise UserError(f"There is no column {sort_by} to sort by. There are {', '.join(columns)}.")
-    if key.startswith("test_") and any(key in record.metrics for record in records):
+    if key.startswith(("test_", BASELINE)) and any(key in record.metrics for record in records):
         raise UserError("A run that is chosen by its test score is no longer tested fairly. Sort by an eval_ column.")
     sign = -1 if key.startswith("eval_") and _higher_is_better(key, records) else 1
     # Ties go to the lower loss, and runs without a value come last.
@@ -111,7 +105,7 @@ def _latest_evaluation(run: RunView, record: Record) -> dict[str, Any]:
     return record.evaluation or next((event for event in reversed(run.history()) if "eval_loss" in event), {})
 
 
-def _with_flags(run: RunView, record: Record) -> Record:
+def with_flags(run: RunView, record: Record) -> Record:
     """Adds to the record the flags of a script that reads its own, which only its sweep knows."""
     return replace(record, settings=run.membership.flags | record.settings) if run.membership else record
 
@@ -122,7 +116,8 @@ def _settings_of(record: Record) -> dict[str, Any]:
     if "task" not in record.settings:
         return record.settings
     derived = {name: value for name, value in record.defaults.items() if record.settings.get(name) is None}
-    return VARIED | record.settings | derived  # with the default seed
+    of_trainer = training_of(record)  # which has Trainer's own defaults
+    return VARIED | of_trainer | record.settings | derived
 
 
 def _higher_is_better(metric: str, records: list[Record]) -> bool:
@@ -135,34 +130,24 @@ def _higher_is_better(metric: str, records: list[Record]) -> bool:
     return next((known[name] for name in known if metric.endswith(name)), True)
 
 
-def with_intervals(rows: list[Line]) -> list[Line]:
-    """Puts each score in one cell with its interval, or else its standard deviation, for people to read."""
-
-    def shown(row: Line, name: str) -> Any:
-        ends: list[Any] = [row.get(name + ending) for ending in ENDS]
-        if all(map(is_number, ends)):
-            return f"{cell(name, row[name])} ({score(ends[0])} to {score(ends[1])})"
-        if is_number(row.get(name + SPREAD)):
-            return f"{cell(name, row[name])} (SD {score(row[name + SPREAD])})"
-        return row[name]
-
-    ends = {name + ending for name in rows[0] if name.startswith(SCORES) for ending in ENDS}
-    ends |= {name + SPREAD for name in rows[0]}
-    return [{name: shown(row, name) for name in row if name not in ends} for row in rows]
-
-
-def cell(name: str, value: Any) -> str:
-    if value is None:
-        return ""
-    if not (name.startswith(SCORES) and is_number(value)):
-        return str(value)
-    return score(value)
+def with_baselines(rows: list[Line], records: dict[str, list[Record]]) -> list[Line]:
+    """Adds a row for each different baseline, in place of the columns. `records` has those of each row."""
+    baselines: dict[str, tuple[str, Line]] = {}
+    for row in rows:
+        if scores := baseline_of(records[row["run"]]):
+            baselines.setdefault(repr(scores), (row["run"], scores))
+    columns = [name for name in rows[0] if not name.startswith(BASELINE)]
+    for run, scores in baselines.values():
+        name = "TF-IDF baseline" + f" for {run}" * (len(baselines) > 1)
+        rows = [*rows, scores | {"run": name, "state": BASELINE_ROW}]
+    return [{name: row.get(name) for name in columns} for row in rows]
 
 
 def as_csv(rows: list[Line]) -> str:
     def as_text(value: Any) -> Any:
-        return not_a_formula(value) if isinstance(value, str) else value
+        return not_a_formula(as_cell(value)) if isinstance(value, str | list) else value
 
     output = io.StringIO()
-    csv.writer(output, lineterminator="\n").writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
+    lines = [rows[0], *(map(row.get, rows[0]) for row in rows)]
+    csv.writer(output, lineterminator="\n").writerows(map(as_text, line) for line in lines)
     return output.getvalue()

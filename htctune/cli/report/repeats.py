@@ -9,6 +9,7 @@ from htctune.storage.record import Record, is_number
 from htctune.storage.sweep_membership import SweepMembership
 from htctune.tasks import TASKS
 from htctune.tasks.metrics.intervals import Interval, over_folds, over_runs
+from htctune.tasks.metrics.scoring import BASELINE
 
 Line = dict[str, Any]  # of the table, by column
 VARIED = {"seed": 42, "fold": None}  # with their defaults
@@ -16,6 +17,7 @@ SCORES = ("eval_", "test_")
 ENDS = ("_low", "_high")  # of a score's interval
 SPREAD = "_sd"
 EVAL_ROWS, TEST_ROWS = "n_eval", "n_test"
+BASELINE_ROW = "baseline"  # in place of a state
 FINISHED = ("finished", "undelivered")  # a run's scores stand when its model has been moved or deleted
 
 
@@ -35,10 +37,6 @@ def groups_of(
         if taken != name:
             groups[name] = {(): name}
     return [list(group.values()) for group in groups.values()]
-
-
-def label_of(group: list[str]) -> str:
-    return group[0] if len(group) == 1 else f"{group[0]} +{len(group) - 1}"
 
 
 def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line:
@@ -62,10 +60,10 @@ def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line
     if len(set(map(_script_of, records))) > 1:
         state += ", with changed code"
 
-    summary: Line = {"run": label_of([line["run"] for line in lines]), "state": state, "runs": len(counted)}
+    summary: Line = {"run": lines[0]["run"], "state": state, "runs": len(counted)}
     repeats = {line["run"]: repeat_of(record) for line, record in zip(lines, records, strict=True)}
     for name in lines[0]:
-        if name in summary:
+        if name in summary or name.startswith(BASELINE):
             continue
         if name == EVAL_ROWS:  # the folds have other rows each, and the seeds the same
             summary[name] = sum({repeats[line["run"]][1]: line[name] or 0 for line in counted}.values()) or None
@@ -80,6 +78,25 @@ def summary_of(lines: list[Line], records: list[Record], swept: int = 0) -> Line
                 scored = {repeats[line["run"]]: line for line in counted}
                 summary |= ends_of_mean(name, scored, records[0].settings.get("task"))
     return summary
+
+
+def baseline_of(records: list[Record]) -> Line:
+    """Gives the baseline's test scores. Each fold has a baseline of its own, and the seeds share it."""
+    folds = {
+        (None, repeat_of(record)[1]): scores
+        for record in records
+        if (scores := {name.replace(BASELINE, "test_", 1): value for name, value in baseline_scores(record).items()})
+    }
+    line: Line = {}
+    for name in (name for name in next(iter(folds.values()), {}) if not name.endswith(ENDS)):
+        values: list[Any] = [scores.get(name) for scores in folds.values()]
+        line[name] = mean(values) if all(map(is_number, values)) else None
+        line |= ends_of_mean(name, folds, records[0].settings.get("task"))
+    return line and line | {TEST_ROWS: max(record.test.get("scored", 0) for record in records)}
+
+
+def baseline_scores(record: Record) -> Line:
+    return {name: value for name, value in record.metrics.items() if name.startswith(BASELINE) and record.test}
 
 
 def ends_of_mean(name: str, lines: dict[tuple, Line], task: str | None) -> dict[str, float | None]:

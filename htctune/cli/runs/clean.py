@@ -10,7 +10,7 @@ from htctune.cli.pool import condor
 from htctune.cli.runs.views import RunView, inventory_of, run_names, view_of
 from htctune.cli.spread.shard_plan import SHARDS, ShardPlan
 from htctune.cli.study import dag
-from htctune.cli.study.study_plan import Study
+from htctune.cli.study.study_plan import CODE, Study
 from htctune.errors import MachineError, UserError
 from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.delivered import is_intact
@@ -65,7 +65,7 @@ def find_usage(staging: str | None, name: str | None = None) -> list[Usage]:
         return [usage for usage in found if usage.paths]
     found += _of_other_folders({STUDIES, *(run.name for run in runs), *(plan.name for plan in plans)}, staging)
     found += [Usage(path, [path], "kept: it was set aside") for path in sorted(REPLACED.glob("*"))]
-    found += _frozen(runs, knows_queue, any(map(dag.is_queued, studies)))
+    found += _frozen(runs, knows_queue, studies)
     return [usage for usage in found if usage.paths]
 
 
@@ -169,12 +169,16 @@ def _of_other_folders(own_names: set[str], staging: str | None) -> list[Usage]:
     return [Usage(folder, [folder], why) for folder in folders if folder.name not in own_names]
 
 
-def _frozen(runs: list[RunView], knows_queue: bool, has_study: bool) -> Iterator[Usage]:
+def _frozen(runs: list[RunView], knows_queue: bool, studies: list[Study]) -> Iterator[Usage]:
+    has_study = any(map(dag.is_queued, studies))
+    only_copies = {Path(each.macros["script"]).parent: each for each in studies if not (each.folder / CODE).exists()}
     is_local_run_alive = any(run.state == "running" and not (run.event and run.event.is_queued) for run in runs)
     may_be_queued = not knows_queue and any(run.event and run.event.is_queued for run in runs)
     in_use = condor.frozen_folders() if knows_queue else set()
     for folder in sorted(Path(".frozen").glob("*/")):
         if folder in in_use or may_be_queued or is_local_run_alive or has_study:
             yield Usage(folder, [folder], "kept: a job may need this code")
+        elif folder in only_copies:
+            yield Usage(folder, [folder], f"kept: this code has made the study {only_copies[folder].name}")
         else:
             yield Usage(folder, [folder], "no queued job runs this code", is_spare=True)

@@ -22,7 +22,7 @@ from htctune.log import duration, printable, score
 from htctune.pools import too_long_for_ospool
 from htctune.storage.record import Record, gpu_hours, is_number, why_stuck
 from htctune.tasks import main_metrics
-from htctune.tasks.metrics.scoring import describe
+from htctune.tasks.metrics.scoring import describe, hint_at_estimate
 
 COLOURS = {"running": "green", "finished": "blue", "idle": "yellow", "held": "red", "failed": "red", "killed": "red"}
 BAR_WIDTH = 10
@@ -67,7 +67,7 @@ def is_worth_watching(runs: list[RunView]) -> bool:
 def describe_whole(plan: ShardPlan) -> str:
     whole = f"{plan.name} is whole: all {sum(plan.rows.values()):,} rows are in {plan.predictions}."
     warnings = [*plan.test.get("remarks", []) * ("scored" in plan.test), *plan.test.get("warnings", [])]
-    hint = [f"Counts of predicted labels are biased. To correct them: htctune estimate {plan.name} --draw 300"]
+    hint = [hint_at_estimate(plan.name)]
     lines = [whole, *describe(plan.test), *(f"Warning: {warning}" for warning in warnings)]
     return "\n".join(lines + hint * bool(plan.classes and "tagging" not in plan.identity))
 

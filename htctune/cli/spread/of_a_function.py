@@ -15,10 +15,9 @@ from htctune.data.formats.files import FILE
 from htctune.data.formats.writers import column_types, write_records
 from htctune.errors import UserError
 from htctune.job.named_files import checksums_of_named
-from htctune.job.user_modules import code_files
+from htctune.job.software import checksum_of
 from htctune.settings.flags import as_flags, without_flags
 from htctune.settings.mapping import OF_THE_FILES
-from htctune.storage.archive import fingerprint
 
 
 def request_to_map(script: Path, pattern: str, words: list[str]) -> Request:
@@ -42,7 +41,7 @@ class ShardedFunction(Sharded):
         # A job can write to a file that it reaches by its full path.
         identity |= {f"file {path}": checksum for path, checksum in named if path.is_dir() or not path.is_absolute()}
         super().__init__(request, files, identity, f"{safe_name(request.script.stem)[:60] or 'script'}-map")
-        self.code = fingerprint(code_files(request.script))
+        self.code = checksum_of(request.script)
         if self.plan and self.plan.code != self.code:
             self._accept_new_code(self.plan)
 

@@ -12,15 +12,16 @@ from functools import partial
 from htctune.cli.libraries import import_without_torch, use_one_thread
 from htctune.cli.lock import alone
 from htctune.cli.report.comparison import Comparison
+from htctune.cli.report.page import render_page
+from htctune.cli.report.ranking import as_csv
 from htctune.cli.runs.status import why_failed
 from htctune.cli.runs.views import last_event, view_of
-from htctune.cli.study import dag, stages
-from htctune.cli.study.study_plan import PREDICT, REPORT, Stage, Study
+from htctune.cli.study import dag, replication, stages
+from htctune.cli.study.study_plan import DISPUTED, METHODS, PREDICT, REPORT, Stage, Study
 from htctune.cli.study.watch import describe
 from htctune.errors import Failure, UserError
 from htctune.log import log, start_logging
 from htctune.secrets import redact
-from htctune.storage.replacing import Replacer
 
 TABLES = {"table.csv": "csv", "table.md": "markdown", "table.tex": "latex"}
 
@@ -50,10 +51,11 @@ def finish(study: Study) -> None:
 def write_report(study: Study) -> None:
     comparison = Comparison([view_of(run, None, None) for run in study.values], studies=[study])
     texts = {name: comparison.as_text(format, by_setting=True) for name, format in TABLES.items()}
-    replacer = Replacer(study.folder)
-    for name, text in (texts | {REPORT: comparison.as_page()}).items():
-        with replacer.writing(study.folder / name) as draft:
-            draft.write_text(text, encoding="utf-8")
+    texts |= {REPORT: render_page(comparison), METHODS: comparison.methods() + "\n"}
+    if comparison.disputed:
+        texts[DISPUTED] = as_csv(comparison.disputed)
+    replication.write_files(study, {name: text.encode(errors="replace") for name, text in texts.items()})
+    replication.keep_versions(study, comparison.table.records)
 
 
 def _failure(study: Study, stage: Stage, run: str) -> str | None:

@@ -20,7 +20,7 @@ def of_study(study: Study, requests: list[Request], findings: Findings) -> str:
     lines, jobs, work, done = [], 0, 0.0, 0.0
     for stage in study.stages:
         runs = (study.predict or {})["jobs"] if stage.name == PREDICT else stage.settings * repeats
-        line = f"{stage.title:<9}{runs:>5,} job(s)"
+        line = f"{stage.title:<18}{runs:>5,} job(s)"
         if stage.name not in (TEST, PREDICT):
             added = runs * (stage.fraction - done)
             line += f"  {stage.settings:,} setting(s) train to {stage.fraction:.0%} of their steps"

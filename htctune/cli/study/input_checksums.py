@@ -19,11 +19,11 @@ def inputs_of(request: Request) -> list[str]:
     If a script's flags name none, that is all that is sent.
     """
     if request.uses_settings:
-        return [name for key in OF_SETTINGS if isinstance(name := request.values.get(key), str) and _files(name)]
+        return [name for key in OF_SETTINGS if isinstance(name := request.values.get(key), str) and files_of(name)]
     words = [word.rpartition("=")[2] for word in request.script_flags]
     places = [*request.sent, *filter(None, [request.staging])]  # and so no output_dir
-    named = [word for word in words if any(map(Path(word).is_relative_to, places)) and _files(word)]
-    return named or [str(path) for item in request.sent for path in _files(item)]
+    named = [word for word in words if any(map(Path(word).is_relative_to, places)) and files_of(word)]
+    return named or [str(path) for item in request.sent for path in files_of(item)]
 
 
 def cached_fingerprint() -> Pin:
@@ -33,10 +33,10 @@ def cached_fingerprint() -> Pin:
 
 
 def checksums_now(names: Iterable[str], pin: Pin) -> dict[str, str]:
-    return {name: pin(_files(name)) for name in names}
+    return {name: pin(files_of(name)) for name in names}
 
 
-def _files(name: str) -> list[Path]:
+def files_of(name: str) -> list[Path]:
     path = Path(name).expanduser()
     if not name or path.is_file():
         return [path] if name else []

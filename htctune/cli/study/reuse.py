@@ -71,7 +71,8 @@ def pause_of(request: Request, record: Record) -> int | None:
 def _is_tested(request: Request, record: Record) -> bool:
     names = ("max_new_tokens", "answer_pattern")
     answers_alike = all(str(record.settings.get(name)) == str(request.values.get(name)) for name in names)
-    is_alike = answers_alike and record.test.get("data") == request.test
+    has_scores = bool(record.settings.get("all_scores")) or not request.is_on("all_scores")
+    is_alike = answers_alike and has_scores and record.test.get("data") == request.test
     with suppress(UserError):  # it is a split, or only a pack has the file
         return is_alike and record.test["pin"] == fingerprint(find_files(str(request.test), "test_file"))
     return is_alike

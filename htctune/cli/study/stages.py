@@ -60,7 +60,7 @@ def conclude(study: Study, stage: Stage, failures: Failures = lambda _: None) ->
 
 def requests_of(study: Study, stage: Stage, setting: str) -> list[Request]:
     base, requests = Request(study.name, study.macros, script_flags=study.flags), []
-    left_out = OF_THE_TEST if study.has_test and stage.name != TEST else ()
+    left_out = OF_THE_TEST if study.has_test and stage.name != TEST and len(study.settings) > 1 else ()
     for run in study.settings[setting]:
         values = {name: value for name, value in study.values[run].items() if name not in left_out}
         requests.append(
@@ -149,8 +149,8 @@ def _prediction(study: Study) -> ShardedPrediction:
     values = dict(study.predict or {})
     del values["jobs"]
     run = study.settings[study.contenders[0]][0]
-    if limit := study.values[run].get("max_new_tokens"):  # so that the test's scores describe these predictions
-        values.setdefault("max_new_tokens", limit)
+    for name in study.values[run].keys() & {"max_new_tokens", "all_scores"}:  # so that these are like the test's
+        values.setdefault(name, study.values[run][name])
     macros = {name: value for name, value in study.macros.items() if name not in ("wandb", "model_to")} | {
         "script": values.pop("script")
     }

@@ -8,7 +8,10 @@ from htctune.cli.plan_files import FORMAT, read_each, read_plan, write_plan
 from htctune.storage.store import study_folder
 
 STUDY_FILE, REPORT = "study.json", "report.html"
+METHODS, DISPUTED = "methods.txt", "disputed_labels.csv"
+CODE, COMMAND = "code", "replicate.sh"  # with which the study can be repeated
 FINISH, TEST, PREDICT = "finish", "test", "predict"
+TITLES = {FINISH: "the full training", TEST: "the test", PREDICT: "the prediction"}
 OF_THE_TEST = ("test_file", "test_split", "max_new_tokens", "answer_pattern")
 
 
@@ -20,7 +23,7 @@ class Stage:
 
     @property
     def title(self) -> str:
-        return self.name.replace("-", " ")
+        return TITLES.get(self.name) or self.name.replace("-", " ")
 
 
 @dataclass
@@ -80,9 +83,13 @@ class Study:
         return self.folder / "log.txt"
 
     @property
-    def question(self) -> tuple:
-        """All that the study's choices depend on."""
-        return self.settings, self.metric, self.is_higher_better, self.halving
+    def question(self) -> dict[str, Any]:
+        """All that the study's choices depend on, by the words for it in a message."""
+        return {
+            "grid, seed, fold, shared setting or data file": self.settings,
+            "score to choose by": (self.metric, self.is_higher_better),
+            "`halving:`": self.halving,
+        }
 
     @property
     def search(self) -> list[Stage]:

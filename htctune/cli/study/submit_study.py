@@ -7,7 +7,7 @@ from typing import Any
 from htctune.cli.pool import condor
 from htctune.cli.runs.views import inventory_of
 from htctune.cli.spread.of_a_model import request_to_predict
-from htctune.cli.study import dag, dag_scripts, stages
+from htctune.cli.study import dag, dag_scripts, replication, stages
 from htctune.cli.study.reuse import has_work_left
 from htctune.cli.study.study_plan import PREDICT, Outcome, Study
 from htctune.cli.study.sweep_file import Sweep
@@ -89,6 +89,7 @@ def start(study: Study, sweep: Sweep) -> str | None:
             left.pop(0)
 
     set_aside(study.name, unless=study)
+    replication.keep_inputs(study, sweep, will_train=any(stage in study.search for stage in left))
     if left:
         return dag.submit(study, left)
     study.write()
@@ -171,4 +172,6 @@ def set_aside(name: str, unless: Study | None = None) -> None:
     REPLACED.mkdir(exist_ok=True)
     aside = tempfile.mkdtemp(prefix=f"{name}-study-", dir=REPLACED)
     earlier.folder.replace(aside)
-    print(f"The study has changed. All that was in its folder, with the report, is now in {os.path.relpath(aside)}.")
+    changed = [what for what, value in earlier.question.items() if unless and unless.question[what] != value]
+    why = f"has another {' and another '.join(changed)} than before" if changed else "is now a plain grid"
+    print(f"The study {name} {why}. All that was in its folder, with the report, is now in {os.path.relpath(aside)}.")

@@ -32,6 +32,7 @@ MAX_REPEATS = 10_000
 
 @dataclass
 class Sweep:
+    path: Path
     name: str
     base: Request  # what the command line says
     settings: dict[str, list[Request]]  # each point of the grid, with a run for each seed and fold
@@ -43,8 +44,8 @@ class Sweep:
 
     @property
     def is_study(self) -> bool:
-        """Tells whether some jobs depend on the results of others."""
-        return bool(self.options) or (len(self.settings) > 1 and any(request.test for request in self.requests))
+        """Tells whether something follows from the runs' results: more jobs, or the test's tables."""
+        return bool(self.options) or any(request.test for request in self.requests)
 
     def note_members(self) -> None:
         pin = cached_fingerprint()
@@ -111,7 +112,7 @@ def read_sweep(path: Path, base: Request, max_jobs: int) -> Sweep:
         for repeat in repeats:
             run = run_name([f"{name}-{_checksum(naming)}" + "".join(f"-{kind}{n}" for kind, n in repeat.items())])
             settings.setdefault(setting, {})[run] = base.with_values(run, shared | point | repeat)
-    return Sweep(name, base, {setting: list(runs.values()) for setting, runs in settings.items()}, options)
+    return Sweep(path, name, base, {setting: list(runs.values()) for setting, runs in settings.items()}, options)
 
 
 def _repeats(seeds: str | None, shared: dict[str, Any], grid: dict[str, Any]) -> list[dict[str, str]]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from htctune.cli.runs.views import EXACTLY, is_held_by_stop, run_names, runs_of_sweep
 from htctune.cli.study import dag
 from htctune.cli.study.close_call import doubt_about_choice
-from htctune.cli.study.study_plan import REPORT, Study
+from htctune.cli.study.study_plan import COMMAND, DISPUTED, REPORT, Stage, Study
 from htctune.cli.study.sweep_file import name_of
 from htctune.log import score
 from htctune.storage.store import MODEL, PREDICTIONS, run_folder
@@ -40,7 +40,7 @@ def describe(study: Study) -> str:
     if study.is_finished:
         return _describe_end(study)
     event, titles = dag.last_event(study), [stage.title for stage in study.stages]
-    at = f" at {study.stage.replace('-', ' ')}" if study.stage else ""
+    at = f" at {Stage(study.stage).title}" if study.stage else ""
     if study.error:
         return f"The study {study.name} has stopped{at}. {study.error}\n{GO_ON}"
     if event and is_held_by_stop(event):
@@ -51,7 +51,8 @@ def describe(study: Study) -> str:
         reason = event.details.get("HoldReason", "")
         return f"The study {study.name} is held{at}. ({reason})\nFix: condor_release {event.job_id}"
     if event and event.is_queued:
-        return f"The study {study.name} is under way{at}. Its stages: {', '.join(titles)}."
+        now = f", and has reached {Stage(study.stage).title}" if study.stage else ""
+        return f"The study {study.name} is under way{now}. Its stages are: {', '.join(titles)}."
     return f"The study {study.name} was stopped or removed{at}. {GO_ON}"
 
 
@@ -70,4 +71,6 @@ def _describe_end(study: Study) -> str:
     lines.append(f"Model: {folder / MODEL}" if (folder / MODEL).is_dir() else f"Results: {folder}")
     if study.prediction:
         lines.append(f"Labelled corpus: {run_folder(study.prediction) / PREDICTIONS}")
+    for what, name in {"Labels to look at again:": DISPUTED, "To repeat the study, see": COMMAND}.items():
+        lines += [f"{what} {study.folder / name}"] * (study.folder / name).exists()
     return "\n".join(lines)

@@ -49,7 +49,7 @@ class Frozen:
         self.files |= {"run.sh": kit_file("run.sh", kit).read_bytes(), self.script.name: self.script.read_bytes()}
         self.helpers = helpers_of(self.script)
         for helper in self.helpers:
-            self.files |= {str(path.relative_to(helper.parent)): path.read_bytes() for path in _files_of(helper)}
+            self.files |= {str(path.relative_to(helper.parent)): path.read_bytes() for path in files_of_helper(helper)}
         if requests[0].takes_a_recipe and not requests[0].is_set("selftest"):
             self.files |= {f"{request.run}.yaml": yaml.safe_dump(request.values).encode() for request in requests}
         is_copy = kit != Path()
@@ -89,7 +89,7 @@ class Frozen:
         return macros | {"recipe": f"{self.folder}/{condor.EACH_RUN}.yaml"}
 
 
-def _files_of(helper: Path) -> Iterable[Path]:
+def files_of_helper(helper: Path) -> Iterable[Path]:
     """A folder without __init__.py may hold data too, of which only what the flags name is sent."""
     is_plain_folder = helper.is_dir() and not (helper / "__init__.py").exists()
     return sorted(helper.rglob("*.py")) if is_plain_folder else source_files(helper)

@@ -15,9 +15,17 @@ from htctune.cli.submit.declaration import Kind, kind_of
 from htctune.errors import UserError
 from htctune.job.named_files import can_travel, declared_flags, named_paths
 from htctune.settings import Settings
-from htctune.settings.flags import OWN_FIELDS, as_flags, make_settings, read_values, run_name, without_flags
+from htctune.settings.flags import (
+    OWN_FIELDS,
+    as_flags,
+    declared_in,
+    make_settings,
+    read_values,
+    run_name,
+    without_flags,
+)
 from htctune.settings.mapping import MapSettings, read_map_settings
-from htctune.settings.prediction import PredictionSettings, make_prediction_settings
+from htctune.settings.prediction import FIELDS, PredictionSettings, make_prediction_settings
 from htctune.settings.values import convert
 from htctune.storage.inventory import Inventory
 from htctune.storage.store import Store, run_folder
@@ -179,7 +187,8 @@ def make_request(run: str | None, macros: dict[str, str], flags: list[str]) -> R
 
 
 def split_macros(words: list[str], pool: str | None = None) -> tuple[dict[str, str], list[str]]:
-    switches = {"-w", "--whole_files", *(f"--{name}" for name, setting in OWN_FIELDS.items() if setting.type is bool)}
+    declared = OWN_FIELDS | declared_in(MapSettings) | FIELDS
+    switches = {"-w", *(f"--{name}" for name, setting in declared.items() if setting.type in (bool, bool | None))}
     macros: dict[str, str] = {}
     rest = []
     pool = defaults.pool({"pool": pool or ""} | dict(word.split("=", 1) for word in words if word.startswith("pool=")))

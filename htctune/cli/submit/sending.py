@@ -41,7 +41,7 @@ def run_checks(requests: list[Request], on_a_pool: bool = True, study: Study | N
         )
     console.print(table)
     if count := sum(finding.level == "problem" for finding in findings):
-        raise UserError(f"Fix the {count} problem(s) above. Nothing was submitted.")
+        raise UserError(f"Fix the {count} problem(s) above, and give the command again.")
     return findings
 
 

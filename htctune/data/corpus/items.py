@@ -1,5 +1,6 @@
 """Reads the rows to predict or to test on. Unlike training, it keeps every row and all of its cells."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any
 from htctune.data.columns import Layout, MissingColumns, advice_on_columns, fold, is_label_role, missing_columns
 from htctune.data.examples import Example, group_in
 from htctune.data.formats.files import FILE, LINE, read_file, read_options, refuse_idle_options
+from htctune.data.formats.writers import as_cell
 from htctune.data.labels.collecting import Labels
 from htctune.data.rows import Row
 from htctune.data.splits.hold_out import QUESTION, keys_of, read_keys
@@ -18,6 +20,7 @@ from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.settings.prediction import INPUT_COLUMNS, LABEL_COLUMNS, PredictionSettings
 
+ID_COLUMN = re.compile(r"(?i:(^|[\W_])id)$|[a-z]I[Dd]$")
 ROWS_TO_FIND_A_TEXT = 10_000  # a file of JSON is refused if none of its first rows has the text's field
 
 
@@ -59,7 +62,7 @@ class Corpus:
             if not (example and example.is_labelled and self.reads_labels):
                 yield Item(row, example)
                 continue
-            example.group = _group_of(row, self.settings)
+            example.group, example.id = _group_of(row, self.settings), _id_of(row)
             if self.labels:
                 self.labels.require(example)
             key = read_keys(keys_of(example))[0, QUESTION]
@@ -153,6 +156,12 @@ def _with_its_source(row: Row, path: Path, read: set[str]) -> Row:
         row.others |= {name: value for name, value in source.items() if name not in row.record}
         row.record = source | row.record
     return row
+
+
+def _id_of(row: Row) -> str:
+    """Reads the column `id`, or else the first whose name ends so, such as `doc_id`."""
+    names = [name for name in row.others if ID_COLUMN.search(name)]
+    return as_cell(row.others[min(names, key=lambda name: fold(name) != "id")]) if names else ""
 
 
 def _group_of(row: Row, settings: Settings) -> str:

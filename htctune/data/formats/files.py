@@ -33,6 +33,7 @@ def read_options(settings: Settings, rules: Rules = NEW_RUN, whole: bool = False
         refuses_ambiguous_rows=rules.refuses_ambiguous_rows,
         knows_exports=rules.knows_exports,
         whole=whole,
+        all_columns=whole,
     )
 
 

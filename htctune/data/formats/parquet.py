@@ -18,7 +18,7 @@ def read_parquet(file: IO[bytes], name: str, layouts: list[Layout], options: Rea
         names = parquet.schema_arrow.names
         columns = find_columns(names, layouts, name)
         _refuse_huge_cells(parquet.metadata, columns, name)
-        needed = [column for column in names if options.whole or column in columns.values() or is_side_column(column)]
+        needed = [each for each in names if options.all_columns or each in columns.values() or is_side_column(each)]
         records = (record for batch in parquet.iter_batches(256, columns=needed) for record in batch.to_pylist())
         for number, record in enumerate(records, 1):
             for column in columns.values():

@@ -124,7 +124,8 @@ class Publisher:
                     continue
                 took = time.monotonic() - began
                 self.deadline.note_save(time.monotonic() - self.save_began)
-                log.info(f"Saved step {step} to {archive} ({size(archive.stat().st_size)} in {took:.1f} s).")
+                saved = f"{step:,} rows" if self.run.record.is_prediction else f"step {step}"
+                log.info(f"Saved {saved} to {archive} ({size(archive.stat().st_size)} in {took:.1f} s).")
                 return step
             return None
         finally:

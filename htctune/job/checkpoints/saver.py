@@ -45,7 +45,8 @@ class Checkpoints:
 
     def save_and_stop(self, step: int, save: Save, stop_signal: int) -> NoReturn:
         self.process.stop_signal = stop_signal
-        log.info(f"{'It is time' if stop_signal == TIME_IS_UP else 'Asked'} to stop at step {step}.")
+        where = f"row {step:,}" if ranks.is_main() and self.process.run.record.is_prediction else f"step {step}"
+        log.info(f"{'It is time' if stop_signal == TIME_IS_UP else 'Asked'} to stop at {where}.")
         if step and not self.save_unless_stored(step, save):
             log.warning(f"Step {step} could not be saved. The next start goes back to the checkpoint before.")
         self.process.leave_on_signal()

@@ -13,9 +13,18 @@ from htctune.job.machine import slot
 from htctune.job.run import Run
 from htctune.log import log
 from htctune.pools import LARGE_FILE_BYTES
+from htctune.settings import Settings
 from htctune.storage.archive import checksums_of
 from htctune.storage.record import RECORD_FILE
-from htctune.storage.store import MODEL, PREDICTIONS, TEST_PREDICTIONS, is_bookkeeping, study_folder
+from htctune.storage.store import (
+    BASELINE_PREDICTIONS,
+    MODEL,
+    PREDICTIONS,
+    TEST_PREDICTIONS,
+    VALIDATION_PREDICTIONS,
+    is_bookkeeping,
+    study_folder,
+)
 from htctune.storage.sweep_membership import MEMBERSHIP_FILE
 
 # What Python, HTCondor and the libraries leave in a slot, which is also their folder for temporary files.
@@ -47,7 +56,8 @@ def collect(run: Run, folders: list[Path], since: float, has_begun: bool) -> Non
         found, others = found | {path: path.relative_to(run.home).as_posix() for path in others}, []
 
     copies_of_model = _copies_of_model(list(found), run.record.checksums) if has_begun else set()
-    delivered = [MODEL, *[PREDICTIONS, TEST_PREDICTIONS] * bool(has_begun and run.record.test)]
+    delivered = [MODEL, *[PREDICTIONS, TEST_PREDICTIONS, BASELINE_PREDICTIONS] * bool(has_begun and run.record.test)]
+    delivered += [VALIDATION_PREDICTIONS] * isinstance(run.settings, Settings)
     for path, name in found.items():
         if path not in copies_of_model:
             is_taken = is_bookkeeping(run.results, name) or Path(name).parts[0] in delivered

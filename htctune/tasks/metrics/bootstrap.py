@@ -109,7 +109,8 @@ class Metrics:
         """Counts a test row, and keeps it if it is among the worst mistakes."""
         outcome = self.count(label, prediction, group_key(example))
         if (severity := self.severity(label, prediction, outcome)) is not None:
-            mistake = {"place": example.place, "text": example.as_text()[:SHOWN_CHARACTERS]}
+            mistake = {"id": example.id[:SHOWN_CHARACTERS]} if example.id else {}
+            mistake |= {"place": example.place, "text": example.as_text()[:SHOWN_CHARACTERS]}
             mistake |= self.shown(label, prediction)
             keep = heapq.heappush if len(self.mistakes) < MISTAKES else heapq.heappushpop
             keep(self.mistakes, (severity, -self.rows, mistake))

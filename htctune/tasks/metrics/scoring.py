@@ -11,7 +11,8 @@ from htctune.settings import Settings
 from htctune.tasks.metrics.bootstrap import Metrics, never_predicted
 from htctune.trainer.task_loss import Prediction
 
-OF_AN_EXAMPLE = ("place", "text", "pair", "messages", "options", "group")  # what the metrics read
+OF_AN_EXAMPLE = ("place", "text", "pair", "messages", "options", "group", "id")  # what the metrics read
+BASELINE = "baseline_"  # before the name of a metric, as "test_" is
 
 
 class Scoring:
@@ -71,6 +72,20 @@ def describe_left_out(summary: dict[str, Any]) -> str:
         f"{summary['scored']:,} rows are scored, and {summary['left_out']:,} that the model has trained on are left "
         f"out. Counting those too would give {scores}, which is not a fair test."
     )
+
+
+def loses_to_baseline(metrics: dict[str, Any], higher_is_better: dict[str, bool]) -> list[str]:
+    """Warns of the test scores in which the model is no better than TF-IDF."""
+    lost = []
+    for name, is_higher in higher_is_better.items():
+        own, other = metrics.get(f"test_{name}"), metrics.get(BASELINE + name)
+        if own is not None and other is not None and (own <= other if is_higher else own >= other):
+            lost.append(f"{name} ({score(own, 3)} against {score(other, 3)})")
+    return [f"The model does not beat the TF-IDF baseline in {', or in '.join(lost)}."] if lost else []
+
+
+def hint_at_estimate(run: str) -> str:
+    return f"Counts of predicted labels are biased. To correct them: htctune estimate {run} --draw 300"
 
 
 def _warnings(summary: dict[str, Any]) -> Iterator[str]:
