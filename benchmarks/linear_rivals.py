@@ -1,10 +1,12 @@
-"""What a fine-tuned classifier has to beat: logistic regression on TF-IDF, and on MiniLM's frozen embeddings."""
+"""What a fine-tuned classifier has to beat: the kit's TF-IDF baseline, and a linear model on frozen embeddings."""
 
 import torch
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 from transformers import AutoModel, AutoTokenizer
+
+from htctune.data.examples import Example
+from htctune.predict.baseline import Baseline
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -12,12 +14,14 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 def macro_f1s(train: list[dict], test: list[dict]) -> dict[str, float]:
     """Both rivals train on all rows, where the kit holds a tenth out."""
     texts, labels = ([[row[name] for row in rows] for rows in (train, test)] for name in ("text", "label"))
-    tfidf = TfidfVectorizer(sublinear_tf=True).fit(texts[0])
-    scores = {}
-    for name, features in {"TF-IDF": tfidf.transform, "Frozen embeddings": embed}.items():
-        model = LogisticRegression(C=10, class_weight="balanced", max_iter=1000).fit(features(texts[0]), labels[0])
-        scores[name] = f1_score(labels[1], model.predict(features(texts[1])), average="macro")
-    return scores
+    examples = [[Example("", text) for text in each] for each in texts]
+    tfidf = Baseline(zip(examples[0], labels[0], strict=True), len(set(labels[0])))
+    frozen = LogisticRegression(C=10, class_weight="balanced", max_iter=1000).fit(embed(texts[0]), labels[0])
+    predictions = {
+        "TF-IDF": [each["prediction"] for each in tfidf.predict(examples[1])],
+        "Frozen embeddings": frozen.predict(embed(texts[1])),
+    }
+    return {name: f1_score(labels[1], each, average="macro") for name, each in predictions.items()}
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import sys
 
 import htctune
 from htctune.tasks import TASKS
+from htctune.version import VERSION
 from tests.harness import KIT
 
 # Each may import those after it. The modules at the package's top, such as errors.py, come last.
@@ -49,6 +50,10 @@ def test_imports_point_down_with_no_circle():
     assert len(pairs) > 300
     assert [(module, name) for module, name in pairs if ORDER.index(room_of(module)) > ORDER.index(room_of(name))] == []
     graphlib.TopologicalSorter(OWN_IMPORTS).prepare()
+
+
+def test_the_package_knows_its_version():
+    assert f'\nversion = "{VERSION}"' in (KIT / "pyproject.toml").read_text()
 
 
 def test_the_kit_uses_no_old_import_path():

@@ -57,7 +57,7 @@ def _test(job: BaseJob, model: DeliveredModel, test: TestSet) -> None:
 
 
 def _test_baseline(job: BaseJob, model: DeliveredModel, test: TestSet, rows: SplitRows) -> None:
-    from htctune.tasks.baseline import BASELINES  # which imports scikit-learn, too slow for every job
+    from htctune.predict.baseline import BASELINES  # which imports scikit-learn, too slow for every job
 
     kind, tested = BASELINES.get(model.task.metrics), job.run.record.test
     is_done = "baseline_rows" in tested and (job.results / BASELINE_PREDICTIONS).exists()

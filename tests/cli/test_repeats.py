@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shlex
 import shutil
 
@@ -19,6 +20,7 @@ from htctune.errors import UserError
 from htctune.storage.record import Record
 from tests.cli.test_command import htctune
 from tests.harness import Job, read_record
+from tests.predict.rows import write_csv
 
 
 def runs_of(folder, **sweep):
@@ -90,7 +92,7 @@ def test_a_row_has_the_mean_and_spread_of_its_runs(folder):
         own = [record for record in records if record["settings"]["learning_rate"] == row["learning_rate"]]
         losses = [record["metrics"]["eval_loss"] for record in own]
         assert (row["eval_loss"], row["eval_loss_sd"]) == pytest.approx((np.mean(losses), np.std(losses, ddof=1)))
-    assert f"| {rows[0]['eval_loss']:.4f} (SD " in htctune(folder, "report", "--format=markdown")
+    assert f"| {rows[0]['eval_loss']:.3f} (SD " in htctune(folder, "report", "--format=markdown", "--sort=loss")
     page = (folder / "results/report.html").read_text()
     assert page.count('<g stroke="#0072b2"') == page.count('<g stroke="#d55e00"') > 4
     assert len(list(csv.DictReader(io.StringIO(htctune(folder, "report", "--format=csv"))))) == 8
@@ -102,12 +104,37 @@ def test_every_table_has_the_interval_of_a_mean_its_rows_and_a_legend(folder):
     assert 0 <= row["eval_accuracy_low"] < row["eval_accuracy"] - 0.05 < row["eval_accuracy_high"] - 0.1 <= 0.9
     texts = [htctune(folder, "report", f"--format={form}") for form in ("markdown", "latex")]
     for text in [*texts, (folder / "results/report.html").read_text()]:
-        assert f"({row['eval_accuracy_low']:.4f} to {row['eval_accuracy_high']:.4f})" in text and "interval" in text
+        assert f"({row['eval_accuracy_low']:.2f} to {row['eval_accuracy_high']:.2f})" in text and "interval" in text
+        assert "120 validation rows" in text and re.search(r"learning\\?_rate 0.001", text) and " +3" not in text
+    assert "restart" not in text.partition("</style>")[2]
+
+
+def test_a_default_is_shown_by_its_value(folder, bert):
+    for run, flags in {"plain": "", "decayed": "--weight_decay 0.1"}.items():
+        Job(folder.parent, f"--model_name_or_path {bert} --max_steps 1 {flags}", staging=False, run=run).finish()
+    table = htctune(folder, "report", "plain", "decayed", "--format=markdown")
+    assert sorted(re.findall(r"^\| (weight.*?) \|", table, re.MULTILINE)) == [r"weight\_decay 0", r"weight\_decay 0.1"]
+
+
+def test_folds_dispute_the_labels_that_were_swapped(tmp_path, bert):
+    rows = [
+        {"id": f"r{n}", "text": f"{word} " * 3 + f"{n}", "label": word} for n, word in enumerate(["job", "my"] * 30)
+    ]
+    rows[4]["label"], rows[7]["label"] = "my", "job"
+    flags = (
+        f"--model_name_or_path {bert} --train_file {write_csv(tmp_path / 'rows.csv', rows)} --folds 2 --max_steps 30"
+    )
+    for fold in (1, 2):
+        job = Job(tmp_path, f"{flags} --learning_rate 3e-3 --fold {fold}", staging=False, run=f"fold{fold}")
+        folder = job.finish().folder
+    htctune(folder, "report")
+    disputed = (folder / "results/report.html").read_text().partition("Labels to look at again")[2]
+    assert sorted(re.findall(r"<td>(r\d+)</td>", disputed)[:2]) == ["r4", "r7"]
 
 
 def test_a_setting_that_lacks_a_run_cannot_win(folder):
     best = table(folder)[0]
-    shutil.rmtree(folder / "results" / best["run"].split()[0])
+    shutil.rmtree(folder / "results" / best["run"])
     last = table(folder)[1]
     assert (last["learning_rate"], last["state"]) == (best["learning_rate"], "3 of 4 finished")
 
@@ -130,5 +157,5 @@ def test_users_text_stays_text():
     odd = [["a_b"], ["<i>|*$x$ & 5% \\input{x}\n#"]]
     assert as_markdown(odd, "").splitlines()[:3] == [r"| a\_b |", "| --- |", r"| \<i\>\|\*\$x\$ \& 5% \\input{x} # |"]
     assert as_latex(odd, "").splitlines()[4] == (
-        r"\textless{}i\textgreater{}\textbar{}*\$x\$ \& 5\% \textbackslash{}input\{x\} \# \\"
+        r"\textless{}i\textgreater{}\textbar{}*\$x\$ \& 5\% \textbackslash{}input\{x\}\newline \# \\"
     )

@@ -88,6 +88,29 @@ def test_predict_treats_text_as_the_test_did(tested, tmp_path, task):
 
 
 @together
+@pytest.mark.parametrize("task", TASKS)
+def test_the_validation_rows_get_predictions_unless_they_would_be_generated(tested, task):
+    process = tested[task][0]
+    path = process.results / "validation_predictions.csv"
+    assert path.exists() != TASKS[task].generates
+    if path.exists():
+        rows = read_table(path)
+        assert len(rows) == process.record["data"]["held_out"]
+        assert rows[0].keys() == read_table(process.results / "test_predictions.csv")[0].keys()
+    if task == "classification":
+        right = [row["label"] == row["prediction"] for row in rows]
+        assert sum(right) / len(right) == pytest.approx(process.record["metrics"]["eval_accuracy"])
+
+
+@together
+@pytest.mark.parametrize("task", TASKS)
+def test_classes_labels_and_numbers_get_a_baseline(tested, task):
+    metrics = tested[task][0].record["metrics"]
+    own, baseline = ({name.removeprefix(x) for name in metrics if name.startswith(x)} for x in ("test_", "baseline_"))
+    assert baseline == (own if task in ("classification", "multi_label", "regression") else set())
+
+
+@together
 def test_the_report_shows_each_test(tested, kit):
     for task, (process, _, _) in tested.items():
         record = process.record | {"run": task, "staging": ""}
@@ -97,7 +120,8 @@ def test_the_report_shows_each_test(tested, kit):
     htctune(kit, "report")
     page = (kit / "results/report.html").read_text()
     assert page.count("Confusion matrix") == page.count("&lt;script&gt;") == len(TASKS)
-    assert re.search(r"0\.\d+ \(0\.\d+ to [01]\.\d+\)", page) and "Always predicting" in page
+    assert page.count("TF-IDF baseline for") == 3
+    assert re.search(r"0\.\d+</span> <small>\(0\.\d+ to [01]\.\d+\)", page) and "Always predicting" in page
     assert "no longer tested fairly" in htctune(kit, "report", "--sort", "test_accuracy", code=2)
 
 

@@ -7,6 +7,7 @@ import yaml
 
 from tests.cli.test_command import MAIN, on_pool
 from tests.harness import Job, outcome, read_record, wait_until
+from tests.pool import Desk
 from tests.predict.rows import near_copy, predictions
 
 # It needs no torch, so its jobs take a moment. While data/hold is there, --x 3 waits to be stopped.
@@ -59,14 +60,14 @@ def test_a_study_runs_to_its_report_through_a_divergence_an_eviction_and_a_remov
     assert "in the queue already" in on_pool(desk, *sweep, code=2)
     (desk.folder / "train.py").rename(desk.folder / "edited.py")
 
-    wait_for_stage(desk, "lr", "Finish begins")
+    wait_for_stage(desk, "lr", "The full training begins")
     slow, best, diverged = (
         runs_by(desk, lambda r: r["settings"]["learning_rate"])[rate] for rate in (1e-7, 3e-3, 1e30)
     )
     desk.wait_for(best, "Job executing", 2)
     desk.run("condor_rm", re.search(r"as job (\d+)", submitted)[1])
     desk.wait_for(best, "Job was aborted")
-    assert "The study lr was stopped or removed at finish" in command(desk, "status", "--watch")
+    assert "The study lr was stopped or removed at the full training" in command(desk, "status", "--watch")
     (desk.folder / "edited.py").rename(desk.folder / "train.py")
     on_pool(desk, *sweep, "--no-check")
     desk.wait_for(best, "Job executing", 3)
@@ -88,7 +89,8 @@ def test_a_study_runs_to_its_report_through_a_divergence_an_eviction_and_a_remov
 
     with (desk.folder / "results/studies/lr/table.csv").open() as file:
         rows = [(row["run"], row["outcome"], bool(row["test_accuracy"])) for row in csv.DictReader(file)]
-    assert rows == [(best, "chosen", True), (slow, "stopped at rung 1", False), (diverged, "failed", False)]
+    assert rows[:3] == [(best, "chosen", True), (slow, "stopped at rung 1", False), (diverged, "failed", False)]
+    assert rows[3:] == [("TF-IDF baseline", "", True)]
     assert f"Rung 1: {slow}: stopped at rung 1" in command(desk, "logs", "lr")
 
     command(desk, "clean")
@@ -128,7 +130,7 @@ def test_an_own_scripts_study_survives_a_stop_a_hold_and_a_restart_of_the_access
     assert "with eval_gain 50.0000" in log and "ZeroDivisionError" in log
     record = read_record(desk.results(waits))
     assert 0 < saved == record["starts"][1]["from_step"] and record["identity"]["note"] == ODD
-    assert re.search(rf"{waits} +chosen +finished +\d+ +3 +50", command(desk, "report", "x"))
+    assert re.search(rf"{waits} +x 3 +chosen +50", command(desk, "report", "x"))
 
 
 def test_an_own_scripts_plain_grid_is_one_cluster_with_a_row_for_each_setting(desk):
@@ -140,5 +142,28 @@ def test_an_own_scripts_plain_grid_is_one_cluster_with_a_row_for_each_setting(de
         (x, seed, ODD) for x in (2, 4) for seed in (42, 43)
     }
     table = command(desk, "report", "--format", "markdown", "--sort", "gain")
-    assert re.findall(r"\| (\d) \| (\S+) \(SD 0.7071\) \|", table) == [("4", "51.5000"), ("2", "48.5000")]
+    assert re.findall(r"\| x (\d) \| (\S+) \(SD 0.707\) \|", table) == [("4", "51.500"), ("2", "48.500")]
     assert command(desk, "logs", "x").count("with checkpoints in") == 4
+
+
+def test_a_studys_folder_repeats_it_after_a_clean_and_later_edits(desk):
+    near_copy(desk.folder / SAMPLE, desk.folder / "data")
+    (desk.folder / "recipes/mine.yaml").write_text(f"model_name_or_path: data/model\ntrain_file: {SAMPLE}\n")
+    (desk.folder / "one.yaml").write_text(f"config: recipes/mine.yaml\nseeds: 1\ntest_file: {HELD}\n")
+    on_pool(desk, "sweep", "one.yaml", "gpus=0", "--no-check", "--max_steps", "3")
+    assert "results/studies/one/replicate.sh" in command(desk, "status", "--watch")
+    command(desk, "clean")
+    desk.run("rm", "-r", "train.py", "recipes", "one.yaml")
+    kept, again = desk.folder / "results/studies/one", desk.folder / "again"
+    assert "Training was set to 3 steps" in (kept / "methods.txt").read_text()
+    assert "torch " in (versions := (kept / "versions.txt").read_text()) and "another copy" not in versions
+
+    content = (desk.folder / HELD).read_bytes()
+    (desk.folder / HELD).write_bytes(content + b"More.,queue\n")
+    assert "not as the study had it" in desk.run("sh", kept / "replicate.sh", again, code=2) and not again.exists()
+    (desk.folder / HELD).write_bytes(content)
+    desk.run("sh", kept / "replicate.sh", again, "--no-check")
+    command(Desk(desk.pool, again), "status", "--watch")
+    ((first,), (second,)) = (folder.glob("results/*/model") for folder in (desk.folder, again))
+    assert outcome(first.parent) == outcome(second.parent)
+    assert (kept / "table.md").read_text() == (again / "results/studies/again/table.md").read_text()
