@@ -62,7 +62,7 @@ def of_compare(labels: np.ndarray, a: np.ndarray, b: np.ndarray, size: int, tria
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--trials", type=int, default=1000)
     options = parser.parse_args()
     sets = {name: predicted(options.data / name, column) for name, column in SETS.items()}
     print_header("Corpus", "Model's accuracy", "Labels", "Coverage of estimate", "Width against the sample alone")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
+from htctune.cli.paper.chart import page_of
 from htctune.cli.paper.compare import compare
 from htctune.cli.paper.estimate import draw, estimate
 from htctune.errors import UserError
@@ -108,7 +109,9 @@ def test_a_drawn_sample_corrects_the_count(tmp_path, capsys):
     labelled = [
         {"id": int(row["id"]), "label": rows[int(row["id"])]["label"].upper()} for row in sample if row["id"] < "l"
     ]
-    lines = estimate("a.csv", write_csv(tmp_path / "done.csv", labelled), "id", "year", "utf-8").lines
+    result = estimate("a.csv", write_csv(tmp_path / "done.csv", labelled), "id", "year", "utf-8")
+    lines, page = result.lines, page_of(result, "<a>.csv", "year")
+    assert (page.count("<svg"), page.count('class="interval"'), page.count("<path")) == (3, 6, 9) and "<a>" not in page
     assert [(line["group"], line["label"]) for line in lines] == [(y, c) for y in ("9", "10", "11") for c in CLASSES]
     for line in lines[:6]:
         truth = np.mean([row["label"] == line["label"] for row in rows if str(row["year"]) == line["group"]])

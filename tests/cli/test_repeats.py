@@ -10,8 +10,9 @@ import shutil
 import numpy as np
 import pytest
 import yaml
+from rich.console import Console
 
-from htctune.cli.report.markup import as_latex, as_markdown
+from htctune.cli.report.markup import as_latex, as_markdown, print_table
 from htctune.cli.report.methods import describe_methods
 from htctune.cli.study.reuse import has_work_left
 from htctune.cli.study.sweep_file import read_sweep
@@ -151,6 +152,14 @@ def test_a_rerun_and_a_run_on_other_rows_are_not_averaged_in(folder, bert):
 )
 def test_the_methods_pass_over_what_an_own_script_notes_of_its_data(data):
     assert list(describe_methods([Record("run", "id", {}, data=data)])) == ["Cost"]
+
+
+@pytest.mark.parametrize("width", [40, 60, 200])
+def test_a_terminal_of_any_width_shows_each_number_whole(width):
+    table = [["run", "a", "b", "c"], ["first:\nrate 1", *[f"0.{n}\n(0.{n}0 to 0.{n}9)" for n in (1, 2, 3)]]]
+    console = Console(width=width, file=io.StringIO())
+    print_table(table, "", console)
+    assert all(f"(0.{n}0 to 0.{n}9)" in console.file.getvalue() for n in (1, 2, 3))
 
 
 def test_users_text_stays_text():

@@ -71,7 +71,7 @@ def test_the_page_opens_with_the_result_and_says_only_what_applies(poor):
     page = (poor[0].folder / "results/report.html").read_text()
     assert page.index("TF-IDF baseline: ") < page.index("<table") and "does not beat" in page
     assert re.search(r"<td>d\d+</td>", page) and "test.csv, line" not in page and "GPU hours" not in page
-    for words in ("AdamW", "schedule linear", "in fp32", "The seed was 42", "htctune 0."):
+    for words in ("AdamW", "linear schedule", "in fp32", "The seed was 42", "htctune 0."):
         assert words in page.partition("<h2>Methods")[2]
 
 

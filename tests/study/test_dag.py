@@ -130,7 +130,7 @@ def test_an_own_scripts_study_survives_a_stop_a_hold_and_a_restart_of_the_access
     assert "with eval_gain 50.0000" in log and "ZeroDivisionError" in log
     record = read_record(desk.results(waits))
     assert 0 < saved == record["starts"][1]["from_step"] and record["identity"]["note"] == ODD
-    assert re.search(rf"{waits} +x 3 +chosen +50", command(desk, "report", "x"))
+    assert re.search(rf"{waits}: x 3 \(chosen\) +50", command(desk, "report", "x"))
 
 
 def test_an_own_scripts_plain_grid_is_one_cluster_with_a_row_for_each_setting(desk):

@@ -15,6 +15,7 @@ from htctune.cli.paper.predictions import Predictions, find_predictions, own_cel
 from htctune.cli.paper.spellings import Spellings, as_id
 from htctune.cli.paper.tables import Result
 from htctune.data.columns import fold, is_label_role
+from htctune.data.corpus.items import ID_COLUMN
 from htctune.data.formats.writers import write_records
 from htctune.data.labels.missing import MARK
 from htctune.data.rows import Row, cell_text, has_content
@@ -132,9 +133,10 @@ def draw(name: str, size: int, target: Path, id_column: str | None, seed: int, *
         write_records(target, records, [*columns, *labels])
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
+    id_column = id_column or next(filter(ID_COLUMN.search, columns), "COLUMN")
     return (
         f"Wrote {size:,} random rows to {target}. Fill in {' and '.join(map(repr, labels))} from the top. Then run:\n"
-        f"htctune estimate {name} --labels_file {target} --id_column {id_column or 'COLUMN'}"
+        f"htctune estimate {name} --labels_file {target} --id_column {id_column}"
     )
 
 

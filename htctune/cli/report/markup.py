@@ -23,18 +23,21 @@ LATEX_NAMES = {
 LATEX_ESCAPES = str.maketrans(
     {sign: f"\\{name}{{}}" for sign, name in LATEX_NAMES.items()} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
 )
-EMS_OF_A_CHARACTER = 0.5
-SHORT_CELL = 20  # characters; a terminal cuts only longer ones into pieces
+EMS_OF_A_CHARACTER = 0.46
 
 
 def print_table(table: list[list[str]], legend: str, console: Console) -> None:
+    """Takes the first form that fits: a line for each row, cells of several lines, or a line for each cell."""
     flat = [list(map(one_line, row)) for row in table]
-    header, *rows = flat if sum(width + 2 for width in _widths(flat)) <= console.width else table
-    shown = Table(box=None, pad_edge=False)
-    for name, width in zip(header, _widths([header, *rows]), strict=True):
-        shown.add_column(Text(printable(name)), overflow="fold", min_width=width if width <= SHORT_CELL else None)
+    listed = []
+    for row, (_, *cells) in zip(table[1:], flat[1:], strict=True):
+        listed += [[row[0], ""], *([f"  {name}", cell] for name, cell in zip(flat[0][1:], cells, strict=True) if cell)]
+    rows = next((form for form in (flat, table) if sum(width + 2 for width in _widths(form)) <= console.width), listed)
+    shown = Table(box=None, pad_edge=False, show_header=False)
+    for index in range(len(rows[0])):
+        shown.add_column(overflow="fold", no_wrap=index > 0)
     for row in rows:
-        shown.add_row(*(Text(printable(cell)) for cell in row))
+        shown.add_row(*(Text(printable(cell)) for cell in row), style="bold" * (row in (flat[0], table[0])))
     console.print(shown, Text(printable(f"\n{legend}")))
 
 
@@ -47,11 +50,11 @@ def as_markdown(table: list[list[str]], legend: str) -> str:
 def as_latex(table: list[list[str]], legend: str) -> str:
     header, *rows = (" & ".join(map(_for_latex, row)) + r" \\" for row in table)
     columns = [
-        f"p{{{width * EMS_OF_A_CHARACTER + 0.5:g}em}}" if any("\n" in cell for cell in column) else "l"
+        f"p{{{width * EMS_OF_A_CHARACTER + 0.5:.1f}em}}" if any("\n" in cell for cell in column) else "l"
         for column, width in zip(zip(*table, strict=True), _widths(table), strict=True)
     ]
-    opening = rf"\begin{{tabular}}{{{''.join(columns)}}}"
-    note = rf"\multicolumn{{{len(columns)}}}{{p{{0.9\linewidth}}}}{{\footnotesize {_for_latex(one_line(legend))}}}"
+    opening = rf"\begin{{tabular}}{{@{{}}{''.join(columns)}@{{}}}}"
+    note = rf"\multicolumn{{{len(columns)}}}{{@{{}}p{{0.9\linewidth}}}}{{\footnotesize {_for_latex(one_line(legend))}}}"
     return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", note, r"\end{tabular}", ""])
 
 

@@ -22,7 +22,8 @@ def methods_paragraph(records: list[Record], study: Study | None) -> str:
     starts = [start for record in records for start in record.starts]
     software = " or ".join(_each_once(", ".join(map(_version, start.versions.items())) for start in starts))
     sentences = [*_on_data(records), *_on_training(records), *_on_choice(study), *_on_test(records)]
-    return " ".join([*sentences, *[f"The software was {software}."] * bool(software)])
+    sentences += [f"The software was {software}."] * bool(software)
+    return " ".join(sentences).replace("(content ", "(checksum ")
 
 
 def _on_data(records: list[Record]) -> Iterator[str]:
@@ -30,6 +31,7 @@ def _on_data(records: list[Record]) -> Iterator[str]:
     if not (data := _summary(first)):
         return
     rows = _span(_summary(each)["train"]["rows"] - each.data.get("held_out", 0) for each in records if _summary(each))
+    rows += f" of the {data['train']['rows']:,}" * bool(data.get("held_out"))
     name = first.settings.get("train_file") or first.settings.get("dataset_name")
     source = _named(name, first.identity.get("train data") or first.identity.get("data set"))
     labels = f", with {len(data['labels']):,} labels" if data.get("labels") else ""
@@ -59,7 +61,7 @@ def _on_training(records: list[Record]) -> Iterator[str]:
         )
         warmup = _span(training_of(each).get("warmup_steps") for each in records)
         yield (
-            f"The learning rate was {used['learning_rate']:g}, on the schedule {used['lr_scheduler_type']}, with a "
+            f"The learning rate was {used['learning_rate']:g}, with a {used['lr_scheduler_type']} schedule and a "
             f"warm-up of {warmup} {'of the ' * (0 < used['warmup_steps'] < 1)}steps."
         )
     if best := _span(each.best_step for each in records):

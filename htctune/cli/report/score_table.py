@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from htctune.cli.report.markup import decimals_for, one_line
-from htctune.cli.report.repeats import BASELINE_ROW, ENDS, EVAL_ROWS, SCORES, SPREAD, TEST_ROWS, VARIED, Line
+from htctune.cli.report.repeats import BASELINE_ROW, ENDS, EVAL_ROWS, FINISHED, SCORES, SPREAD, TEST_ROWS, VARIED, Line
 from htctune.log import score
 from htctune.storage.record import Record, is_number
 from htctune.tasks import main_metrics
@@ -33,11 +33,7 @@ class ScoreTable:
 
     def texts(self, for_paper: bool, plain_headings: bool = True) -> list[list[str]]:
         """Gives the headings and each row's cells. A paper has no use for the names of runs."""
-        columns = {"run": [row["run"] for row in self.rows], "settings": list(map(self._settings_of, self.rows))}
-        if for_paper:
-            columns = {"model": list(map(self.name_of, self.rows))}
-        if any(_state_of(row) != "finished" for row in self.models):
-            columns["state"] = list(map(_state_of, self.rows))
+        columns = {"model" if for_paper else "run": [self._title_of(row, for_paper) for row in self.rows]}
         columns |= {name: [f"{row[name]:,}" if row[name] else "" for row in self.rows] for name in self.counts}
         columns |= {name: [self.cell(row, name) for row in self.rows] for name in self.scores}
         columns = {heading(name) if plain_headings else name: cells for name, cells in columns.items() if any(cells)}
@@ -46,8 +42,8 @@ class ScoreTable:
     def name_of(self, row: Line) -> str:
         names = list(map(self._settings_of, self.models))
         if row["state"] == BASELINE_ROW or len(self.settings) > MAX_SETTINGS_IN_A_NAME or len({*names}) < len(names):
-            return row["run"]
-        return self._settings_of(row) or Path(self.records[0].settings.get("model_name_or_path") or row["run"]).name
+            return _runs_of(row)
+        return self._settings_of(row) or Path(self.records[0].settings.get("model_name_or_path") or _runs_of(row)).name
 
     def cell(self, row: Line, name: str) -> str:
         """Gives the score, and below it its interval or else its standard deviation."""
@@ -66,6 +62,10 @@ class ScoreTable:
     def legend(self) -> str:
         return " ".join(self._sentences())
 
+    def _title_of(self, row: Line, for_paper: bool) -> str:
+        name = self.name_of(row) if for_paper else ":\n".join(filter(None, [_runs_of(row), self._settings_of(row)]))
+        return f"{name}\n({state})" if (state := _state_of(row)) else name
+
     def _sentences(self) -> Iterator[str]:
         cells = "".join(self.cell(row, name) for row in self.rows for name in self.scores)
         alike = {name: max(row.get(name) or 0 for row in self.models) for name in COUNTS if name not in self.counts}
@@ -81,7 +81,7 @@ class ScoreTable:
         if {EVAL_ROWS, TEST_ROWS} & {*self.counts}:
             yield "The columns of counts (n) say how many rows were scored."
         if any(name.startswith("eval_") for name in self.scores):
-            yield "Validation scores (eval) are too high if they were used to choose."
+            yield "Validation scores are too high if they were used to choose."
         if any(_state_of(row).startswith("stopped at") for row in self.models):
             yield "A setting that was stopped at a rung has trained for only a part of its steps."
         if len(self.models) < len(self.rows):
@@ -117,17 +117,23 @@ def heading(name: str) -> str:
     return f"{'test' if role == 'test' else 'validation'}\n{one_line(metric)}"
 
 
+def _runs_of(row: Line) -> str:
+    """Gives the run's name, or what a sweep's names for the seeds and folds of a setting share."""
+    return re.sub(r"-(seed|fold)\d+", "", row["run"]) if row.get("runs", 1) != 1 else row["run"]
+
+
 def _ends_of(row: Line, name: str) -> list[float]:
     ends: list[Any] = [row.get(name + ending) for ending in ENDS]
     return ends if all(map(is_number, ends)) else []
 
 
 def _state_of(row: Line) -> str:
-    if row["state"] == BASELINE_ROW:
-        return ""
-    if outcome := row.get("outcome"):
-        return outcome if row["state"] in ("finished", "paused", outcome) else f"{outcome},\n{row['state']}"
-    return row["state"] if "finished" in row["state"] else f"{row['state']}\nat step {row['step']}"
+    """Says what is to be said beyond that the row has finished."""
+    state, outcome = row["state"], row.get("outcome")
+    if state in (BASELINE_ROW, "finished") or (outcome and state in ("paused", outcome)):
+        return "" if outcome == "outranked" else outcome or ""
+    progress = state if "finished" in state or state in FINISHED else f"{state} at step {row['step']}"
+    return f"{outcome}, {progress}" if outcome else progress
 
 
 def _as_typed(value: Any) -> str:

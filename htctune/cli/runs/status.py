@@ -174,7 +174,7 @@ def _progress(run: RunView) -> list[str]:
         duration(record.seconds_left) if record.seconds_left else "",
         next((start.device for start in reversed(record.starts) if start.device), ""),
         str(len(record.starts)),
-        f"{gpu_hours(record):.2f}",
+        f"{gpu_hours(record):.2f}" if gpu_hours(record) else "",
         _since(record.updated),
     ]
 
