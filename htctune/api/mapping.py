@@ -5,6 +5,7 @@ import itertools
 import json
 import signal
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -78,7 +79,7 @@ class Mapping:
         table, types = Table(kept, self.function.keys or []), None
         if path.suffix == ".parquet":  # whose types follow from all the answers
             added = column_types([], (answer for _, answer in answered), table.added)
-            sum(1 for _ in answered)
+            deque(answered, maxlen=0)  # `column_types` may have stopped early, and the rest must be answered too
             own = column_types(self.input.tables, (row.record for row in self.input), kept)
             types, answered = [*own.values(), *added.values()], self._answered()
         table.write(path, answered, types)

@@ -23,6 +23,7 @@ STUDIES = "studies"  # inside results/: what belongs to a whole sweep
 MODEL, PREDICTIONS = "model", "predictions"  # inside a run's folder: what it delivers is one of these
 TEST_PREDICTIONS, VALIDATION_PREDICTIONS = "test_predictions.csv", "validation_predictions.csv"
 BASELINE_PREDICTIONS = "baseline_predictions.csv"  # for the test rows
+SHARDS = "shares"  # the folder with a prediction's input, cut into shards
 TO_SCORE = "rows_to_score.jsonl"  # in the folder of a shard of a prediction
 CARD = "README.md"  # inside a model's folder
 

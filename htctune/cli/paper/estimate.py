@@ -112,7 +112,7 @@ def estimate(name: str, labels_file: Path, id_column: str, by: str | None, encod
         for each in names
     ]
     without = f" The {trained:,} row(s) that the model has trained on are left out." if trained else ""
-    return Result(lines, LEGEND.format(labels=len(sample)) + without)
+    return Result(lines, LEGEND.format(labels=len(sample)) + without, has_one_scale=True)
 
 
 def draw(name: str, size: int, target: Path, id_column: str | None, seed: int, **flags: Any) -> str:

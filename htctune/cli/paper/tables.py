@@ -16,10 +16,15 @@ class Result:
     lines: list[dict[str, Any]]  # each has an interval from `low` to `high`
     legend: str
     sentence: str = ""
+    has_one_scale: bool = False  # so that all lines get the same decimals
 
     def show(self, format: str) -> None:
         names = [name for name in self.lines[0] if any(line[name] is not None for line in self.lines)]
-        texts = [names, *([_cell(line, name) for name in names] for line in self.lines)]
+        widths = [line["high"] - line["low"] if is_number(line["low"]) else 0 for line in self.lines]
+        if self.has_one_scale:
+            widths = [min(filter(None, widths), default=0)] * len(widths)
+        rows = zip(self.lines, map(decimals_for, widths), strict=True)
+        texts = [names, *([_cell(line[name], decimals) for name in names] for line, decimals in rows)]
         if format == "table":
             print_table(texts, self.legend, console)
         elif format in ("markdown", "latex"):
@@ -30,8 +35,7 @@ class Result:
             print(printable(f"\n{self.sentence}"), file=sys.stdout if format == "table" else sys.stderr)
 
 
-def _cell(line: dict[str, Any], name: str) -> str:
-    if not isinstance(value := line[name], float):
-        return "" if value is None else one_line(str(value))
-    width = line["high"] - line["low"] if is_number(line["low"]) else 0
-    return f"{value:.{decimals_for(width)}f}" if is_number(value) else ""
+def _cell(value: Any, decimals: int) -> str:
+    if isinstance(value, float):
+        return f"{value:.{decimals}f}" if is_number(value) else ""
+    return "" if value is None else one_line(str(value))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from htctune.cli.pool import condor
 from htctune.cli.runs.views import RunView, inventory_of, run_names, view_of
-from htctune.cli.spread.shard_plan import SHARDS, ShardPlan
+from htctune.cli.spread.shard_plan import ShardPlan
 from htctune.cli.study import dag
 from htctune.cli.study.study_plan import CODE, Study
 from htctune.errors import MachineError, UserError
@@ -16,7 +16,7 @@ from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.delivered import is_intact
 from htctune.storage.inventory import Inventory
 from htctune.storage.replacing import REPLACED
-from htctune.storage.store import ARCHIVES, MODEL, PREPARED, STUDIES, Store, run_folder, study_folder
+from htctune.storage.store import ARCHIVES, MODEL, PREPARED, SHARDS, STUDIES, Store, run_folder, study_folder
 
 
 @dataclass

@@ -18,9 +18,9 @@ from htctune.storage.archive import checksums_of, fingerprint
 from htctune.storage.delivered import is_intact
 from htctune.storage.record import Record
 from htctune.storage.replacing import Replacer
-from htctune.storage.store import PREDICTIONS, Store, changes_between, run_folder
+from htctune.storage.store import PREDICTIONS, SHARDS, Store, changes_between, run_folder
 
-PLAN_FILE, SHARDS = "shares.json", "shares"
+PLAN_FILE = "shares.json"
 # What a shard need not have in common with the whole: it gets its own, or they have no say in a prediction.
 NOT_COMPARED = (*OF_THE_FILES, *LABEL_COLUMNS, "answer_pattern", "model_revision")
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from htctune.errors import UserError
 from htctune.storage.archive import Damaged, Writer, extract_archive, write_archive
+from htctune.storage.store import SHARDS
 
 ENDING, LIST = "files.tar", "rows.json"
 
 
 def is_file_shard(path: Path) -> bool:
-    return path.parent.name == "shares" and path.name.endswith(f".{ENDING}")
+    return path.parent.name == SHARDS and path.name.endswith(f".{ENDING}")
 
 
 def write_file_shard(archive: Path, files: Iterable[tuple[Path, str]]) -> None:
