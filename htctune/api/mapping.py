@@ -79,7 +79,7 @@ class Mapping:
         table, types = Table(kept, self.function.keys or []), None
         if path.suffix == ".parquet":  # whose types follow from all the answers
             added = column_types([], (answer for _, answer in answered), table.added)
-            deque(answered, maxlen=0)  # `column_types` may have stopped early, and the rest must be answered too
+            deque(answered, maxlen=0)  # if the answers have no keys, `column_types` has read none of them
             own = column_types(self.input.tables, (row.record for row in self.input), kept)
             types, answered = [*own.values(), *added.values()], self._answered()
         table.write(path, answered, types)
