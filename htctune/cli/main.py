@@ -57,6 +57,7 @@ Format = Literal["table", "markdown", "latex", "csv", "json"]
 Predicted = Annotated[str, typer.Argument(help="A run, a study, or a table with the column `prediction`.")]
 LabelColumn = Annotated[str | None, typer.Option("--label_column", help="Of the true labels. Default: as in training.")]
 IdColumn = Annotated[str | None, typer.Option("--id_column", help="A column that tells the rows apart.")]
+Missing = Annotated[str | None, typer.Option("--missing_values", help="True labels that mean none, such as NA,-99.")]
 TaskName = Annotated[str | None, typer.Option("--task", help="For a table. Default: by its predictions.")]
 
 app = typer.Typer(
@@ -335,13 +336,15 @@ def compare(
     label_column: LabelColumn = None,
     id_column: IdColumn = None,
     group_column: Annotated[str | None, typer.Option("--group_column", help="Resample such rows together.")] = None,
+    missing_values: Missing = None,
     task: TaskName = None,
 ) -> None:
     """Say whether A beats B on the same rows: each score's difference, with its 95% interval."""
     import_without_torch()
     from htctune.cli.paper import compare as comparing
 
-    comparing.compare(a, b, id_column, label_column=label_column, group_column=group_column, task=task).show(format)
+    flags = {"label_column": label_column, "group_column": group_column, "missing_values": missing_values, "task": task}
+    comparing.compare(a, b, id_column, **flags).show(format)
 
 
 @app.command()
@@ -357,6 +360,7 @@ def estimate(
     label_column: LabelColumn = None,
     encoding: Annotated[str, typer.Option(help="Of the labels' file.")] = "utf-8",
     html: Annotated[Path, typer.Option(help="With --by: where to write the chart.")] = Path("results/estimate.html"),
+    missing_values: Missing = None,
     task: TaskName = None,
 ) -> None:
     """Give each class's proportion in a corpus, corrected for the model's mistakes with a labelled sample."""
@@ -365,7 +369,7 @@ def estimate(
     from htctune.cli.paper import estimate as estimating
     from htctune.cli.report.html_file import write_page
 
-    flags = {"label_column": label_column, "task": task}
+    flags = {"label_column": label_column, "missing_values": missing_values, "task": task}
     if draw and not labels_file:
         print(printable(estimating.draw(predictions, draw, to, id_column, seed, **flags)))
     elif labels_file and id_column and not draw:

@@ -66,9 +66,7 @@ class MultiLabel(Task):
 
     def true_label(self, example: Example) -> list[str]:
         if not example.labels:
-            example.remarks.append(
-                "the row has no label. If other rows have, it is scored as one that none applies to."
-            )
+            example.remarks.append("the row has no label. Unless the whole column is empty, that means none applies.")
         return sorted(set(example.labels))
 
     def label_in(self, row: Encoded) -> list[str]:

@@ -16,6 +16,7 @@ from htctune.tasks.metrics.classes import OneLabel
 from htctune.tasks.metrics.corrected import Unlabelled, corrected_mean
 from htctune.tasks.metrics.paired import differences
 from tests.cli.test_command import htctune
+from tests.harness import Job
 from tests.predict.rows import ROWS, near_copies, read_table, write_csv, write_jsonl
 
 CLASSES = np.array(["+", "b", "c"])  # the first of which a CSV of the kit escapes
@@ -51,8 +52,8 @@ def test_two_tables_are_compared_whatever_their_order(tmp_path):
     ("change", "message"),
     [
         (lambda rows: rows[1:], "Test both on the same file"),
-        (lambda rows: [rows[0] | {"id": "x"}, *rows[1:]], "b.csv, line 2: a.csv has no such row"),
-        (lambda rows: [rows[0] | {"label": "d"}, *rows[1:]], "no such row with that label"),
+        (lambda rows: [rows[0] | {"id": "x"}, *rows[1:]], "b.csv, line 2: this row is not in a.csv"),
+        (lambda rows: [rows[0] | {"label": "d"}, *rows[1:]], "has another label there"),
         (lambda rows: [{"label": row["label"], "prediction": "c"} for row in rows[::-1]], "in different orders"),
         (lambda rows: [{"prediction": "c"} for _ in rows], "Name their column with --label_column"),
     ],
@@ -117,7 +118,7 @@ def test_a_drawn_sample_corrects_the_count(tmp_path, capsys):
         truth = np.mean([row["label"] == line["label"] for row in rows if str(row["year"]) == line["group"]])
         assert line["low"] < truth < line["high"] and not line["low"] < line["counted"] < line["high"]
     assert lines[-1]["estimate"] is None and "'11' has 0" in capsys.readouterr().err
-    with pytest.raises(UserError, match="Give --to a new file"):
+    with pytest.raises(UserError, match="exists already"):
         draw("a.csv", 5, tmp_path / "sample.csv", "id", 0)
 
 
@@ -148,8 +149,50 @@ def test_a_run_knows_its_texts_and_the_rows_that_were_trained_on(kit, unbroken):
     sample = read_table(kit / "sample.csv")
     assert all(row["text"] == rows[int(row["id"])]["text"] for row in sample)
     write_csv(kit / "sample.csv", [rows[int(row["id"])] for row in sample])
+    with (kit / "logs/all.submit").open("a") as note:  # as a study leaves it, once `clean` has freed its code
+        note.write("script=.frozen/gone/predict.py\n")
     words = ["estimate", "all", "--labels_file", "sample.csv", "--id_column", "id"]
     assert "108 row(s) that the model has trained on are left out" in " ".join(htctune(kit, *words).split())
     assert "On 132 rows" in htctune(kit, "compare", "all", "results/all/predictions")
     write_csv(kit / "sample.csv", [{"id": row["id"], "label": row["label"]} for row in rows[100:150]])
     assert "the model has trained on this row" in htctune(kit, *words, code=2)
+
+
+@pytest.mark.parametrize(
+    ("predict", "label", "message"),
+    [
+        (lambda n: n % 5 + 0.5, lambda n: n % 5 + 1 if n else -99, "'-99' is how a missing value"),
+        (lambda n: n % 2, lambda n: ["FALSE", "TRUE"][n % 2], "No label in .* is one that the model predicts"),
+        (lambda n: '["a"]', lambda n: "a" if n < 30 and n % 4 else "", "the last 20 rows all have no label"),
+    ],
+)
+def test_labels_that_would_bias_an_estimate_are_refused(tmp_path, predict, label, message):
+    write_csv(tmp_path / "a.csv", [{"id": n, "prediction": predict(n)} for n in range(200)])
+    sample = write_csv(tmp_path / "s.csv", [{"id": n, "label": label(n)} for n in range(50)])
+    with pytest.raises(UserError, match=message):
+        estimate("a.csv", sample, "id", None, "utf-8")
+    if "-99" in message:
+        assert estimate("a.csv", sample, "id", None, "utf-8", missing_values="-99").lines[0]["low"] > 2.5
+
+
+def test_a_garbled_text_does_no_harm_but_one_beside_another_id_is_refused(tmp_path):
+    rows = [
+        row | {"text": f"café {row['id']}", "side": ["Left", "left "][n % 2]} for n, row in enumerate(made_up(99, 1))
+    ]
+    write_csv(tmp_path / "a.csv", rows)
+    garbled = write_csv(tmp_path / "s.csv", [row | {"text": row["text"].replace("é", "?")} for row in rows[:30]])
+    assert {line["group"] for line in estimate("a.csv", garbled, "id", "side", "utf-8").lines} == {"Left"}
+    shifted = write_csv(tmp_path / "s.csv", [row | {"id": rows[n + 1]["id"]} for n, row in enumerate(rows[:30])])
+    with pytest.raises(UserError, match="this text under another id"):
+        estimate("a.csv", shifted, "id", None, "utf-8")
+
+
+def test_compare_agrees_with_the_test_on_a_column_named_score_and_a_label_that_no_row_has(tmp_path, bert):
+    rows = [{"text": row["text"], "score": [row["label"]]} for row in ROWS["classification"]]
+    train = write_jsonl(tmp_path / "train.jsonl", [*rows[::2], {"text": "odd", "score": ["rare"]}])
+    flags = f"--model_name_or_path {bert} --task multi_label --label_column score --max_steps 1 --train_file {train}"
+    process = Job(tmp_path, f"{flags} --test_file {write_jsonl(tmp_path / 'test.jsonl', rows[1::2])}").finish()
+    _, line = json.loads(htctune(process.folder, "compare", "run", "baseline", "--format=json"))
+    metrics = process.record["metrics"]
+    assert [line["a"], line["b"]] == pytest.approx([metrics["test_macro_f1"], metrics["baseline_macro_f1"]])
+    assert line["b"] > 0

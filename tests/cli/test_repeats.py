@@ -130,6 +130,9 @@ def test_folds_dispute_the_labels_that_were_swapped(tmp_path, bert):
         folder = job.finish().folder
     htctune(folder, "report")
     disputed = (folder / "results/report.html").read_text().partition("Labels to look at again")[2]
+    assert "each of 2 folds" in disputed
+    htctune(folder, "report", "fold2")
+    assert "validated on fold 2 of 2 folds" in (folder / "results/report.html").read_text()
     assert sorted(re.findall(r"<td>(r\d+)</td>", disputed)[:2]) == ["r4", "r7"]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from htctune.cli.paper.predictions import Predictions, find_predictions, own_cells, required_cell, warn
-from htctune.cli.paper.spellings import Spellings, as_id
+from htctune.cli.paper.spellings import Spellings, as_id, as_list
 from htctune.cli.paper.tables import Result
 from htctune.cli.report.markup import decimals_for
 from htctune.data.formats.writers import as_cell
@@ -36,13 +36,20 @@ def compare(a: str, b: str, id_column: str | None, **flags: Any) -> Result:
     side_b = _baselines_of(side_a) if is_own_baseline else find_predictions(b, of_a_corpus=False, **flags)
     runs, spellings = [*side_a, *side_b], Spellings()
     if len({run.task.name for run in runs}) > 1:
-        raise UserError(f"{a} and {b} are not of one task. If both are tables, name theirs with --task.")
+        kinds = " and ".join(dict.fromkeys(run.task.name for run in runs))
+        raise UserError(f"The predictions look like those of {kinds}. If they are of one task, name it with --task.")
+    spellings.of([name for run in runs for name in run.classes])  # macro F1 may count those that no row has
     tables = _aligned(runs, [_read(run, spellings, id_column) for run in runs])
     rows = [each for each in zip(*tables, strict=True) if not any(row.is_trained_on for row in each)]
     if left_out := len(tables[0]) - len(rows):
         warn(f"{left_out:,} row(s) are left out, since one of the models has trained on them.")
     if len(rows) < 2:
         raise UserError("There are too few labelled rows to compare on.")
+
+    places = {label: row.place for row in reversed(tables[0]) for label in as_list(row.label)}
+    runs[0].refuse_missing_marks(
+        places, {each for table in tables for row in table for each in as_list(row.prediction)}
+    )
 
     task = runs[0].task
     counted = [task.metrics(list(spellings.values()), task.settings) for _ in runs]
@@ -51,12 +58,15 @@ def compare(a: str, b: str, id_column: str | None, **flags: Any) -> Result:
         for metrics, row in zip(counted, each, strict=True):
             metrics.count(row.label, {"prediction": row.prediction}, group)
     lines = differences(counted[: len(side_a)], counted[len(side_a) :])
+    is_grouped = len(set(counted[0].row_groups)) < len(rows)
     legend = (
         f"a is {a}, and b is {b}. The difference is a minus b. Its 95% interval, from low to high, comes from a paired "
-        "bootstrap of the rows. "
+        f"bootstrap of {len(set(counted[0].row_groups)):,} {'groups of rows' if is_grouped else 'rows'}. "
     )
     if len(runs) > 2:
-        legend += f"The scores are means over {len(side_a)} and {len(side_b)} run(s), whose differences it allows for."
+        legend += (
+            f"a is the mean of {len(side_a)} run(s), and b of {len(side_b)}. The interval includes their variation."
+        )
     else:
         legend += "It does not allow for training with other seeds."
     return Result(lines, legend, _sentence(a, b, lines[0], counted[0]))
@@ -104,11 +114,11 @@ def _aligned(runs: list[Predictions], tables: list[list[Scored]]) -> list[list[S
     keys = [list(map(key, table)) for table in tables]
     if all(each == keys[0] for each in keys):
         return tables
-    for run, table, own in zip(runs, tables, keys, strict=True):
+    for table, own in zip(tables, keys, strict=True):
         if strangers := Counter(own) - Counter(keys[0]):
             raise UserError(
-                f"{table[own.index(next(iter(strangers)))].place}: {runs[0].name} has no such row with that label, so "
-                f"{run.name} is of other rows. If they differ only in a column of their own, give --id_column."
+                f"{table[own.index(next(iter(strangers)))].place}: this row is not in {runs[0].name}, or has another "
+                "label there. If the files differ only in some other column, give --id_column."
             )
     if len(set(keys[0])) < len(keys[0]):
         raise UserError("The rows are in different orders, and no column tells them all apart. Give --id_column.")

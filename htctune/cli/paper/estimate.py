@@ -11,24 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from htctune.cli.paper.predictions import Predictions, find_predictions, own_cells, read_table, required_cell, warn
-from htctune.cli.paper.spellings import Spellings, as_id
+from htctune.cli.paper.predictions import Predictions, find_predictions, own_cells, required_cell, warn
+from htctune.cli.paper.sample import FEWEST_LABELS, SampleTexts, read_sample, trained_on
+from htctune.cli.paper.spellings import Spellings, as_id, as_list
 from htctune.cli.paper.tables import Result
 from htctune.data.columns import fold, is_label_role
 from htctune.data.corpus.items import ID_COLUMN
 from htctune.data.formats.writers import write_records
-from htctune.data.labels.missing import MARK
-from htctune.data.rows import Row, cell_text, has_content
+from htctune.data.rows import cell_text
 from htctune.errors import UserError
 from htctune.tasks.metrics.corrected import Unlabelled, corrected_mean
 from htctune.tasks.regression import Regression
 
-FEWEST_LABELS = 20  # of a group, below which the weight cannot be tuned
 MOST_GROUPS = 1000
 MEAN = "mean"
+NO_GROUP = "(empty)"
 LEGEND = (
-    "counted is what the predictions give by themselves, which is biased. estimate corrects that with {labels:,} true "
-    "labels, by prediction-powered inference. low and high are the ends of its 95% interval."
+    "'counted' comes from the predictions alone, and is biased. 'estimate' corrects it with {labels:,} true labels, by "
+    "prediction-powered inference. 'low' and 'high' are the ends of its 95% interval."
 )
 
 
@@ -65,8 +65,9 @@ class Group:
 
 
 def estimate(name: str, labels_file: Path, id_column: str, by: str | None, encoding: str, **flags: Any) -> Result:
-    corpus, spellings = _one_corpus(name, flags), Spellings()
-    sample = _read_sample(corpus, labels_file, id_column, encoding)
+    corpus, spellings, group_names = _one_corpus(name, flags), Spellings(), Spellings()
+    sample = read_sample(corpus, labels_file, id_column, encoding)
+    texts = SampleTexts(sample)
     groups: defaultdict[str | None, Group] = defaultdict(Group)
     matched: dict[str, tuple[Group, Any]] = {}
     trained = 0
@@ -76,12 +77,13 @@ def estimate(name: str, labels_file: Path, id_column: str, by: str | None, encod
             raise UserError(
                 f"{row.place}: an earlier row has the {id_column} {key!r} too. Name a column of unique ids."
             )
+        texts.see(key, corpus.example_of(row))
         if corpus.is_trained_on(row):
             trained += 1
             if key in sample:
-                raise _trained_on(sample[key][0])
+                raise trained_on(sample[key].place)
             continue
-        group = groups[cell_text(required_cell(row, by), row.place).strip() if by else None]
+        group = groups[group_names.of(cell_text(required_cell(row, by), row.place).strip() or NO_GROUP) if by else None]
         if len(groups) > MOST_GROUPS:
             raise UserError(f"{by} has over {MOST_GROUPS:,} different values. Give --by a column such as the year.")
         if (prediction := spellings.of(corpus.prediction_of(row))) is None:
@@ -90,21 +92,23 @@ def estimate(name: str, labels_file: Path, id_column: str, by: str | None, encod
             matched[key] = group, prediction
         else:
             group.count(_values(prediction))
-    predicted = set(spellings.values())
-    for key, (place, label) in sample.items():
+    texts.refuse_mixed_up_ids(id_column)
+    predicted, places = set(spellings.values()), dict[Any, str]()
+    for key, (place, label, _) in sample.items():
         if key not in matched:
             raise UserError(
                 f"{place}: {name} has no prediction for the {id_column} {key!r}. Is the sample of that corpus?"
             )
-        for each in _values(label := spellings.of(label)).keys() - predicted:
-            if MARK.fullmatch(each):
-                raise UserError(f"{place}: {each!r} is how a missing value is often written. Leave such a cell empty.")
+        places = dict.fromkeys(as_list(label := spellings.of(label)), place) | places
         group, prediction = matched[key]
         group.sample.append((_values(label), _values(prediction)))
 
+    corpus.refuse_missing_marks(places, predicted)
     has_classes = not isinstance(corpus.task, Regression)
+    if has_classes and predicted and predicted.isdisjoint(places):
+        raise UserError(f"No label in {labels_file} is one that the model predicts, such as {min(predicted)!r}.")
     names = sorted(spellings.values(), key=_in_order) if has_classes else [MEAN]
-    for text in _doubts(groups, names if has_classes else [], predicted, by):
+    for text in _doubts(groups, names if has_classes else [], {*predicted, *corpus.classes}, by):
         warn(text)
     lines = [
         {"group": value, "label": each} | groups[value].line(each, has_classes)
@@ -118,15 +122,17 @@ def estimate(name: str, labels_file: Path, id_column: str, by: str | None, encod
 def draw(name: str, size: int, target: Path, id_column: str | None, seed: int, **flags: Any) -> str:
     """Writes a random sample without the predictions, which would sway whoever labels it."""
     corpus, generator = _one_corpus(name, flags), random.Random(seed)
-    if target.exists() or target.suffix not in (".csv", ".jsonl"):
-        raise UserError(f"Give --to a new file that ends in .csv or .jsonl, and not {target}.")
+    if target.exists():
+        raise UserError(f"{target} exists already. Give --to another name.")
+    if target.suffix not in (".csv", ".jsonl"):
+        raise UserError("Give --to a name that ends in .csv or .jsonl.")
     rows = heapq.nsmallest(size, (row for row in corpus if not corpus.is_trained_on(row)), lambda _: generator.random())
     if len(rows) < size:
         raise UserError(f"{name} has only {len(rows):,} rows that can be drawn.")
     if id_column and len({as_id(required_cell(row, id_column), row.place) for row in rows}) < size:
         raise UserError(f"Several rows have the same {id_column}. Name a column of unique ids.")
     labels = [column for role, column in corpus.task.columns()[0].items() if is_label_role(role)]
-    hidden = set(map(fold, labels))
+    hidden = {fold(prefix + label) for label in labels for prefix in ("", "input_")}
     columns = dict.fromkeys(column for row in rows for column in own_cells(row) if fold(column) not in hidden)
     records = ({column: row.record.get(column) for column in columns} | dict.fromkeys(labels, "") for row in rows)
     try:
@@ -135,7 +141,8 @@ def draw(name: str, size: int, target: Path, id_column: str | None, seed: int, *
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
     id_column = id_column or next(filter(ID_COLUMN.search, columns), "COLUMN")
     return (
-        f"Wrote {size:,} random rows to {target}. Fill in {' and '.join(map(repr, labels))} from the top. Then run:\n"
+        f"Wrote {size:,} random rows to {target}. Fill in {' and '.join(map(repr, labels))} from the top, "
+        "and delete the rows that you do not reach. Then run:\n"
         f"htctune estimate {name} --labels_file {target} --id_column {id_column}"
     )
 
@@ -147,40 +154,10 @@ def _one_corpus(name: str, flags: dict[str, Any]) -> Predictions:
     return corpus
 
 
-def _read_sample(corpus: Predictions, path: Path, id_column: str, encoding: str) -> dict[str, tuple[str, Any]]:
-    """Returns each row's place and label, by its id."""
-    if not path.is_file():
-        raise UserError(f"There is no file {path}. Check the path.")
-    rows: list[Row] = [
-        row for row in read_table(path, id_column, encoding) if any(map(has_content, row.record.values()))
-    ]
-    sample: dict[str, tuple[str, Any]] = {}
-    for row in rows:
-        key, label = as_id(required_cell(row, id_column), row.place), corpus.label_of(row)
-        if key in sample:
-            raise UserError(f"{row.place}: the {id_column} {key!r} is also in {sample[key][0]}. Keep one of them.")
-        if label is not None and corpus.is_trained_on(row):
-            raise _trained_on(row.place)
-        if label is not None:
-            sample[key] = row.place, label
-    labelled = sum(label != [] for _, label in sample.values())
-    if not labelled or len(sample) < FEWEST_LABELS:
-        raise UserError(f"{path} has {labelled} labelled row(s). An estimate needs at least {FEWEST_LABELS}.")
-    if len(sample) < len(rows):
-        warn(
-            f"{len(rows) - len(sample):,} row(s) of {path} have no label. If you skipped the hard ones, that is a bias."
-        )
-    return sample
-
-
-def _trained_on(place: str) -> UserError:
-    return UserError(f"{place}: the model has trained on this row, so the sample would hide its mistakes. Use --draw.")
-
-
 def _values(label: Any) -> dict[str, float]:
     if isinstance(label, float):
         return {MEAN: label}
-    return dict.fromkeys(label if isinstance(label, list) else [label], 1.0)
+    return dict.fromkeys(as_list(label), 1.0)
 
 
 def _doubts(groups: dict[str | None, Group], classes: list[str], predicted: set[str], by: str | None) -> Iterator[str]:

@@ -2,8 +2,9 @@
 
 import glob
 import itertools
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +22,7 @@ from htctune.data.examples import Example, group_in
 from htctune.data.formats.files import read_file
 from htctune.data.formats.writers import FORMULA
 from htctune.data.labels.collecting import NUMBER
+from htctune.data.labels.missing import Numbers, marks_among, refuse_marks
 from htctune.data.rows import ReadOptions, Row, cell_text, has_content
 from htctune.data.sources import find_files
 from htctune.data.splits.hold_out import QUESTION, keys_of, read_keys
@@ -48,6 +50,7 @@ from htctune.tasks.multi_label import MultiLabel
 from htctune.tasks.regression import Regression
 
 PREDICTION, TRAINED_ON = "prediction", "trained_on"
+ADDED = re.compile("prediction|score|score_.*|truncated|trained_on", re.DOTALL)  # the columns of a model
 OF_A_RUN = (PREDICTIONS, TEST_PREDICTIONS, VALIDATION_PREDICTIONS, BASELINE_PREDICTIONS)
 KINDS = (Classification, MultiLabel, Regression)
 ROWS_TO_TELL_THE_TASK = 1000
@@ -60,6 +63,7 @@ class Predictions:
     settings: dict[str, Any] = field(default_factory=dict)  # those that say how to read a row
     trained: TrainedTexts | None = None
     corpus: Corpus | None = None  # the input, which has the texts
+    classes: list[str] = field(default_factory=list)  # the model's, if they are known
 
     @cached_property
     def task(self) -> Task:
@@ -77,7 +81,8 @@ class Predictions:
             if PREDICTION not in row.record:
                 raise UserError(f"{row.place}: there is no column {PREDICTION!r}.")
             if item:
-                row.record = item.record | row.record
+                given = {"input_" * bool(ADDED.fullmatch(name)) + name: cell for name, cell in item.record.items()}
+                row.record = given | row.record
                 row.cells = item.row.cells
             if has_content(row.record[PREDICTION]) or row.record[PREDICTION] == []:
                 yield row
@@ -109,6 +114,13 @@ class Predictions:
             return True
         return self.trained is not None and read_keys(keys_of(self.example_of(row)))[0, QUESTION] in self.trained
 
+    def refuse_missing_marks(self, places: dict[Any, str], predicted: Collection[str]) -> None:
+        """Refuses a true label such as NA or -99, as training would. `places` has each label's first place."""
+        numbers = Numbers({label: place for label, place in places.items() if isinstance(label, float)})
+        marks = marks_among({label: place for label, place in places.items() if isinstance(label, str)})
+        marks = {label: place for label, place in marks.items() if label not in {*predicted, *self.classes}}
+        refuse_marks(marks | numbers.stray_codes(), self.task.settings)
+
     def _task_of_cells(self) -> type[Task]:
         cells = [str(row.record[PREDICTION]) for row in itertools.islice(self, ROWS_TO_TELL_THE_TASK)]
         if cells and all(cell.startswith("[") and cell.endswith("]") for cell in cells):
@@ -130,10 +142,12 @@ def find_predictions(name: str, of_a_corpus: bool, **flags: Any) -> list[Predict
         if of_a_corpus and not study.prediction:
             raise UserError(f"The study {name} has labelled no corpus. Give its name to `htctune predict` first.")
         found = list(map(of_run, [str(study.prediction)] if of_a_corpus else study.settings[str(study.chosen)]))
-    elif "/" not in name and not path.is_file() and (runs := _runs_like(name)):
+    elif "/" not in name and not path.is_file() and (runs := _runs_like(name, of_a_corpus)):
         found = list(map(of_run, runs))
     else:
         found = [Predictions(name, sorted(path.glob("part-*")) or _tables(name))]
+    if flags.get("missing_values") is not None:
+        flags["missing_values"] = [mark.strip() for mark in flags["missing_values"].split(",")]
     for each in found:
         each.settings |= {flag: value for flag, value in flags.items() if value is not None}
         if flags.get("label_column"):
@@ -153,11 +167,13 @@ def read_table(path: Path, column: str, encoding: str = "utf-8") -> Iterator[Row
 
 def own_cells(row: Row) -> dict[str, Any]:
     """Gives the cells that came from the user, and not from the model."""
-    added = (PREDICTION, "score", "truncated", TRAINED_ON)
-    return {name: cell for name, cell in row.record.items() if name not in added and not name.startswith("score_")}
+    return {name: cell for name, cell in row.record.items() if not ADDED.fullmatch(name)}
 
 
 def column_of(row: Row, name: str) -> str | None:
+    """Finds the user's column. If a model's has the same name, the kit has put input_ before the user's."""
+    if ADDED.fullmatch(name) and f"input_{name}" in row.record:
+        return f"input_{name}"
     return name if name in row.record else next((each for each in row.record if fold(each) == fold(name)), None)
 
 
@@ -184,9 +200,12 @@ def _label(task: Task, row: Row, columns: dict[str, str]) -> Any:
     return task.true_label(example) if example else None
 
 
-def _runs_like(pattern: str) -> list[str]:
-    """A pattern such as 'topics-seed*' names the seeds of one setting."""
-    return sorted(path.name for path in Path("results").glob(pattern) if path.is_dir() and path.name[0] != ".")
+def _runs_like(pattern: str, of_a_corpus: bool) -> list[str]:
+    """A pattern such as 'topics-seed*' names the seeds of one setting. So does what a sweep's names for them share."""
+    patterns = [pattern, f"{pattern}-seed[0-9]*", f"{pattern}-fold[0-9]*"]
+    found = next(filter(None, (sorted(Path("results").glob(f"{each}/")) for each in patterns)), [])
+    tested = [path for path in found if (path / TEST_PREDICTIONS).exists() and not of_a_corpus]
+    return [path.name for path in tested or found if path.name[0] != "."]
 
 
 def _tables(pattern: str) -> list[Path]:
@@ -206,6 +225,8 @@ def of_run(name: str, table: str = TEST_PREDICTIONS) -> Predictions:
     identity = plan.identity if plan else record.identity if record else {}
     known = record.settings if record else identity
     found = Predictions(name, files, {each: known.get(each) for each in (*NOTED, "group_column")})
+    scored = record.test.get("classes", []) if record else []
+    found.classes = plan.classes if plan else [line["label"] for line in scored]
     if "task" in identity and "input" in identity:
         if record and not is_intact(record, folder):  # so its rows may no longer be in the input's order
             raise UserError(f"{files[0]} has been changed. To use it as it is, copy it elsewhere and name the copy.")

@@ -18,3 +18,7 @@ class Spellings(dict[str, str]):
 
 def as_id(cell: Any, place: str) -> str:
     return WHOLE_NUMBER.sub(r"\1", cell_text(cell, place).strip())
+
+
+def as_list(label: Any) -> list[Any]:
+    return label if isinstance(label, list) else [label]

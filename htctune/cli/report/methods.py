@@ -36,8 +36,8 @@ def _on_data(records: list[Record]) -> Iterator[str]:
     source = _named(name, first.identity.get("train data") or first.identity.get("data set"))
     labels = f", with {len(data['labels']):,} labels" if data.get("labels") else ""
     yield f"We fine-tuned {_model(first)} for the task {first.settings['task']} on {rows} rows of {source}{labels}."
-    yield f"The model read at most {data['max_length']} tokens of a row, and {data['train']['truncated']:,} had more."
-    if validation := _validation_data(first):
+    yield f"The limit was {data['max_length']} tokens, which shortened {data['train']['truncated'] or 'no'} row(s)."
+    if validation := _validation_data(first, records):
         yield f"We validated on {validation}."
     if (first.defaults | first.identity).get("fit_head"):
         yield "Before the first step, the new output layer was fitted to the pretrained model's frozen outputs."
@@ -91,13 +91,16 @@ def _on_choice(study: Study | None) -> Iterator[str]:
 def _on_test(records: list[Record]) -> Iterator[str]:
     if not (test := records[0].test).get("metrics"):
         return
-    left_out = f", without {test['left_out']:,} whose text was trained on" if test.get("left_out") else ""
+    left_out = f", after removing {test['left_out']:,} whose text was trained on" if test.get("left_out") else ""
     yield f"We tested on {test['scored']:,} rows of {_named(test['data'], test.get('pin'))}{left_out}."
+    is_grouped = test.get("groups", test["scored"]) < test.get("inputs", test["scored"])
+    shared = records[0].settings.get("group_column") or "text"
+    units = f"{test['groups']:,} sets of rows with the same {shared}" if is_grouped else "the rows"
     runs = ", and Student's t allows for the differences between the runs" * (len(records) > 1)
-    yield f"The 95% intervals come from {RESAMPLES:,} bootstrap resamples of the rows{runs}."
+    yield f"The 95% intervals come from {RESAMPLES:,} bootstrap resamples of {units}{runs}."
     if rows := _span(each.test.get("baseline_rows") for each in records):
         kind = "ridge regression" if "test_mse" in test["metrics"] else "support vector machine with balanced classes"
-        yield f"The baseline is a linear {kind} on the TF-IDF weights of words, trained on {rows} of the same rows."
+        yield f"The baseline is a linear {kind} on the TF-IDF weights of words, trained on {rows} training rows."
 
 
 def training_of(record: Record) -> dict[str, Any]:
@@ -117,7 +120,7 @@ def describe_methods(records: list[Record]) -> dict[str, list[str]]:
     statements = {
         "Model": map(_model, records),
         "Training data": map(_training_data, records),
-        "Validation data": map(_validation_data, records),
+        "Validation data": (_validation_data(record, records) for record in records),
         "Test data": (f"{each.test['data']}, {each.test['scored']:,} rows" for each in records if "data" in each.test),
         "Shared settings": [", ".join(_shared_settings(records))],
         "Software": (", ".join(map(_version, start.versions.items())) for start in starts),
@@ -152,11 +155,13 @@ def _training_data(record: Record) -> str | None:
     return f"{text}; {counts['truncated']:,} rows were cut to {record.data['max_length']} tokens"
 
 
-def _validation_data(record: Record) -> str | None:
+def _validation_data(record: Record, records: list[Record]) -> str | None:
     settings, data = record.settings, _summary(record)
     groups = f", with each {settings['group_column']} on one side" if settings.get("group_column") else ""
     if settings.get("folds"):
-        return f"each of {settings['folds']} folds of the training data in turn{groups}"
+        folds = sorted({each.settings["fold"] for each in records if each.settings.get("folds") == settings["folds"]})
+        which = "each" if len(folds) == settings["folds"] else f"fold {' and '.join(map(str, folds))}"
+        return f"{which} of {settings['folds']} folds of the training data{' in turn' * (len(folds) > 1)}{groups}"
     if data.get("held_out"):
         return f"{validation_rows(record):,} rows held out of the training data{groups}"
     if isinstance(data.get("validation"), dict):

@@ -10,10 +10,11 @@ from htctune.cli.report.markup import decimals_for, one_line
 from htctune.cli.report.repeats import BASELINE_ROW, ENDS, EVAL_ROWS, FINISHED, SCORES, SPREAD, TEST_ROWS, VARIED, Line
 from htctune.log import score
 from htctune.storage.record import Record, is_number
+from htctune.storage.store import MODEL
 from htctune.tasks import main_metrics
 
 COUNTS = {"runs": "runs", EVAL_ROWS: "validation rows", TEST_ROWS: "test rows"}
-MAX_SETTINGS_IN_A_NAME, MAX_DECIMALS = 3, 6
+MAX_SETTINGS_IN_A_NAME, MAX_DECIMALS = 6, 6
 
 
 class ScoreTable:
@@ -25,6 +26,8 @@ class ScoreTable:
         # A default that only follows from the data, such as the warm-up, would lengthen each name and say nothing.
         given = {name for record in records for name, value in record.settings.items() if value is not None}
         self.settings = [name for name in rows[0] if name in (given | VARIED.keys()) - {"run"}]
+        if len(self.settings) > MAX_SETTINGS_IN_A_NAME:  # such runs have little in common, and keep their own names
+            self.settings = []
         self.counts = [name for name in COUNTS if len({row.get(name) for row in self.models} - {None}) > 1]
         parts = {name + ending for name in rows[0] for ending in (*ENDS, SPREAD)}
         filled = [name for name in rows[0] if any(row[name] is not None for row in rows)]
@@ -41,9 +44,10 @@ class ScoreTable:
 
     def name_of(self, row: Line) -> str:
         names = list(map(self._settings_of, self.models))
-        if row["state"] == BASELINE_ROW or len(self.settings) > MAX_SETTINGS_IN_A_NAME or len({*names}) < len(names):
+        if row["state"] == BASELINE_ROW or len({*names}) < len(names):
             return _runs_of(row)
-        return self._settings_of(row) or Path(self.records[0].settings.get("model_name_or_path") or _runs_of(row)).name
+        model = Path(self.records[0].settings.get("model_name_or_path") or MODEL).name
+        return self._settings_of(row) or (_runs_of(row) if model == MODEL else model)
 
     def cell(self, row: Line, name: str) -> str:
         """Gives the score, and below it its interval or else its standard deviation."""
@@ -81,7 +85,7 @@ class ScoreTable:
         if {EVAL_ROWS, TEST_ROWS} & {*self.counts}:
             yield "The columns of counts (n) say how many rows were scored."
         if any(name.startswith("eval_") for name in self.scores):
-            yield "Validation scores are too high if they were used to choose."
+            yield "Validation scores are optimistic if they were used to choose the model."
         if any(_state_of(row).startswith("stopped at") for row in self.models):
             yield "A setting that was stopped at a rung has trained for only a part of its steps."
         if len(self.models) < len(self.rows):

@@ -39,8 +39,9 @@ set -eu
 kept=$(dirname "$0") new=${{1:?Name a new folder, such as ../{name}-again}}
 shift
 name=$(basename "$new")
-if [ "$name" = {name} ]; then
-  echo "Give the folder another name than the study's, or its runs would find their old checkpoints." >&2
+# Under the study's own name, the runs would find their old checkpoints on staging.
+if [ "$name" = {name} ] || [ -e "$new" ]; then
+  echo "Name a folder that does not exist yet, and is not called {name}." >&2
   exit 2
 fi
 if [ -s "$kept/{checksums}" ] && ! sha256sum --check --quiet "$kept/{checksums}"; then

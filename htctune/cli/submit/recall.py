@@ -160,6 +160,9 @@ def _noted(run: str) -> tuple[dict[str, str], list[str]]:
     except ValueError:
         raise UserError(f"{note_of(run)} is damaged. Delete it, and give the run's macros again.") from None
     macros.pop("run", None)
+    script = Path(macros.get("script", ""))
+    if script.parts[:1] == (".frozen",) and not script.exists():  # a study's copy, which `clean` has freed
+        macros["script"] = str(kit_file(script.name))
     return macros, ["--config", recipe, *arguments] if recipe else arguments
 
 

@@ -62,7 +62,7 @@ class LabelSets(Metrics):
         predicted = prediction["prediction"]
         missed, added = sorted(set(label) - set(predicted)), sorted(set(predicted) - set(label))
         self.confusion.update((name, name) for name in label if name in predicted)
-        if missed or added:
+        if missed or added or not label:
             self.confusion.update(product(missed or [NONE], added or [NONE]))
         return tuple(label), tuple(predicted)
 
