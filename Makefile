@@ -33,8 +33,11 @@ PYTEST := $(BIN)/python -m pytest -n 4 --dist loadgroup --ignore tests/container
 test: $(INSTALLED) ## Run the quick tests, with an eviction on a personal pool
 	$(PYTEST) -m quick
 
-test-all: $(INSTALLED) test-oldest ## Run the tests that `make test` leaves out
-	$(PYTEST) -m "not quick"
+test-all: $(INSTALLED) ## Run the tests that `make test` leaves out, apart from the longest
+	$(PYTEST) -m "not quick and not long"
+
+test-long: $(INSTALLED) test-oldest ## Run the longest tests, such as the whole tutorial; do so before a release
+	$(PYTEST) -m long
 
 test-install: $(INSTALLED) ## Install the command in an empty account, which downloads a Python and the libraries
 	$(BIN)/python -m pytest $(INSTALLER_TEST)

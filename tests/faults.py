@@ -74,6 +74,8 @@ class Trial:
         left |= set(self.job.items()) - {
             "run.json",
             "metrics.jsonl",
+            "validation_predictions.csv",
+            ".written.jsonl",
             "model",
             f"checkpoint-{process.record['step']}.tar",
         }

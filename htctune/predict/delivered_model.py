@@ -31,10 +31,9 @@ class DeliveredModel:
         ingredients += [settings.answer_pattern, *["all scores"] * bool(settings.all_scores)]
         return xxhash.xxh64_hexdigest(repr(ingredients).encode())
 
-    def loop(self, key: str, rows: int) -> PredictionLoop[Item]:
+    def loop(self, saver: SideArchive, rows: int) -> PredictionLoop[Item]:
         # A half precision that training was asked for does not count, since predict.py would not know of it.
         arguments = {name: False for name in ("bf16", "fp16", "tf32") if self.settings.trainer.get(name) is False}
-        saver = SideArchive(self.job, f"test-{key}")
         if is_ruled_out(precision_so_far(saver.resume_from), arguments):  # --start_over would cost the training too
             saver.resume_from = None
         if not self.is_loaded:

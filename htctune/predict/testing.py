@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from htctune.data.corpus.items import Item
@@ -11,7 +10,7 @@ from htctune.data.corpus.split_rows import SplitRows
 from htctune.data.corpus.test_set import TestSet
 from htctune.data.formats.writers import require_writable
 from htctune.errors import UserError
-from htctune.job.checkpoints.side_archive import Paused
+from htctune.job.checkpoints.side_archive import SideArchive
 from htctune.job.job import BaseJob
 from htctune.log import log, with_intervals
 from htctune.predict.delivered_model import DeliveredModel
@@ -23,6 +22,7 @@ from htctune.tasks.model_tokenization import ModelTokenization
 from htctune.trainer.task_loss import Prediction
 
 BASELINE_BATCH = 1000
+PATIENCE_SECONDS = 30  # most runs' validation rows take less, and are not worth the wait for another slot
 
 
 def after_training(job: BaseJob, trained: ModelTokenization, rows: SplitRows, test: TestSet | None) -> None:
@@ -44,7 +44,7 @@ def _test(job: BaseJob, model: DeliveredModel, test: TestSet) -> None:
     if job.run.record.test.get("key") == key and (job.results / TEST_PREDICTIONS).exists():
         log.info("The model has been tested on this data already.")
         return
-    loop, predictor = model.loop(key, test.survey.rows), model.predictor
+    loop, predictor = model.loop(SideArchive(job, f"test-{key}"), test.survey.rows), model.predictor
     output = Output(
         test.corpus, test.survey, test.survey.columns, model.task.prediction_types() | OF_A_MODEL, is_test=True
     )
@@ -63,7 +63,10 @@ def _test_baseline(job: BaseJob, model: DeliveredModel, test: TestSet, rows: Spl
     is_done = "baseline_rows" in tested and (job.results / BASELINE_PREDICTIONS).exists()
     if not (kind and tested.get("metrics")) or is_done:
         return
-    heed_signal, classes = partial(_heed_signal, job), test.corpus.labels.seen if test.corpus.labels else []
+    heed_signal, classes = (
+        SideArchive(job, "test-baseline").heed_signal,
+        test.corpus.labels.seen if test.corpus.labels else [],
+    )
     training = ((item.example, item.label) for item in rows.read("train", heed_signal) if item.example)
     baseline = kind(training, len(classes))
 
@@ -89,12 +92,12 @@ def _test_baseline(job: BaseJob, model: DeliveredModel, test: TestSet, rows: Spl
 
 
 def _predict_validation_rows(job: BaseJob, model: DeliveredModel, rows: SplitRows) -> None:
-    columns: dict[str, None] = {}
-    count = 0
-    for item in rows.read("validation", partial(_heed_signal, job)):
+    saver = SideArchive(job, f"test-{model.key_for('validation')}", PATIENCE_SECONDS)
+    columns, count = dict[str, None](), 0
+    for item in rows.read("validation", saver.heed_signal):
         columns, count = columns | dict.fromkeys(item.record), count + 1
         require_writable(item.row, len(columns))
-    loop = model.loop(model.key_for("validation"), count)
+    loop = model.loop(saver, count)
     predicted = loop.predicted(rows.read("validation", loop.heed_signal))
     with _writing(job, VALIDATION_PREDICTIONS) as draft:
         table = Table(list(columns), [*model.task.prediction_types(), *OF_A_MODEL])
@@ -108,8 +111,3 @@ def _writing(job: BaseJob, name: str) -> Iterator[Path]:
     yield (draft := job.run.claim.private(job.results) / name)
     with job.run.replacer.writing(job.results / name) as final:
         draft.replace(final)
-
-
-def _heed_signal(job: BaseJob) -> None:
-    if job.stop_signal:
-        raise Paused

@@ -11,6 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 from htctune.cli import kit
+from htctune.version import VERSION
 from tests.cli.test_command import MAIN, htctune, on_pool
 from tests.harness import KIT, STEP, At, Job, outcome, read_record, wait_until
 from tests.released.make import ARCHIVE
@@ -132,7 +133,7 @@ def test_a_run_is_stopped_moved_exported_and_followed_to_its_end(desk, bert, tmp
     lines = following.result().splitlines()
     assert [start["from_step"] for start in read_record(desk.results("moved"))["starts"]] == [0, *steps]
     assert [line.split()[2] for line in lines if ": loss " in line] == [f"{step}/420" for step in range(10, 421, 10)]
-    assert "Finished at step 420" in lines[-1]
+    assert "Finished at step 420" in lines[-4] and "validation_predictions.csv" in lines[-1]
     assert outcome(desk.results("moved")) == Job(tmp_path, LONG.replace("data/model", str(bert))).finish().outcome
     assert "no queued job runs this code" in command(desk, "clean") and not list(desk.folder.glob(".frozen/*"))
 
@@ -309,4 +310,4 @@ def test_upgrade_replaces_only_what_the_user_left_alone(tmp_path):
     output = htctune(tmp_path, "init", "--upgrade", PYTHONSAFEPATH="1")
     assert "Updated 0 file(s) and removed 1" in output and "dropped-and-edited NO LONGER APPLY" in output
     assert [path.name for path in tmp_path.glob("dropped*")] == ["dropped-and-edited"]
-    assert htctune(tmp_path, "--version") == f"htctune {kit.version()}\n"
+    assert htctune(tmp_path, "--version") == f"htctune {VERSION}\n"

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -29,10 +30,15 @@ def poor(tmp_path_factory, bert):
     flags = f"--model_name_or_path {bert} --max_steps 1 --fit_head false --all_scores --validation_share 0.25"
     job = Job(root, f"{flags} --train_file {root}/train.parquet --test_file {test}", staging=False)
     job.start("", At("htctune.data.reader:Reader.read_again", 1)).wait(143)
-    second = job.start("", At("htctune.data.reader:Reader.read_again", 3)).wait(143)
+    impatient = At("htctune.data.reader:Reader.read_again", 1, _lose_patience)
+    second = job.start("", At("htctune.data.reader:Reader.read_again", 3), impatient).wait(143)
     last = job.finish()
     assert "tested on this data already" in second.output and "TF-IDF" not in last.output
     return last, second.output
+
+
+def _lose_patience(_):
+    sys.modules["htctune.predict.testing"].PATIENCE_SECONDS = 0
 
 
 @together

@@ -18,7 +18,7 @@ from htctune.data.corpus.items import Item, input_corpus
 from htctune.data.corpus.survey import survey_input
 from htctune.data.formats.writers import not_a_formula
 from htctune.errors import UserError
-from htctune.predict.output import Output
+from htctune.predict.output import OF_A_MODEL, Output
 from htctune.settings.flags import parse_flags
 from htctune.settings.prediction import make_prediction_settings
 from htctune.storage.migrations import NEW_RUN
@@ -44,7 +44,12 @@ def read(path, content=None, flags="", task="classification", labels=("a", "b"),
 def copy(path, ending, content=None, flags=""):
     corpus, survey = read(path, content, flags)
     output, target = (
-        Output(corpus.task, corpus, survey, survey.kept_columns(corpus.settings.keep_columns)),
+        Output(
+            corpus,
+            survey,
+            survey.kept_columns(corpus.settings.keep_columns),
+            corpus.task.prediction_types() | OF_A_MODEL,
+        ),
         path.with_name(ending),
     )
     output.write(target, ((item, {"prediction": "a", "score": 1.0} if item.example else {}) for item in corpus))
@@ -166,7 +171,7 @@ def test_answers_are_scored_if_they_are_the_models(tmp_path):
 def test_an_interval_without_width_is_warned_of(tmp_path, monkeypatch):
     monkeypatch.setattr("htctune.tasks.metrics.bootstrap.RESAMPLES", 20)
     corpus, survey = read(tmp_path / "a.csv", "text,label\nx,1\ny,2\n", task="regression")
-    output = Output(corpus.task, corpus, survey, [])
+    output = Output(corpus, survey, [], corpus.task.prediction_types())
     output.write(tmp_path / "out.csv", ((item, {"prediction": item.label}) for item in corpus))
     assert re.search("test_mse and test_mae .*has no width", output.summary(512, 0)["remarks"][0])
 

@@ -38,7 +38,7 @@ def in_one_go(job, flags=""):
 
 
 def rows_saved(process):
-    return int(re.findall(r"Saved step (\d+)", process.output)[-1])
+    return int(re.findall(r"Saved ([\d,]+) rows", process.output)[-1].replace(",", ""))
 
 
 def test_each_row_comes_out_once_through_evictions_kills_and_a_second_job(job, unbroken):

@@ -283,7 +283,7 @@ def test_start_over_strikes_once_for_each_submitted_job(tmp_path, classify, unbr
     last = job.finish("--start_over", **job_ad(tmp_path, "2.0"))
     assert "Resuming from step 4" in last.output
     assert last.outcome == unbroken.outcome and last.record["id"] != old_id
-    assert job.items() == ["checkpoint-21.tar", "metrics.jsonl", "model", "run.json"]
+    assert [name for name in job.items() if name.startswith("checkpoint")] == ["checkpoint-21.tar"]
 
 
 @pytest.mark.parametrize("staging", [True, False], ids=["staging", "one folder"])
@@ -344,7 +344,7 @@ def keep_prepared_data(*_):
 
 def test_slow_preparation_is_done_once(job, unbroken):
     job.start("", At("htctune.job.run:Run.once", 1, keep_prepared_data), At(STEP, 3)).wait(143)
-    last = job.finish("", At("htctune.data.tokenization:Tokenization.tokenize", 1, RuntimeError("tokenized again")))
+    last = job.finish("", At("htctune.data.task_format:TaskFormat.encode", 1, RuntimeError("tokenized again")))
     assert "Using the prepared data" in last.output and last.outcome == unbroken.outcome
     assert job.items() == ["checkpoint-21.tar", "run.json"]
 

@@ -128,7 +128,9 @@ def test_means_over_folds_decide_and_only_the_winner_meets_the_test_data(kit):
     sweep.note_members()
     shutil.copytree(path.parent, kit / "results/s2")
     study.write()
-    rows = json.loads(htctune(kit, "report", "s.yaml", "--format=json", "--by=setting"))
+    *rows, baseline = json.loads(htctune(kit, "report", "s.yaml", "--format=json", "--by=setting"))
+    of_folds = [read_record(kit / "results" / record["run"])["metrics"]["baseline_accuracy"] for record in finished]
+    assert baseline["test_accuracy"] == pytest.approx(sum(of_folds) / 2)
     assert [(row["outcome"], row["runs"]) for row in rows] == [("chosen", 2), *[("stopped at rung 1", 2)] * 3]
     assert rows[0]["state"] == "finished, with changed code" and "test_file" not in rows[0]
 

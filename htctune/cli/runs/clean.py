@@ -171,7 +171,8 @@ def _of_other_folders(own_names: set[str], staging: str | None) -> list[Usage]:
 
 def _frozen(runs: list[RunView], knows_queue: bool, studies: list[Study]) -> Iterator[Usage]:
     has_study = any(map(dag.is_queued, studies))
-    only_copies = {Path(each.macros["script"]).parent: each for each in studies if not (each.folder / CODE).exists()}
+    without_code = [study for study in studies if not (study.folder / CODE).exists()]
+    only_copies = {Path(study.macros.get("script", "")).parent: study for study in without_code}
     is_local_run_alive = any(run.state == "running" and not (run.event and run.event.is_queued) for run in runs)
     may_be_queued = not knows_queue and any(run.event and run.event.is_queued for run in runs)
     in_use = condor.frozen_folders() if knows_queue else set()

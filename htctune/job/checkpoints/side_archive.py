@@ -18,8 +18,10 @@ class Paused(Exception):
 class SideArchive:
     """To a loop it looks like a BaseJob, with `resume_from`, `stop_signal` and `end_step`. It is for one process."""
 
-    def __init__(self, job: BaseJob, name: str) -> None:
+    def __init__(self, job: BaseJob, name: str, patience: float = 0) -> None:
+        """For its first `patience` seconds, the work goes on despite a signal."""
         self.job, self.publisher = job, job.checkpoints.publisher
+        self.patient_until = time.monotonic() + patience
         self.scratch = job.scratch / name
         self.archive = job.run.store.folder / f"{name}.tar"
         self.due = time.monotonic() + self.publisher.interval
@@ -31,7 +33,12 @@ class SideArchive:
 
     @property
     def stop_signal(self) -> int:
-        return self.job.stop_signal
+        return self.job.stop_signal if time.monotonic() >= self.patient_until else 0
+
+    def heed_signal(self) -> None:
+        """Leaves work that has nothing to save yet."""
+        if self.stop_signal:
+            raise Paused
 
     def end_step(self, save: Callable[[Path], object], step: int, seconds_left: float | None) -> None:
         self.publisher.check_claim()
