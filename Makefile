@@ -8,7 +8,7 @@ OLDEST := $(VENV)/oldest
 INSTALLER_TEST := tests/cli/test_install.py::test_install_on_python_3_9_after_ctrl_c_and_upgrade
 DATA ?= ../shared/data
 
-.PHONY: help install demo pool test test-all test-install test-oldest test-container gpu lint docs benchmark benchmark-quality benchmark-prediction benchmark-map benchmark-coverage benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints
+.PHONY: help install demo pool test test-all test-long test-install test-oldest test-container gpu lint docs benchmark benchmark-quality benchmark-prediction benchmark-map benchmark-coverage benchmark-faults benchmark-memory benchmark-large benchmark-checkpoints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-22s %s\n", $$1, $$2}' $(MAKEFILE_LIST)

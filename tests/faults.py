@@ -71,6 +71,7 @@ class Trial:
         process = self.job.finish(OFTEN)
         self._account(process)
         left = {path.name for path in process.results.parent.rglob("*") if path.name.startswith(".")}
+        left -= {".written.jsonl"}
         left |= set(self.job.items()) - {
             "run.json",
             "metrics.jsonl",

@@ -63,12 +63,9 @@ def _test_baseline(job: BaseJob, model: DeliveredModel, test: TestSet, rows: Spl
     is_done = "baseline_rows" in tested and (job.results / BASELINE_PREDICTIONS).exists()
     if not (kind and tested.get("metrics")) or is_done:
         return
-    heed_signal, classes = (
-        SideArchive(job, "test-baseline").heed_signal,
-        test.corpus.labels.seen if test.corpus.labels else [],
-    )
+    heed_signal = SideArchive(job, "test-baseline").heed_signal
     training = ((item.example, item.label) for item in rows.read("train", heed_signal) if item.example)
-    baseline = kind(training, len(classes))
+    baseline = kind(training, len(test.corpus.labels.seen) if test.corpus.labels else 1)
 
     def predicted(items: Iterator[Item]) -> Iterator[tuple[Item, Prediction]]:
         while batch := list(itertools.islice(items, BASELINE_BATCH)):

@@ -189,9 +189,9 @@ def test_a_garbled_text_does_no_harm_but_one_beside_another_id_is_refused(tmp_pa
 
 def test_compare_agrees_with_the_test_on_a_column_named_score_and_a_label_that_no_row_has(tmp_path, bert):
     rows = [{"text": row["text"], "score": [row["label"]]} for row in ROWS["classification"]]
-    train = write_jsonl(tmp_path / "train.jsonl", [*rows[::2], {"text": "odd", "score": ["rare"]}])
+    train = write_jsonl(tmp_path / "train.jsonl", [*rows[::3], {"text": "odd", "score": ["rare"]}])
     flags = f"--model_name_or_path {bert} --task multi_label --label_column score --max_steps 1 --train_file {train}"
-    process = Job(tmp_path, f"{flags} --test_file {write_jsonl(tmp_path / 'test.jsonl', rows[1::2])}").finish()
+    process = Job(tmp_path, f"{flags} --test_file {write_jsonl(tmp_path / 'test.jsonl', rows[1::3])}").finish()
     _, line = json.loads(htctune(process.folder, "compare", "run", "baseline", "--format=json"))
     metrics = process.record["metrics"]
     assert [line["a"], line["b"]] == pytest.approx([metrics["test_macro_f1"], metrics["baseline_macro_f1"]])

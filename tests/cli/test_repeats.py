@@ -18,7 +18,8 @@ from htctune.cli.study.reuse import has_work_left
 from htctune.cli.study.sweep_file import read_sweep
 from htctune.cli.submit.request import Request, parse_request
 from htctune.errors import UserError
-from htctune.storage.record import Record
+from htctune.storage.record import Record, Start
+from htctune.storage.sweep_membership import SweepMembership
 from tests.cli.test_command import htctune
 from tests.harness import Job, read_record
 from tests.predict.rows import write_csv
@@ -171,3 +172,14 @@ def test_users_text_stays_text():
     assert as_latex(odd, "").splitlines()[4] == (
         r"\textless{}i\textgreater{}\textbar{}*\$x\$ \& 5\% \textbackslash{}input\{x\}\newline \# \\"
     )
+
+
+def test_the_report_of_an_own_scripts_folds(kit):
+    for fold in "12":
+        (folder := kit / f"results/x-fold{fold}").mkdir(parents=True)
+        record = Record(folder.name, fold, {}, state="finished", step=3, metrics={"eval_gain": int(fold)})
+        record.starts = [Start(0, 3, "finished", "host")]
+        (folder / "run.json").write_bytes(record.to_json())
+        SweepMembership("x", "x-1", 2, {"folds": "2", "fold": fold}).write(folder)
+    assert "1.500 (SD 0.707)" in htctune(kit, "report")
+    assert "each of 2 folds" in (kit / "results/report.html").read_text()

@@ -59,14 +59,15 @@ class Comparison:
 
     def methods(self) -> str:
         """Describes how the first row's models were made, and chosen."""
-        study = next((study for study in self.studies if self.first["run"] in study.values), None)
+        studies = (study for study in self.studies if self.first["run"] in study.settings.get(study.chosen or "", []))
+        study = next(studies, None)
         return methods_paragraph(self.records[self.first["run"]], study)
 
     @cached_property
     def disputed(self) -> list[Line]:
         """The labels that the first row's models dispute, if they have validated on every row."""
         records = self.records[self.first["run"]]
-        if not records[0].settings.get("folds"):
+        if not (records[0].settings.get("folds") and "task" in records[0].settings):
             return []
         from htctune.cli.paper.disputed import disputed_labels  # which is slow to import
 

@@ -21,7 +21,9 @@ LATEX_NAMES = {
     "|": "textbar",
 }
 LATEX_ESCAPES = str.maketrans(
-    {sign: f"\\{name}{{}}" for sign, name in LATEX_NAMES.items()} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    {sign: f"\\{name}{{}}" for sign, name in LATEX_NAMES.items()}
+    | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    | {"[": "{[}"}  # which would be an option of the line break before it
 )
 EMS_OF_A_CHARACTER = 0.46
 
@@ -42,9 +44,9 @@ def print_table(table: list[list[str]], legend: str, console: Console) -> None:
 
 
 def as_markdown(table: list[list[str]], legend: str) -> str:
-    header, *rows = (list(map(for_markdown, row)) for row in table)
+    header, *rows = (list(map(_for_markdown, row)) for row in table)
     lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
-    return "\n".join([*lines, "", for_markdown(legend), ""])
+    return "\n".join([*lines, "", _for_markdown(legend), ""])
 
 
 def as_latex(table: list[list[str]], legend: str) -> str:
@@ -67,7 +69,7 @@ def one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def for_markdown(text: str) -> str:
+def _for_markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|~&$]", r"\\\g<0>", one_line(text))
 
 

@@ -51,7 +51,8 @@ def _on_training(records: list[Record]) -> Iterator[str]:
     precision = " or ".join(_each_once(start.training.get("precision") for start in starts))
     devices = " or ".join(_each_once(start.device for start in starts))
     where = f" in {precision}" * bool(precision) + f" on {devices}" * bool(devices)
-    yield f"Training was set to {_span(each.max_steps or each.step for each in records)} steps{batch}{epochs}{where}."
+    if steps := _span(each.max_steps or each.step or None for each in records):
+        yield f"Training was set to {steps} steps{batch}{epochs}{where}."
     if "optim" in used:
         optimizer = "AdamW" if used["optim"].startswith("adamw_torch") else used["optim"]
         betas = f", betas of {used['adam_beta1']} and {used['adam_beta2']}" * ("adam" in used["optim"])
@@ -159,8 +160,9 @@ def _validation_data(record: Record, records: list[Record]) -> str | None:
     settings, data = record.settings, _summary(record)
     groups = f", with each {settings['group_column']} on one side" if settings.get("group_column") else ""
     if settings.get("folds"):
-        folds = sorted({each.settings["fold"] for each in records if each.settings.get("folds") == settings["folds"]})
-        which = "each" if len(folds) == settings["folds"] else f"fold {' and '.join(map(str, folds))}"
+        alike = [each.settings for each in records if each.settings.get("folds") == settings["folds"]]
+        folds = sorted({str(each.get("fold")) for each in alike})  # an own script's flags are texts
+        which = "each" if str(len(folds)) == str(settings["folds"]) else f"fold {' and '.join(folds)}"
         return f"{which} of {settings['folds']} folds of the training data{' in turn' * (len(folds) > 1)}{groups}"
     if data.get("held_out"):
         return f"{validation_rows(record):,} rows held out of the training data{groups}"

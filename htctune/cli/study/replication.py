@@ -23,6 +23,7 @@ from htctune.data.packs import PACK_PREFIX
 from htctune.data.sources import PINS
 from htctune.job.software import version_of
 from htctune.job.user_modules import helpers_of
+from htctune.secrets import redact_flags
 from htctune.settings.yaml_file import read_yaml
 from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.record import Record
@@ -77,7 +78,7 @@ def keep_inputs(study: Study, sweep: Sweep, will_train: bool) -> None:
         programs=shlex.quote(str(Path(sys.executable).parent)),
         runs=len(study.values),
         macros=shlex.join(_macros_as_words(base.macros)),
-        own_flags=f"--config .{FLAGS}" if base.uses_settings else shlex.join(base.script_flags),
+        own_flags=f"--config .{FLAGS}" if base.uses_settings else shlex.join(redact_flags(base.script_flags)),
     )
     checksums = b"".join(_sha256(path) + b"  " + os.fsencode(path) + b"\n" for path in _data_files(study, sweep))
     files = {f"{study.name}.yaml": sweep.path.read_bytes(), CHECKSUMS: checksums, COMMAND: os.fsencode(script)}
