@@ -8,6 +8,7 @@ from typing import Any
 
 import regex
 from scipy import sparse
+from sklearn.dummy import DummyClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.multiclass import OneVsRestClassifier
@@ -32,7 +33,7 @@ class Baseline:
 
     def __init__(self, rows: Iterable[tuple[Example, Any]], classes: int) -> None:
         """Trains on the examples and their labels, or on a random sample of them if they are too many."""
-        sample = _sample(rows, ALL_CHARACTERS * FEW_CLASSES / max(classes, FEW_CLASSES))
+        sample = _sample(rows, ALL_CHARACTERS * (FEW_CLASSES / max(classes, FEW_CLASSES)) ** 0.5)
         texts, labels = zip(*sample, strict=True)
         self.rows = len(labels)
         self.tfidf = TfidfVectorizer(
@@ -48,7 +49,8 @@ class Baseline:
         return self._predict(self._features(map(_texts_of, examples))) if examples else []
 
     def _fit(self, features: Any, labels: Any) -> None:
-        self.model = OneVsRestClassifier(LinearSVC(class_weight="balanced", random_state=0)).fit(features, labels)
+        has_choice = len(set(labels)) > 1  # a fold may hold all rows of one of two classes
+        self.model = (_svm() if has_choice else DummyClassifier()).fit(features, labels)
 
     def _predict(self, features: Any) -> list[Prediction]:
         return [{"prediction": each} for each in self.model.predict(features).tolist()]
@@ -64,7 +66,7 @@ class LabelSetBaseline(Baseline):
     def _fit(self, features: Any, labels: Any) -> None:
         self.marks = MultiLabelBinarizer(sparse_output=True)
         # The empty name keeps a single label from being taken for one of two classes.
-        super()._fit(features, self.marks.fit([*labels, [""]]).transform(labels))
+        self.model = OneVsRestClassifier(_svm()).fit(features, self.marks.fit([*labels, [""]]).transform(labels))
 
     def _predict(self, features: Any) -> list[Prediction]:
         found = self.marks.inverse_transform(self.model.predict(features))
@@ -82,6 +84,10 @@ BASELINES: dict[type[Metrics], type[Baseline]] = {
     LabelSets: LabelSetBaseline,
     Numbers: NumberBaseline,
 }
+
+
+def _svm() -> LinearSVC:
+    return LinearSVC(class_weight="balanced", random_state=0)
 
 
 def _texts_of(example: Example) -> tuple[str, ...]:

@@ -103,6 +103,7 @@ def examples(*texts):
     [
         (baseline.Baseline, ["我很高兴", "我很难过", "🙂"], ["a", "b", "c"]),
         (baseline.Baseline, [("a", "a"), ("b", "b"), ("a", "b"), ("b", "a")], ["same", "same", "other", "other"]),
+        (baseline.Baseline, ["up", "down"], ["a", "a"]),
         (baseline.LabelSetBaseline, ["up", "down"], [["x"], []]),
         (baseline.LabelSetBaseline, ["up", "down", "left"], [["x", "y"], ["y"], ["y", "z"]]),
     ],
