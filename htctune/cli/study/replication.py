@@ -29,7 +29,7 @@ from htctune.storage.archive import checksums_of, files_in
 from htctune.storage.record import Record
 from htctune.storage.replacing import Replacer
 
-CHECKSUMS, VERSIONS, FLAGS = "data.sha256", "versions.txt", "flags.yaml"
+CHECKSUMS, VERSIONS, FLAGS = "data.sha256", "versions.txt", "flags.yml"  # a study's own file may be flags.yaml
 SCRIPT = """\
 #!/bin/sh
 # Repeats the study {name} in a new folder, with the code, settings and data that it had.
