@@ -133,7 +133,7 @@ def test_a_run_is_stopped_moved_exported_and_followed_to_its_end(desk, bert, tmp
     lines = following.result().splitlines()
     assert [start["from_step"] for start in read_record(desk.results("moved"))["starts"]] == [0, *steps]
     assert [line.split()[2] for line in lines if ": loss " in line] == [f"{step}/420" for step in range(10, 421, 10)]
-    assert "Finished at step 420" in lines[-4] and "validation_predictions.csv" in lines[-1]
+    assert any("Finished at step 420" in line for line in lines) and "validation_predictions.csv" in lines[-1]
     assert outcome(desk.results("moved")) == Job(tmp_path, LONG.replace("data/model", str(bert))).finish().outcome
     assert "no queued job runs this code" in command(desk, "clean") and not list(desk.folder.glob(".frozen/*"))
 

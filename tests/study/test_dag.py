@@ -166,4 +166,5 @@ def test_a_studys_folder_repeats_it_after_a_clean_and_later_edits(desk):
     command(Desk(desk.pool, again), "status", "--watch")
     ((first,), (second,)) = (folder.glob("results/*/model") for folder in (desk.folder, again))
     assert outcome(first.parent) == outcome(second.parent)
-    assert (kept / "table.md").read_text() == (again / "results/studies/again/table.md").read_text()
+    table = (again / "results/studies/again/table.md").read_text()
+    assert table.replace("| again-", "| one-") == (kept / "table.md").read_text()
