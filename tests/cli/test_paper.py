@@ -1,7 +1,9 @@
 """`htctune compare` and `htctune estimate` give right numbers, and refuse what would make them wrong."""
 
+import contextlib
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +11,11 @@ from sklearn.metrics import f1_score
 
 from htctune.cli.paper.chart import page_of
 from htctune.cli.paper.compare import compare
+from htctune.cli.paper.disputed import disputed_labels
 from htctune.cli.paper.estimate import draw, estimate
 from htctune.errors import UserError
 from htctune.settings import Settings
+from htctune.storage.store import Store
 from htctune.tasks.metrics.classes import OneLabel
 from htctune.tasks.metrics.corrected import Unlabelled, corrected_mean
 from htctune.tasks.metrics.paired import differences
@@ -196,3 +200,22 @@ def test_compare_agrees_with_the_test_on_a_column_named_score_and_a_label_that_n
     metrics = process.record["metrics"]
     assert [line["a"], line["b"]] == pytest.approx([metrics["test_macro_f1"], metrics["baseline_macro_f1"]])
     assert line["b"] > 0
+
+
+@pytest.mark.parametrize("added", [{}, {"score": 0.9, "score_b": 0.1, "truncated": False}])
+def test_a_sample_has_all_of_the_users_columns_and_none_of_the_models(tmp_path, added):
+    own = {"score_total": 3, "input_score" if added else "score": 7}
+    write_csv(tmp_path / "a.csv", [{"id": n} | own | {"prediction": "b"} | added | {"year": 9} for n in range(5)])
+    draw("a.csv", 5, tmp_path / "sample.csv", "id", 0)
+    assert list(read_table(tmp_path / "sample.csv")[0]) == ["id", *own, "year", "label"]
+
+
+def test_a_disputed_number_keeps_the_users_columns_named_score_and_error(tmp_path, bert):
+    rows = [{"text": f"job {n}", "score": n % 5 + 0.5, "error": "mine"} for n in range(20)]
+    flags = f"--model_name_or_path {bert} --task regression --label_column score --max_steps 1 --folds 2 --fold 1"
+    job = Job(tmp_path, f"{flags} --train_file {write_csv(tmp_path / 'rows.csv', rows)}", staging=False).finish()
+    with contextlib.chdir(job.folder):
+        disputed = disputed_labels([Store(Path("results/run")).read_record()])
+    assert list(disputed[0]) == ["text", "score", "input_error", "prediction", "error"]
+    errors = [abs(row["prediction"] - float(row["score"])) for row in disputed]
+    assert [row["error"] for row in disputed] == errors == sorted(errors, reverse=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from htctune.cli.paper.estimate import MEAN
 from htctune.cli.paper.tables import Result
-from htctune.cli.report.charts import HEIGHT, WIDTH, ticks
+from htctune.cli.report.charts import HEIGHT, WIDTH, ticks, y_of
 from htctune.cli.report.html_file import render
 
 VALUES = ("counted", "estimate", "low", "high")
@@ -32,14 +32,11 @@ def page_of(result: Result, name: str, by: str) -> str:
 def _chart(lines: list[dict[str, Any]], is_mean: bool) -> dict[str, Any]:
     values = [line[name] for line in lines for name in VALUES if line[name] is not None]
     axis = ticks(min(values) if is_mean else 0, max(values))
-
-    def y(value: float | None) -> float | None:
-        return None if value is None else round((axis[-1] - value) / (axis[-1] - axis[0]) * HEIGHT, 1)
-
     points = [
         {"group": line["group"], "x": round((index + 0.5) / len(lines) * WIDTH, 1)}
         | {"is_named": index % math.ceil(len(lines) / MAX_NAMES) == 0}
-        | {name: y(line[name]) for name in VALUES}
+        | {name: None if line[name] is None else y_of(axis, line[name]) for name in VALUES}
         for index, line in enumerate(lines)
     ]
-    return {"points": points, "y": [(f"{tick:g}" if is_mean else f"{100 * tick:g}%", y(tick)) for tick in axis]}
+    labels = [(f"{tick:g}" if is_mean else f"{100 * tick:g}%", y_of(axis, tick)) for tick in axis]
+    return {"points": points, "y": labels}

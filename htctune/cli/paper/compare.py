@@ -58,10 +58,10 @@ def compare(a: str, b: str, id_column: str | None, **flags: Any) -> Result:
         for metrics, row in zip(counted, each, strict=True):
             metrics.count(row.label, {"prediction": row.prediction}, group)
     lines = differences(counted[: len(side_a)], counted[len(side_a) :])
-    is_grouped = len(set(counted[0].row_groups)) < len(rows)
+    groups = len(set(counted[0].row_groups))
     legend = (
         f"a is {a}, and b is {b}. The difference is a minus b. Its 95% interval, from low to high, comes from a paired "
-        f"bootstrap of {len(set(counted[0].row_groups)):,} {'groups of rows' if is_grouped else 'rows'}. "
+        f"bootstrap of {groups:,} {'groups of rows' if groups < len(rows) else 'rows'}. "
     )
     if len(runs) > 2:
         legend += (

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from statistics import mean
 from typing import Any
 
-from htctune.cli.paper.predictions import KINDS, PREDICTION, of_run, own_cells, warn
+from htctune.cli.paper.predictions import KINDS, PREDICTION, of_run, own_cells, side_by_side, warn
 from htctune.cli.paper.spellings import Spellings
 from htctune.cli.report.repeats import repeat_of
 from htctune.data.labels.collecting import plain
@@ -30,14 +30,14 @@ def disputed_labels(records: list[Record]) -> list[dict[str, Any]]:
             folds[repeat_of(record)[1]].append(record.run)
     try:
         rows = (row for runs in folds.values() for row in _of_fold(runs))
-        return heapq.nlargest(MOST_ROWS, rows, key=lambda row: row["score" if "score" in row else "error"])
+        return [row for _, row in heapq.nlargest(MOST_ROWS, rows, key=lambda each: each[0])]
     except (Failure, ValueError) as error:  # a file has been edited
         warn(f"There is no list of disputed labels. {error}")
         return []
 
 
-def _of_fold(runs: list[str]) -> Iterator[dict[str, Any]]:
-    """The runs differ in their seed, and have the same validation rows. Most of them have to agree."""
+def _of_fold(runs: list[str]) -> Iterator[tuple[float, dict[str, Any]]]:
+    """Yields each disputed row after its error or score. The runs differ in their seed, and most have to agree."""
     tables, spellings = [of_run(run, VALIDATION_PREDICTIONS) for run in runs], Spellings()
     first = tables[0]
     for rows in zip(*tables, strict=True):
@@ -46,13 +46,14 @@ def _of_fold(runs: list[str]) -> Iterator[dict[str, Any]]:
             raise UserError(f"{rows[0].place}: the other seeds have another row here.")
         predictions = [spellings.of(first.prediction_of(row)) for row in rows]
         if first.task.metrics is Numbers:
-            yield cells | {PREDICTION: mean(predictions), "error": abs(mean(predictions) - label)}
+            error = abs(mean(predictions) - label)
+            yield error, side_by_side(cells, {PREDICTION: mean(predictions), "error": error})
             continue
         commonest = max(predictions, key=predictions.count)
         agreeing = [row for row, prediction in zip(rows, predictions, strict=True) if prediction == commonest]
         if commonest != label and len(agreeing) > len(rows) / 2:
             confidence = sum(_confidence(row, label) for row in agreeing) / len(rows)
-            yield cells | {PREDICTION: commonest, "score": confidence}
+            yield confidence, side_by_side(cells, {PREDICTION: commonest, "score": confidence})
 
 
 def _confidence(row: Row, label: Any) -> float:

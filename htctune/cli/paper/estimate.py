@@ -99,7 +99,8 @@ def estimate(name: str, labels_file: Path, id_column: str, by: str | None, encod
             raise UserError(
                 f"{place}: {name} has no prediction for the {id_column} {key!r}. Is the sample of that corpus?"
             )
-        places = dict.fromkeys(as_list(label := spellings.of(label)), place) | places
+        for each in as_list(label := spellings.of(label)):
+            places.setdefault(each, place)
         group, prediction = matched[key]
         group.sample.append((_values(label), _values(prediction)))
 

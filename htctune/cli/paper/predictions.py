@@ -81,8 +81,7 @@ class Predictions:
             if PREDICTION not in row.record:
                 raise UserError(f"{row.place}: there is no column {PREDICTION!r}.")
             if item:
-                given = {"input_" * bool(ADDED.fullmatch(name)) + name: cell for name, cell in item.record.items()}
-                row.record = given | row.record
+                row.record = side_by_side(item.record, _added_cells(row)) | row.record
                 row.cells = item.row.cells
             if has_content(row.record[PREDICTION]) or row.record[PREDICTION] == []:
                 yield row
@@ -167,7 +166,19 @@ def read_table(path: Path, column: str, encoding: str = "utf-8") -> Iterator[Row
 
 def own_cells(row: Row) -> dict[str, Any]:
     """Gives the cells that came from the user, and not from the model."""
-    return {name: cell for name, cell in row.record.items() if not ADDED.fullmatch(name)}
+    added = _added_cells(row)
+    return {name: cell for name, cell in row.record.items() if name not in added}
+
+
+def side_by_side(own: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    """Joins the user's cells and a model's, as a table of predictions does."""
+    return {f"input_{name}" if name in added else name: cell for name, cell in own.items()} | added
+
+
+def _added_cells(row: Row) -> dict[str, Any]:
+    """A model's columns begin with its prediction, so a column `score` before that is the user's."""
+    last = itertools.dropwhile(lambda name: name != PREDICTION, row.record)
+    return {name: row.record[name] for name in last if ADDED.fullmatch(name)}
 
 
 def column_of(row: Row, name: str) -> str | None:

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from htctune.cli.runs.views import RunView
@@ -43,10 +44,7 @@ def chart_of(metric: str, runs: list[Curves]) -> dict[str, Any] | None:
     def x(step: float) -> float:
         return round(step / x_ticks[-1] * WIDTH, 1)
 
-    def y(value: float) -> float:
-        share = (y_ticks[-1] - value) / (y_ticks[-1] - y_ticks[0])
-        return round(min(max(share, 0), 1) * HEIGHT, 1)
-
+    y = partial(y_of, y_ticks)
     lines = [
         {
             "run": run.name,
@@ -75,6 +73,12 @@ def ticks(low: float, high: float) -> list[float]:
     gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
     first = math.floor(low / gap)
     return [index * gap for index in range(first, max(first + 1, math.ceil(high / gap)) + 1)]
+
+
+def y_of(axis: list[float], value: float) -> float:
+    """Gives the value's distance from the top of a chart with these ticks."""
+    share = (axis[-1] - value) / (axis[-1] - axis[0])
+    return round(min(max(share, 0), 1) * HEIGHT, 1)
 
 
 def _value_at(points: Points, step: int) -> float:
