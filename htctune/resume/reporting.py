@@ -44,7 +44,8 @@ class Reporter(TrainerCallback):
         arguments = {each: getattr(args, each) for each in OF_THE_METHODS}
         if self.has_own_optimizer:  # which need not heed the arguments
             arguments = {"seed": args.seed}
-        run.note_training(json.loads(to_json(arguments)) | {"precision": precision})
+        arguments |= {"precision": precision, "fit_head": getattr(trainer, "fits_head", False)}
+        run.note_training(json.loads(to_json(arguments)))
         run.open()
         run.save_record()
         if trainer.position.is_final:

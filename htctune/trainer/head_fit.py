@@ -26,11 +26,15 @@ PENALTY = 0.2  # on the squared weights, for features whose mean squared length 
 MIN_SPREAD = 0.3
 
 
+def can_fit_head(trainer: Any) -> bool:
+    if is_stock(trainer.model) and trainer.is_encoded_by_task(trainer.train_dataset) and not trainer.model_has_own_loss:
+        return True
+    log.info("The head is not fitted before the first step, since the script has changed the model or its rows.")
+    return False
+
+
 def fit_head(trainer: Any) -> None:
     task, model, args = trainer.task, trainer.model, trainer.args
-    if trainer.model_has_own_loss or not is_stock(model) or not trainer.is_encoded_by_task(trainer.train_dataset):
-        log.info("The head is not fitted before the first step, since the script has changed the model or its rows.")
-        return
     count = min(MAX_ROWS, args.max_steps * task.settings.batch_size) if args.max_steps > 0 else MAX_ROWS
     chosen = np.random.default_rng(args.seed).permutation(len(trainer.train_dataset))[:count]
     rows = [trainer.train_dataset[int(index)] for index in chosen]

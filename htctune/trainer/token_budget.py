@@ -22,7 +22,7 @@ from htctune.settings.flags import raise_all
 from htctune.settings.mistakes import unknown_metric
 from htctune.trainer import fsdp, plain
 from htctune.trainer.gradients import add_up_gradients
-from htctune.trainer.head_fit import fit_head
+from htctune.trainer.head_fit import can_fit_head, fit_head
 from htctune.trainer.memory import Memory
 from htctune.trainer.micro_batches import collate, length
 from htctune.trainer.review import review
@@ -99,8 +99,9 @@ class TokenBudgetTrainer(Trainer, TrainerExtras):
                 "The script has an optimizer of its own. --optim, --learning_rate, --weight_decay and the like "
                 "do nothing unless the script passes them on."
             )
+        self.fits_head = bool(self.task.settings.fit_head) and can_fit_head(self)
         with gpu.explaining_out_of_memory(self.model, self.args.device):
-            if self.task.settings.fit_head and not (args or kwargs.get("resume_from_checkpoint")):
+            if self.fits_head and not (args or kwargs.get("resume_from_checkpoint")):
                 fit_head(self)
             return super().train(*args, **kwargs)
 

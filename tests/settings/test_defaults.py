@@ -12,6 +12,7 @@ from tests.cli.test_command import htctune
 from tests.flags import read_settings
 from tests.harness import STEP, At, Job
 from tests.predict.rows import ROWS, write_jsonl
+from tests.trainer.test_hooks import edited
 from tests.trainers import build
 
 MINILM = transformers.BertConfig(hidden_size=384, num_hidden_layers=6)
@@ -102,6 +103,16 @@ def test_outputs_that_hardly_differ_give_no_huge_weights(tmp_path):
 def test_a_head_that_is_kept_is_not_fitted(unbroken, tmp_path):
     process = Job(tmp_path, f"--model_name_or_path {unbroken.results}/model --max_steps 1").finish()
     assert process.record["defaults"]["fit_head"] is False and "Fitting" not in process.output
+
+
+@pytest.mark.parametrize("change", ["", "    model.__class__ = type('Own', (type(model),), {})"])
+def test_the_methods_tell_of_a_fitted_head_only_if_there_was_one(bert, tmp_path, change):
+    (script := tmp_path / "script.py").write_text(edited(change))
+    flags = f"--model_name_or_path {bert} --max_steps 2"
+    process = Job(tmp_path, flags, staging=False, script=script).finish()
+    htctune(process.folder, "report")
+    page = (process.folder / "results/report.html").read_text()
+    assert ("Fitting the head" in process.output) == ("output layer was fitted" in page) == (not change)
 
 
 def test_a_model_that_has_not_learnt_is_named_in_the_log_the_status_and_the_report(bert, tmp_path):

@@ -39,7 +39,7 @@ def _on_data(records: list[Record]) -> Iterator[str]:
     yield f"The limit was {data['max_length']} tokens, which shortened {data['train']['truncated'] or 'no'} row(s)."
     if validation := _validation_data(first, records):
         yield f"We validated on {validation}."
-    if (first.defaults | first.identity).get("fit_head"):
+    if training_of(first).get("fit_head"):
         yield "Before the first step, the new output layer was fitted to the pretrained model's frozen outputs."
 
 
