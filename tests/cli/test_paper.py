@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from htctune.cli.paper.chart import page_of
 from htctune.cli.paper.compare import compare
 from htctune.cli.paper.disputed import disputed_labels
 from htctune.cli.paper.estimate import draw, estimate
+from htctune.cli.paper.tables import decimals_of
 from htctune.errors import UserError
 from htctune.settings import Settings
 from htctune.storage.store import Store
@@ -166,7 +168,7 @@ def test_a_run_knows_its_texts_and_the_rows_that_were_trained_on(kit, unbroken):
     ("predict", "label", "message"),
     [
         (lambda n: n % 5 + 0.5, lambda n: n % 5 + 1 if n else -99, "'-99' is how a missing value"),
-        (lambda n: n % 2, lambda n: ["FALSE", "TRUE"][n % 2], "No label in .* is one that the model predicts"),
+        (lambda n: n % 2, lambda n: ["FALSE", "TRUE"][n % 2], "no label, such as 'FALSE', is one that a.csv predicts"),
         (lambda n: '["a"]', lambda n: "a" if n < 30 and n % 4 else "", "the last 20 rows all have no label"),
     ],
 )
@@ -219,3 +221,48 @@ def test_a_disputed_number_keeps_the_users_columns_named_score_and_error(tmp_pat
     assert list(disputed[0]) == ["text", "score", "input_error", "prediction", "error"]
     errors = [abs(row["prediction"] - float(row["score"])) for row in disputed]
     assert [row["error"] for row in disputed] == errors == sorted(errors, reverse=True)
+
+
+@pytest.mark.parametrize(("yes", "no"), [("TRUE", "FALSE"), (1, 0), (1.0, ""), ("Yes ", "no"), (True, None)])
+def test_rows_that_were_trained_on_are_left_out_however_the_table_marks_them(tmp_path, yes, no):
+    rows = [row | {"trained_on": no if int(row["id"]) % 4 else yes} for row in made_up(40, 0.9)]
+    write_csv(tmp_path / "a.csv", rows), write_jsonl(tmp_path / "b.jsonl", rows)
+    assert "On 30 rows" in compare("a.csv", "a.csv", None).sentence
+    assert "On 30 rows" in compare("b.jsonl", "b.jsonl", None).sentence
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda row: {"trained_on": "x"}, "trained_on is 'x'"),
+        (lambda row: {"prediction": "LABEL_0"}, "no label, such as .*, is one that a.csv predicts"),
+        (lambda row: {"prediction": "NA"} if row["id"] == "0003" else {}, "line 5: 'NA' is how a missing value"),
+        (lambda row: {"prediction": "NA", "label": "NA"} if row["id"] == "0003" else {}, "'NA' is how a missing"),
+        (lambda row: {"label": "b|c"} if row["id"] == "0003" else {}, "line 5: 'b.c' is made of other labels"),
+    ],
+)
+def test_a_table_from_elsewhere_is_held_to_the_rules_for_labels(tmp_path, change, message):
+    write_csv(tmp_path / "a.csv", [row | change(row) for row in made_up(40, 0.9)])
+    with pytest.raises(UserError, match=message):
+        compare("a.csv", "a.csv", None)
+
+
+def test_a_prediction_that_is_no_rows_label_is_named(tmp_path, capsys):
+    first, *others = made_up(40, 0.9)
+    write_csv(tmp_path / "a.csv", [first | {"prediction": "c."}, *others])
+    compare("a.csv", "a.csv", None)
+    assert "a.csv, line 2: no row has the label 'c.'" in capsys.readouterr().err
+
+
+def test_the_command_after_a_draw_has_its_flags_and_leaves_out_missing_predictions(tmp_path):
+    write_csv(tmp_path / "my table.csv", [{"id": n, "prediction": n % 5 or "NA"} for n in range(100)])
+    flags = {"task": "regression", "label_column": "score", "missing_values": "NA"}
+    command = shlex.split(draw("my table.csv", 30, tmp_path / "s.csv", None, 0, **flags).splitlines()[-1])
+    write_csv(tmp_path / "s.csv", [row | {"score": int(row["id"]) % 5} for row in read_table(tmp_path / "s.csv")])
+    output = " ".join(htctune(tmp_path, *command[1:]).split())
+    assert "mean 2.5" in output and "The 20 row(s) without a prediction are left out" in output
+
+
+@pytest.mark.parametrize(("low", "decimals"), [(-0.0012, 3), (0.0004, 4), (-0.01, 2), (0.0, 2)])
+def test_an_end_near_zero_shows_its_side(low, decimals):
+    assert decimals_of({"low": low, "high": 0.11}) == decimals

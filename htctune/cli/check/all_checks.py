@@ -143,7 +143,8 @@ def _check_image(image: str) -> None:
     if not image:
         raise UserError(
             "There is none yet. Build one with `make sif`, which needs only Apptainer. With Docker, run "
-            "`make build-container push-container`, and copy image.sub here. Or name your own with image=."
+            "`make build-container push-container`, and copy image.sub here. Or name your own with image=. "
+            "If the Makefile is your project's own, add `-f htctune/kit/scripts/image.mk` to make."
         )
     if "://" not in image:
         if not Path(image).exists():

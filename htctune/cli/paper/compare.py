@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from htctune.cli.paper.label_checks import SeenLabels
 from htctune.cli.paper.predictions import Predictions, find_predictions, own_cells, required_cell, warn
-from htctune.cli.paper.spellings import Spellings, as_id, as_list
-from htctune.cli.paper.tables import Result
-from htctune.cli.report.markup import decimals_for
+from htctune.cli.paper.spellings import Spellings, as_id
+from htctune.cli.paper.tables import Result, decimals_of
 from htctune.data.formats.writers import as_cell
 from htctune.errors import UserError
 from htctune.storage.archive import fingerprint
@@ -46,11 +46,6 @@ def compare(a: str, b: str, id_column: str | None, **flags: Any) -> Result:
     if len(rows) < 2:
         raise UserError("There are too few labelled rows to compare on.")
 
-    places = {label: row.place for row in reversed(tables[0]) for label in as_list(row.label)}
-    runs[0].refuse_missing_marks(
-        places, {each for table in tables for row in table for each in as_list(row.prediction)}
-    )
-
     task = runs[0].task
     counted = [task.metrics(list(spellings.values()), task.settings) for _ in runs]
     for number, each in enumerate(rows):
@@ -83,7 +78,7 @@ def _baselines_of(runs: list[Predictions]) -> list[Predictions]:
 
 
 def _read(run: Predictions, spellings: Spellings, id_column: str | None) -> list[Scored]:
-    rows = []
+    rows, seen = [], SeenLabels(run)
     for row in run:
         if (label := run.label_of(row)) is None:
             continue
@@ -95,6 +90,12 @@ def _read(run: Predictions, spellings: Spellings, id_column: str | None) -> list
         if prediction is None:
             raise UserError(f"{row.place}: the prediction is no number.")
         rows.append(Scored(row.place, cells, spellings.of(label), prediction, group, run.is_trained_on(row)))
+        seen.see_label(rows[-1].label, row.place)
+        seen.see_prediction(prediction, row.place)
+    seen.refuse_doubtful()
+    if not run.is_of_a_model:
+        seen.refuse_other_spellings()
+        seen.warn_of_strays()
     return rows
 
 
@@ -118,7 +119,7 @@ def _aligned(runs: list[Predictions], tables: list[list[Scored]]) -> list[list[S
         if strangers := Counter(own) - Counter(keys[0]):
             raise UserError(
                 f"{table[own.index(next(iter(strangers)))].place}: this row is not in {runs[0].name}, or has another "
-                "label there. If the files differ only in some other column, give --id_column."
+                f"label there. Rows are matched by {', '.join(map(repr, shared))}. To match by one, give --id_column."
             )
     if len(set(keys[0])) < len(keys[0]):
         raise UserError("The rows are in different orders, and no column tells them all apart. Give --id_column.")
@@ -126,7 +127,7 @@ def _aligned(runs: list[Predictions], tables: list[list[Scored]]) -> list[list[S
 
 
 def _sentence(a: str, b: str, line: dict[str, Any], metrics: Metrics) -> str:
-    name, decimals = line["metric"], decimals_for(line["high"] - line["low"])
+    name, decimals = line["metric"], decimals_of(line)
     shown = {key: f"{value:.{decimals}f}" for key, value in line.items() if key != "metric"}
     is_clear = not (line["low"] <= 0 <= line["high"] or math.isnan(line["low"]))
     is_better = (line["difference"] > 0) == metrics.higher_is_better[name]

@@ -3,6 +3,7 @@
 import heapq
 import random
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from htctune.cli.paper.label_checks import SeenLabels
 from htctune.cli.paper.predictions import Predictions, find_predictions, own_cells, required_cell, warn
 from htctune.cli.paper.sample import FEWEST_LABELS, SampleTexts, read_sample, trained_on
 from htctune.cli.paper.spellings import Spellings, as_id, as_list
@@ -67,7 +69,7 @@ class Group:
 def estimate(name: str, labels_file: Path, id_column: str, by: str | None, encoding: str, **flags: Any) -> Result:
     corpus, spellings, group_names = _one_corpus(name, flags), Spellings(), Spellings()
     sample = read_sample(corpus, labels_file, id_column, encoding)
-    texts = SampleTexts(sample)
+    texts, seen = SampleTexts(sample), SeenLabels(corpus)
     groups: defaultdict[str | None, Group] = defaultdict(Group)
     matched: dict[str, tuple[Group, Any]] = {}
     trained = 0
@@ -88,35 +90,34 @@ def estimate(name: str, labels_file: Path, id_column: str, by: str | None, encod
             raise UserError(f"{by} has over {MOST_GROUPS:,} different values. Give --by a column such as the year.")
         if (prediction := spellings.of(corpus.prediction_of(row))) is None:
             raise UserError(f"{row.place}: the prediction is no number.")
+        seen.see_prediction(prediction, row.place)
         if key in sample:
             matched[key] = group, prediction
         else:
             group.count(_values(prediction))
     texts.refuse_mixed_up_ids(id_column)
-    predicted, places = set(spellings.values()), dict[Any, str]()
     for key, (place, label, _) in sample.items():
         if key not in matched:
             raise UserError(
                 f"{place}: {name} has no prediction for the {id_column} {key!r}. Is the sample of that corpus?"
             )
-        for each in as_list(label := spellings.of(label)):
-            places.setdefault(each, place)
+        seen.see_label(label := spellings.of(label), place)
         group, prediction = matched[key]
         group.sample.append((_values(label), _values(prediction)))
 
-    corpus.refuse_missing_marks(places, predicted)
+    seen.refuse_doubtful()
+    seen.refuse_other_spellings()
     has_classes = not isinstance(corpus.task, Regression)
-    if has_classes and predicted and predicted.isdisjoint(places):
-        raise UserError(f"No label in {labels_file} is one that the model predicts, such as {min(predicted)!r}.")
     names = sorted(spellings.values(), key=_in_order) if has_classes else [MEAN]
-    for text in _doubts(groups, names if has_classes else [], {*predicted, *corpus.classes}, by):
+    for text in _doubts(groups, names if has_classes else [], {*seen.predicted, *corpus.classes}, by):
         warn(text)
     lines = [
         {"group": value, "label": each} | groups[value].line(each, has_classes)
         for value in sorted(groups, key=_in_order)
         for each in names
     ]
-    without = f" The {trained:,} row(s) that the model has trained on are left out." if trained else ""
+    left_out = {"that the model has trained on": trained, "without a prediction": corpus.unpredicted}
+    without = "".join(f" The {rows:,} row(s) {which} are left out." for which, rows in left_out.items() if rows)
     return Result(lines, LEGEND.format(labels=len(sample)) + without, has_one_scale=True)
 
 
@@ -141,10 +142,11 @@ def draw(name: str, size: int, target: Path, id_column: str | None, seed: int, *
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
     id_column = id_column or next(filter(ID_COLUMN.search, columns), "COLUMN")
+    command = ["htctune", "estimate", name, "--labels_file", str(target), "--id_column", id_column]
+    command += [word for flag, value in flags.items() if value is not None for word in (f"--{flag}", value)]
     return (
         f"Wrote {size:,} random rows to {target}. Fill in {' and '.join(map(repr, labels))} from the top, "
-        "and delete the rows that you do not reach. Then run:\n"
-        f"htctune estimate {name} --labels_file {target} --id_column {id_column}"
+        f"without sorting the rows, and delete those that you do not reach. Then run:\n{shlex.join(command)}"
     )
 
 

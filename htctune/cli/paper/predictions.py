@@ -4,7 +4,7 @@ import glob
 import itertools
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,9 +20,8 @@ from htctune.data.columns import fold, is_label_role, named
 from htctune.data.corpus.items import Corpus, input_corpus
 from htctune.data.examples import Example, group_in
 from htctune.data.formats.files import read_file
-from htctune.data.formats.writers import FORMULA
-from htctune.data.labels.collecting import NUMBER
-from htctune.data.labels.missing import Numbers, marks_among, refuse_marks
+from htctune.data.formats.writers import FORMULA, as_cell
+from htctune.data.labels.collecting import NUMBER, plain
 from htctune.data.rows import ReadOptions, Row, cell_text, has_content
 from htctune.data.sources import find_files
 from htctune.data.splits.hold_out import QUESTION, keys_of, read_keys
@@ -46,7 +45,7 @@ from htctune.storage.store import (
 from htctune.tasks import TASKS, Task
 from htctune.tasks.as_trained import as_trained
 from htctune.tasks.classification import Classification
-from htctune.tasks.multi_label import MultiLabel
+from htctune.tasks.multi_label import MARKS, MultiLabel
 from htctune.tasks.regression import Regression
 
 PREDICTION, TRAINED_ON = "prediction", "trained_on"
@@ -64,6 +63,8 @@ class Predictions:
     trained: TrainedTexts | None = None
     corpus: Corpus | None = None  # the input, which has the texts
     classes: list[str] = field(default_factory=list)  # the model's, if they are known
+    is_of_a_model: bool = False  # and not of a user's function, or a table from elsewhere
+    unpredicted: int = 0  # rows, once all have been read
 
     @cached_property
     def task(self) -> Task:
@@ -77,18 +78,22 @@ class Predictions:
         """Yields the rows that have a prediction, with all of the input's columns if that is still there."""
         rows = (row for path in self.files for row in read_table(path, PREDICTION))
         items = self.corpus if self.corpus else itertools.repeat(None)
+        missing, unpredicted = {plain(mark) for mark in self.settings.get("missing_values") or []}, 0
         for row, item in zip(rows, items, strict=bool(self.corpus)):
             if PREDICTION not in row.record:
                 raise UserError(f"{row.place}: there is no column {PREDICTION!r}.")
             if item:
                 row.record = side_by_side(item.record, _added_cells(row)) | row.record
                 row.cells = item.row.cells
-            if has_content(row.record[PREDICTION]) or row.record[PREDICTION] == []:
+            if (cell := row.record[PREDICTION]) == [] or (has_content(cell) and plain(str(cell)) not in missing):
                 yield row
+            else:
+                unpredicted += 1
+        self.unpredicted = unpredicted
 
     def prediction_of(self, row: Row) -> Any:
-        plain = type(self.task)(Settings("", label_column=PREDICTION))
-        return _label(plain, row, {"label": PREDICTION})
+        task = type(self.task)(Settings("", label_column=PREDICTION))
+        return _label(task, row, {"label": PREDICTION})
 
     def label_of(self, row: Row) -> Any:
         """Reads the true label as a test would. It is None if the row has none."""
@@ -109,16 +114,11 @@ class Predictions:
         return Example(row.place, texts["text"], texts.get("pair"), group=group)
 
     def is_trained_on(self, row: Row) -> bool:
-        if str(row.record.get(TRAINED_ON)).lower() == "true":
+        if (mark := as_cell(row.record.get(TRAINED_ON)).strip().lower()) not in MARKS:
+            raise UserError(f"{row.place}: {TRAINED_ON} is {mark!r}. Write 1 or true if the model trained on the row.")
+        if MARKS[mark]:
             return True
         return self.trained is not None and read_keys(keys_of(self.example_of(row)))[0, QUESTION] in self.trained
-
-    def refuse_missing_marks(self, places: dict[Any, str], predicted: Collection[str]) -> None:
-        """Refuses a true label such as NA or -99, as training would. `places` has each label's first place."""
-        numbers = Numbers({label: place for label, place in places.items() if isinstance(label, float)})
-        marks = marks_among({label: place for label, place in places.items() if isinstance(label, str)})
-        marks = {label: place for label, place in marks.items() if label not in {*predicted, *self.classes}}
-        refuse_marks(marks | numbers.stray_codes(), self.task.settings)
 
     def _task_of_cells(self) -> type[Task]:
         cells = [str(row.record[PREDICTION]) for row in itertools.islice(self, ROWS_TO_TELL_THE_TASK)]
@@ -236,6 +236,7 @@ def of_run(name: str, table: str = TEST_PREDICTIONS) -> Predictions:
     identity = plan.identity if plan else record.identity if record else {}
     known = record.settings if record else identity
     found = Predictions(name, files, {each: known.get(each) for each in (*NOTED, "group_column")})
+    found.is_of_a_model = bool(known.get("task"))
     scored = record.test.get("classes", []) if record else []
     found.classes = plan.classes if plan else [line["label"] for line in scored]
     if "task" in identity and "input" in identity:

@@ -20,10 +20,9 @@ class Result:
 
     def show(self, format: str) -> None:
         names = [name for name in self.lines[0] if any(line[name] is not None for line in self.lines)]
-        widths = [line["high"] - line["low"] if is_number(line["low"]) else 0 for line in self.lines]
-        if self.has_one_scale:
-            widths = [min(filter(None, widths), default=0)] * len(widths)
-        rows = zip(self.lines, map(decimals_for, widths), strict=True)
+        widths = [line["high"] - line["low"] for line in self.lines if is_number(line["low"])]
+        shared = decimals_for(min(filter(None, widths), default=0))
+        rows = ((line, shared if self.has_one_scale else decimals_of(line)) for line in self.lines)
         texts = [names, *([_cell(line[name], decimals) for name in names] for line, decimals in rows)]
         if format == "table":
             print_table(texts, self.legend, console)
@@ -33,6 +32,15 @@ class Result:
             print(as_csv(self.lines) if format == "csv" else to_json(self.lines, indent=2) + "\n", end="")
         if self.sentence:
             print(printable(f"\n{self.sentence}"), file=sys.stdout if format == "table" else sys.stderr)
+
+
+def decimals_of(line: dict[str, Any]) -> int:
+    """Gives enough decimals to show on which side of 0 each end of the interval lies, since that is the verdict."""
+    if not is_number(line["low"]):
+        return decimals_for(0)
+    decimals = decimals_for(line["high"] - line["low"])
+    hidden = [abs(end) for end in (line["low"], line["high"]) if end and not round(end, decimals)]
+    return min(decimals_for(min(hidden)) - 1, decimals + 3) if hidden else decimals
 
 
 def _cell(value: Any, decimals: int) -> str:

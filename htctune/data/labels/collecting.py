@@ -3,6 +3,7 @@
 import re
 import shlex
 import unicodedata
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -40,6 +41,16 @@ def label_of(row: Row) -> str:
             raise UserError(f"{place}: the row has {len(cell)} labels. {SEVERAL}")
         cell = cell[0] if cell else None
     return cell_text(cell, place).strip()
+
+
+def joint_in(label: str, others: Container[str]) -> str | None:
+    """If the label is made of others, which are given as `plain` spells them, this gives what joins them."""
+    for joint in [] if re.fullmatch(r"-?\d+\.\d+", label) else JOINT.findall(label):
+        joint = joint.strip() if joint.strip() not in ("", "and") else joint
+        parts = {plain(part) for part in label.split(joint)} - {""}
+        if len(parts) > 1 and all(part in others for part in parts):
+            return joint
+    return None
 
 
 @dataclass
@@ -124,14 +135,11 @@ class Labels:
 
     def _refuse_joined(self) -> None:
         for label, place in self.places.items():
-            for joint in [] if re.fullmatch(r"-?\d+\.\d+", label) else JOINT.findall(label):
-                joint = joint.strip() if joint.strip() not in ("", "and") else joint
-                parts = {plain(part) for part in label.split(joint)} - {""}
-                if len(parts) > 1 and parts <= self.spellings.keys():
-                    raise UserError(
-                        f"{place}: the label {label!r} is made of other labels. If it stands for several, give --task "
-                        f"multi_label --label_separator {shlex.quote(joint)}. If it is one, give --label_separator ''."
-                    )
+            if joint := joint_in(label, self.spellings):
+                raise UserError(
+                    f"{place}: the label {label!r} is made of other labels. If it stands for several, give --task "
+                    f"multi_label --label_separator {shlex.quote(joint)}. If it is one, give --label_separator ''."
+                )
 
     def _refuse_look_alikes(self) -> None:
         alike: dict[str, str] = {}
