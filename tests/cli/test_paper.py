@@ -266,3 +266,9 @@ def test_the_command_after_a_draw_has_its_flags_and_leaves_out_missing_predictio
 @pytest.mark.parametrize(("low", "decimals"), [(-0.0012, 3), (0.0004, 4), (-0.01, 2), (0.0, 2)])
 def test_an_end_near_zero_shows_its_side(low, decimals):
     assert decimals_of({"low": low, "high": 0.11}) == decimals
+
+
+def test_an_empty_cell_among_several_labels_is_a_prediction_of_none(tmp_path):
+    write_csv(tmp_path / "a.csv", [{"id": n, "label": "x;y", "prediction": "y;x" * (n % 2)} for n in range(30)])
+    result = compare("a.csv", "a.csv", None, task="multi_label")
+    assert "On 30 rows" in result.sentence and result.lines[0]["a"] == pytest.approx(2 / 3)

@@ -33,13 +33,13 @@ class SeenLabels:
         accepted = {*self.predicted, *table.classes} if table.is_of_a_model else set()  # by its training
         marks = {label: place for label, place in marks_among(classes).items() if label not in accepted}
         refuse_marks(marks | Numbers(numbers).stray_codes(), table.task.settings)
-        if isinstance(table.task, Classification) and not table.settings.get("task"):
-            known = set(map(plain, classes))
-            for label in (label for label in classes if joint_in(label, known)):
-                raise UserError(
-                    f"{classes[label]}: {label!r} is made of other labels. If it stands for several, part them as in "
-                    "a;b, and give --task multi_label. If it is one, give --task classification."
-                )
+        known = set(map(plain, classes))
+        joined = [label for label in classes if joint_in(label, known)]
+        if joined and isinstance(table.task, Classification) and not table.settings.get("task"):
+            raise UserError(
+                f"{classes[joined[0]]}: {joined[0]!r} is made of other labels. If it stands for several, part them as "
+                "in a;b, and give --task multi_label. If it is one, give --task classification."
+            )
 
     def refuse_other_spellings(self) -> None:
         if self.true and self.predicted and self.predicted.keys().isdisjoint(self.true):

@@ -78,14 +78,14 @@ class Predictions:
         """Yields the rows that have a prediction, with all of the input's columns if that is still there."""
         rows = (row for path in self.files for row in read_table(path, PREDICTION))
         items = self.corpus if self.corpus else itertools.repeat(None)
-        missing, unpredicted = {plain(mark) for mark in self.settings.get("missing_values") or []}, 0
+        unpredicted = 0
         for row, item in zip(rows, items, strict=bool(self.corpus)):
             if PREDICTION not in row.record:
                 raise UserError(f"{row.place}: there is no column {PREDICTION!r}.")
             if item:
                 row.record = side_by_side(item.record, _added_cells(row)) | row.record
                 row.cells = item.row.cells
-            if (cell := row.record[PREDICTION]) == [] or (has_content(cell) and plain(str(cell)) not in missing):
+            if self._is_prediction(row.record[PREDICTION]):
                 yield row
             else:
                 unpredicted += 1
@@ -119,6 +119,11 @@ class Predictions:
         if MARKS[mark]:
             return True
         return self.trained is not None and read_keys(keys_of(self.example_of(row)))[0, QUESTION] in self.trained
+
+    def _is_prediction(self, cell: Any) -> bool:
+        if not has_content(cell):  # the kit writes "no label applies" as [], and others as an empty cell
+            return cell == [] or (self.settings.get("task") == MultiLabel.name and not self.is_of_a_model)
+        return all(plain(str(cell)) != plain(mark) for mark in self.settings.get("missing_values") or [])
 
     def _task_of_cells(self) -> type[Task]:
         cells = [str(row.record[PREDICTION]) for row in itertools.islice(self, ROWS_TO_TELL_THE_TASK)]
